@@ -1,0 +1,49 @@
+"""Train truly sparse networks in PyTorch, with the same bits on any layout."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from regrow.base.errors import InputError as InputError
+    from regrow.base.errors import Interrupted as Interrupted
+    from regrow.base.errors import RunError as RunError
+    from regrow.config.schema import Config as Config
+    from regrow.engine.task import Task as Task
+    from regrow.jobs.compare import compare as compare
+    from regrow.jobs.evaluate import evaluate as evaluate
+    from regrow.jobs.export import export as export
+    from regrow.jobs.plan import plan as plan
+    from regrow.jobs.train import train as train
+    from regrow.sparse.linear import SparseLinear as SparseLinear
+    from regrow.sparse.regrower import Regrower as Regrower
+    from regrow.sparse.rules import Rule as Rule
+    from regrow.sparse.sparsify import sparsify as sparsify
+
+# Names are imported on first use, so that the command line answers without waiting for PyTorch.
+_HOMES = {
+    "Config": "config.schema",
+    "InputError": "base.errors",
+    "Interrupted": "base.errors",
+    "Regrower": "sparse.regrower",
+    "Rule": "sparse.rules",
+    "RunError": "base.errors",
+    "SparseLinear": "sparse.linear",
+    "Task": "engine.task",
+    "compare": "jobs.compare",
+    "evaluate": "jobs.evaluate",
+    "export": "jobs.export",
+    "plan": "jobs.plan",
+    "sparsify": "sparse.sparsify",
+    "train": "jobs.train",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'regrow' has no attribute {name!r}")
+    return getattr(import_module(f"regrow.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,49 @@
+"""A group of processes that can pass each other any value. A process on its own is a group of one."""
+
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from regrow.base.wire import pack, unpack
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Group:
+    """`rank` is this process's place among the group's `size` members. Values arrive as `base.wire` describes."""
+
+    rank: int = 0
+    size: int = 1
+    handle: "dist.ProcessGroup | None" = None
+
+    @classmethod
+    def of(cls, handle: "dist.ProcessGroup | None" = None) -> "Group":
+        """Wrap a process group: by default the world, if `torch.distributed` has one."""
+        if not (dist.is_available() and dist.is_initialized()):
+            return cls()
+        return cls(dist.get_rank(handle), dist.get_world_size(handle), handle)
+
+    def gather(self, value: T) -> list[T]:
+        """Every member's value, in rank order, on every member."""
+        if self.size == 1:
+            return [value]
+        mine = pack(value)
+        lengths = self._gather_equal(torch.tensor([len(mine)]))
+        buffers = self._gather_equal(mine.resize_(max(map(int, lengths))))
+        return [value if rank == self.rank else unpack(buffer) for rank, buffer in enumerate(buffers)]
+
+    def broadcast(self, value: T | None, root: int = 0) -> T:
+        """The value of member `root`, on every member. Meant for small values."""
+        values: list[Any] = self.gather(value if self.rank == root else None)
+        return values[root]
+
+    def _gather_equal(self, tensor: Tensor) -> list[Tensor]:
+        if dist.get_backend(self.handle) == dist.Backend.NCCL:
+            tensor = tensor.cuda()
+        gathered = [torch.empty_like(tensor) for _ in range(self.size)]
+        dist.all_gather(gathered, tensor, group=self.handle)
+        return [part.cpu() for part in gathered]

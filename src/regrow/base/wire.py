@@ -1,0 +1,61 @@
+"""Any Python value as one buffer of bytes, for the trip between two processes of the same job.
+
+The value's structure is pickled, as in `torch.distributed`'s own object collectives, but its tensors travel as raw
+bytes: only the elements of a view, in contiguous order. They arrive on the CPU, as aligned views of the buffer, and
+keep `requires_grad`. Nothing that is read from disk ever comes through here.
+"""
+
+import io
+import math
+import pickle
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_ALIGNMENT = 64
+
+
+def aligned(size: int) -> int:
+    """`size` rounded up to the boundary on which PyTorch allocates, since some kernels' rounding depends on it."""
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
+
+
+def pack(value: object) -> Tensor:
+    """The bytes of `value`: the length of the tensors' part, that part, and the structure."""
+    placed: list[tuple[int, Tensor]] = []
+    end = _ALIGNMENT
+
+    class Packer(pickle.Pickler):
+        def persistent_id(self, item: object) -> object:
+            nonlocal end
+            if not isinstance(item, Tensor):
+                return None
+            start, end = end, end + aligned(item.nbytes)
+            placed.append((start, item.detach()))
+            return start, item.dtype, tuple(item.shape), item.requires_grad
+
+    structure = io.BytesIO()
+    Packer(structure).dump(value)
+    buffer = torch.empty(end + structure.tell(), dtype=torch.uint8)
+    _view(buffer, 0, torch.int64, ()).fill_(end)
+    for start, tensor in placed:
+        _view(buffer, start, tensor.dtype, tensor.shape).copy_(tensor)
+    buffer[end:] = torch.frombuffer(structure.getbuffer(), dtype=torch.uint8)
+    return buffer
+
+
+def unpack(buffer: Tensor) -> Any:
+    """The value that `pack` was given. Bytes after its end are ignored."""
+
+    class Unpacker(pickle.Unpickler):
+        def persistent_load(self, key: tuple[int, torch.dtype, tuple[int, ...], bool]) -> Tensor:
+            start, dtype, shape, requires_grad = key
+            return _view(buffer, start, dtype, shape).requires_grad_(requires_grad)
+
+    end = int(_view(buffer, 0, torch.int64, ()))
+    return Unpacker(io.BytesIO(buffer[end:].numpy().tobytes())).load()
+
+
+def _view(buffer: Tensor, start: int, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+    return buffer[start : start + math.prod(shape) * dtype.itemsize].view(dtype).view(shape)

@@ -1,0 +1,1 @@
+"""The `regrow` command: parses arguments, calls one job, prints its result."""

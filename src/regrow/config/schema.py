@@ -1,0 +1,97 @@
+"""The whole config. A task subclasses it to bring its own `model` and `data` sections."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from regrow.base.rounding import ceil
+from regrow.config.layout import ComputeSection, LayoutSection
+from regrow.config.optimizer import OptimizerSection
+from regrow.config.precision import PrecisionSection
+from regrow.config.recording import CheckpointSection, EvalSection, LogSection
+from regrow.config.schedule import ScheduleSection
+from regrow.config.section import Paths, Section
+from regrow.config.sparsity import SparsitySection
+
+
+class ModelSection(Section):
+    """The model. Its keys depend on the task, which checks them."""
+
+    model_config = ConfigDict(extra="allow")
+
+
+class DataSection(Section):
+    """The data. A task adds keys of its own, and checks them."""
+
+    model_config = ConfigDict(extra="allow")
+
+    path: Paths = ()
+    """Where the data lies: one path or a list. A run knows its data by content, so it may move."""
+    val_path: Paths = ()
+    """Where the validation data lies, if apart from the rest."""
+    shuffle: bool = True
+    """Visit the training samples in a new order each epoch."""
+
+
+class BatchSection(Section):
+    """How many samples make a step, and how many are worked on at a time."""
+
+    size: PositiveInt = 64
+    """Samples in one update, over all replicas."""
+    micro: PositiveInt | None = None
+    """Samples in one forward pass: the unit that replicas and stages share. By default the whole batch."""
+    drop_last: bool = False
+    """Leave out the short batch at the end of each epoch."""
+
+    @property
+    def micro_size(self) -> int:
+        return min(self.micro or self.size, self.size)
+
+
+class TrainSection(Section):
+    """The length of the run, in epochs or in steps. With neither it is one epoch."""
+
+    epochs: PositiveFloat | None = None
+    """Passes over the training data."""
+    steps: PositiveInt | None = None
+    """Updates."""
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if self.epochs is not None and self.steps is not None:
+            raise ValueError("give epochs or steps, not both")
+        return self
+
+    def total_steps(self, steps_per_epoch: int) -> int:
+        return self.steps or ceil((self.epochs or 1) * steps_per_epoch)
+
+
+class Config(Section):
+    """Every setting of a run."""
+
+    task: str
+    """A built-in task, or your own as `my_file.py:function`."""
+    seed: Annotated[NonNegativeInt | Literal["random"], Field(union_mode="left_to_right")] = 0
+    """Decides every random draw. `random` is drawn once and recorded."""
+    model: ModelSection = ModelSection()
+    data: DataSection = DataSection()
+    batch: BatchSection = BatchSection()
+    train: TrainSection = TrainSection()
+    optimizer: OptimizerSection = OptimizerSection()
+    schedule: ScheduleSection = ScheduleSection()
+    precision: PrecisionSection = PrecisionSection()
+    sparsity: SparsitySection | None = None
+
+    compute: ComputeSection = ComputeSection()
+    layout: LayoutSection = LayoutSection()
+
+    out: Path | None = None
+    """The run folder. By default `runs/<recipe>-<hash of the recipe>`."""
+    log: LogSection = LogSection()
+    eval: EvalSection = EvalSection()
+    checkpoint: CheckpointSection = CheckpointSection()
+
+    def plain(self) -> dict[str, Any]:
+        """Every setting, as JSON and YAML can hold it."""
+        return self.model_dump(mode="json", serialize_as_any=True)

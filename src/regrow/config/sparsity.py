@@ -1,0 +1,60 @@
+"""The `sparsity` section."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from regrow.base.names import suggest
+from regrow.config.section import Name, Names, Section
+
+_METHODS = ("rigl", "set", "random", "static")
+
+
+def _check_density(value: float) -> float:
+    if not 0 < value <= 1:
+        raise ValueError("give a fraction, such as 0.1 for 90% sparse")
+    return value
+
+
+def _check_method(value: Any) -> Any:
+    if not isinstance(value, str) or ":" in value:
+        return value
+    if value.lower() not in _METHODS:
+        raise ValueError(f"it is neither a built-in method nor my_file.py:name; {suggest(value.lower(), _METHODS)}")
+    return value.lower()
+
+
+Density = Annotated[float, AfterValidator(_check_density)]
+
+
+class SparsitySection(Section):
+    """Which layers are sparse, and how their connections move."""
+
+    density: Density | None = None
+    """The share of weights kept. Without it, only the layers in `layers` and those already sparse are sparse."""
+    block: Literal[1, 4, 8, 16] = 1
+    """Weights are kept in square blocks of this side."""
+    distribution: Literal["uniform", "erk"] = "uniform"
+    """How `density` is shared out: the same for every layer, or more for the small ones."""
+    layers: dict[Name, Density] = Field(default_factory=dict)
+    """Densities of their own for the layers whose names match these patterns."""
+    exclude: Names = ()
+    """Name patterns of layers that stay dense."""
+    init: Literal["fresh", "magnitude"] | None = None
+    """Draw new weights, or keep the largest. Built-in models start fresh, and your own keeps its largest."""
+    method: Annotated[str, BeforeValidator(_check_method)] = "rigl"
+    """`rigl`, `set` (or `random`), `static`, or a `regrow.Rule` as `my_file.py:name`."""
+    every: PositiveInt = 100
+    """Steps between regrowths."""
+    ratio: Annotated[float, Field(ge=0, le=1)] = 0.3
+    """The share of a layer's blocks that moves when the schedule is at its peak."""
+    until: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """The share of the run after which the pattern stays fixed."""
+    delay: NonNegativeInt = 0
+    """Steps before the first regrowth."""
+    phase: float = 0.0
+    """Where the schedule's cosine starts, in radians."""
+    period: PositiveFloat = 0.5
+    """How many periods of the cosine the schedule runs through."""
+    pooling: Literal["sum", "avg", "max"] = "sum"
+    """How the gradients in a block make its growth score."""

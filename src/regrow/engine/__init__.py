@@ -1,0 +1,1 @@
+"""The task type, the batches of a step, the step, the loop and evaluation."""

@@ -1,0 +1,1 @@
+"""Processes: their topology, their launch, and what passes between replicas and between stages."""
