@@ -1,0 +1,39 @@
+"""Where downloads and prepared data are kept between runs, and how processes take turns to fill it."""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from regrow.base.errors import InputError
+
+
+def cache_folder(*parts: str) -> Path:
+    """A folder, made if need be, under `$REGROW_CACHE` or else under `regrow` in the user's cache folder."""
+    root = os.environ.get("REGROW_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "regrow")
+    folder = Path(root, *parts).expanduser().absolute()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise _unwritable(folder, error) from None
+    return folder
+
+
+@contextmanager
+def exclusive(path: Path) -> Iterator[None]:
+    """Wait until no other process is working on `path`, which need not exist. A process that dies lets go.
+
+    The lock is held on a file beside it, named `<path>.lock`.
+    """
+    try:
+        lock = path.with_name(f"{path.name}.lock").open("a")
+    except OSError as error:
+        raise _unwritable(path.parent, error) from None
+    with lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def _unwritable(folder: Path, error: OSError) -> InputError:
+    return InputError(f"cannot write to the cache {folder}: {error.strerror}; set REGROW_CACHE to a folder of your own")
