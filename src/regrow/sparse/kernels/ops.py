@@ -1,0 +1,64 @@
+"""The kernels as PyTorch operators, which is how the compiler, the profiler and the FLOP counter see them."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Size, Tensor
+from torch.utils.flop_counter import register_flop_formula
+
+from regrow.sparse.kernels import reference
+from regrow.sparse.kernels.plan import plan_of
+
+Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]  # of the input, the values and the bias
+
+# torch.library.custom_op would be shorter, but its wrappers cost more than the arithmetic of a small layer.
+_library = torch.library.Library("regrow", "DEF")
+_library.define("sparse_linear(Tensor x, Tensor values, Tensor? bias, Tensor ticket, int out_features) -> Tensor")
+_library.define(
+    "sparse_linear_backward(Tensor grad, Tensor x, Tensor values, Tensor ticket, bool[3] needed)"
+    " -> (Tensor?, Tensor?, Tensor?)"
+)
+forward = torch.ops.regrow.sparse_linear.default
+backward = torch.ops.regrow.sparse_linear_backward.default
+
+
+def backend_name(dtype: torch.dtype = torch.float32, device: torch.device | str = "cpu") -> str:
+    """The kernels that such tensors run on: "avx512", "avx2", "portable" or "reference"."""
+    return "reference"
+
+
+def _forward(x: Tensor, values: Tensor, bias: Tensor | None, ticket: Tensor, out_features: int) -> Tensor:
+    return reference.forward(x, values, bias, plan_of(ticket))
+
+
+def _backward(grad: Tensor, x: Tensor, values: Tensor, ticket: Tensor, needed: Sequence[bool]) -> Gradients:
+    return reference.backward(grad, x, values, plan_of(ticket), needed)
+
+
+_library.impl("sparse_linear", _forward, "CompositeExplicitAutograd")
+_library.impl("sparse_linear_backward", _backward, "CompositeExplicitAutograd")
+
+
+@torch.library.register_fake(forward, lib=_library)
+def _forward_shape(x: Tensor, values: Tensor, bias: Tensor | None, ticket: Tensor, out_features: int) -> Tensor:
+    return x.new_empty(*x.shape[:-1], out_features)
+
+
+@torch.library.register_fake(backward, lib=_library)
+def _backward_shapes(grad: Tensor, x: Tensor, values: Tensor, ticket: Tensor, needed: Sequence[bool]) -> Gradients:
+    return (
+        x.new_empty(x.shape) if needed[0] else None,
+        x.new_empty(values.shape) if needed[1] else None,
+        x.new_empty(grad.shape[-1]) if needed[2] else None,
+    )
+
+
+@register_flop_formula(torch.ops.regrow.sparse_linear)
+def _forward_flops(x: Size, values: Size, *_: object, **__: object) -> int:
+    return 2 * math.prod(x[:-1]) * math.prod(values)
+
+
+@register_flop_formula(torch.ops.regrow.sparse_linear_backward)
+def _backward_flops(grad: Size, x: Size, values: Size, ticket: Size, needed: Sequence[bool], **_: object) -> int:
+    return 2 * math.prod(x[:-1]) * math.prod(values) * (needed[0] + needed[1])

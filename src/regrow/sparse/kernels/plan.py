@@ -1,0 +1,38 @@
+"""A sparse pattern, together with the forms of it that the kernels walk."""
+
+import itertools
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+_serials = itertools.count()
+_living: WeakValueDictionary[int, "Plan"] = WeakValueDictionary()
+
+
+class Plan:
+    """The pattern of one weight matrix. It is cheap to make, and never changes: make another after regrowth.
+
+    `positions` are the sorted, distinct indices `block_row * ceil(in_features / block) + block_col` of its blocks.
+    """
+
+    def __init__(self, positions: Tensor, out_features: int, in_features: int, block: int) -> None:
+        # Regrowth rewrites the layer's positions in place, and our forms are built later than now.
+        self.positions = positions.clone(memory_format=torch.contiguous_format)
+        self.out_features = out_features
+        self.in_features = in_features
+        self.block = block
+        self.values_shape = (positions.shape[0], block, block)
+        self.forms: dict[str, Any] = {}  # by back end, built on first use
+        # Operators take only tensors and numbers. A number would be compiled into a graph, so the ticket is a tensor.
+        serial = next(_serials)
+        self.ticket = torch.tensor(serial, device="cpu")
+        _living[serial] = self
+
+    def __reduce__(self) -> tuple[type["Plan"], tuple[Tensor, int, int, int]]:
+        return Plan, (self.positions, self.out_features, self.in_features, self.block)
+
+
+def plan_of(ticket: Tensor) -> Plan:
+    return _living[int(ticket)]

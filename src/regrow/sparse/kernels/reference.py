@@ -1,0 +1,86 @@
+"""The back end for any device and dtype, in plain PyTorch. It is slow, but its memory too follows the non-zeros."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from regrow.sparse.kernels.plan import Plan
+
+_CHUNK_ELEMENTS = 1 << 20
+
+
+def forward(x: Tensor, values: Tensor, bias: Tensor | None, plan: Plan) -> Tensor:
+    with torch.autocast(x.device.type, enabled=False):
+        rows, columns = _coordinates(plan)
+        y = _product(_inside(values, plan), _to_blocks(x, plan.block), columns, rows, plan.out_features)
+        return _like(y if bias is None else y + bias, x)
+
+
+def backward(
+    grad: Tensor, x: Tensor, values: Tensor, plan: Plan, needed: Sequence[bool]
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    grad_x = grad_values = grad_bias = None
+    with torch.autocast(x.device.type, enabled=False):
+        rows, columns = _coordinates(plan)
+        grad_blocks = _to_blocks(grad, plan.block)
+        if needed[0]:
+            grad_x = _like(_product(_inside(values, plan).mT, grad_blocks, rows, columns, plan.in_features), x)
+        if needed[1]:
+            x_blocks = _to_blocks(x, plan.block)
+            dots = x_blocks.new_empty(values.shape)
+            for chunk in _chunks(len(values), x_blocks):
+                dots[chunk] = grad_blocks[rows[chunk]] @ x_blocks[columns[chunk]].mT
+            grad_values = _inside(dots, plan).to(x.dtype)
+        if needed[2]:
+            grad_bias = grad_blocks.sum(2).flatten()[: plan.out_features].to(x.dtype, copy=True)
+    return grad_x, grad_values, grad_bias
+
+
+def _product(values: Tensor, blocks: Tensor, sources: Tensor, targets: Tensor, features: int) -> Tensor:
+    """Add each block of weights times its source block of features to its target. Returns [rows, features]."""
+    _, block, rows = blocks.shape
+    sums = blocks.new_zeros(-(-features // block), block, rows)
+    for chunk in _chunks(len(values), blocks):
+        weights, picked = values[chunk].to(blocks.dtype), blocks[sources[chunk]]
+        terms = weights * picked if block == 1 else weights @ picked
+        # Each of these is the one that adds in a fixed order on its device.
+        if sums.is_cpu:
+            sums.index_add_(0, targets[chunk], terms)
+        else:
+            sums.index_put_((targets[chunk],), terms, accumulate=True)
+    return sums.flatten(0, 1)[:features].T
+
+
+def _coordinates(plan: Plan) -> tuple[Tensor, Tensor]:
+    positions, width = plan.positions.long(), -(-plan.in_features // plan.block)
+    return positions // width, positions % width
+
+
+def _inside(values: Tensor, plan: Plan) -> Tensor:
+    """`values` with zeros past the matrix's edge."""
+    if plan.out_features % plan.block == 0 and plan.in_features % plan.block == 0:
+        return values
+    rows, columns = _coordinates(plan)
+    offsets = torch.arange(plan.block, device=values.device)
+    below = rows[:, None] * plan.block + offsets >= plan.out_features
+    beyond = columns[:, None] * plan.block + offsets >= plan.in_features
+    return values.masked_fill(below[:, :, None] | beyond[:, None, :], 0)
+
+
+def _to_blocks(x: Tensor, block: int) -> Tensor:
+    """[..., features] as [blocks, block, rows], padded with zeros and at least 32 bits wide."""
+    matrix = x.reshape(-1, x.shape[-1]).to(torch.promote_types(x.dtype, torch.float32))
+    return F.pad(matrix, (0, -x.shape[-1] % block)).T.contiguous().unflatten(0, (-1, block))
+
+
+def _like(matrix: Tensor, x: Tensor) -> Tensor:
+    """A [rows, features] result with the dtype and leading dimensions of `x`. Autograd wants it not to be a view."""
+    shape = (*x.shape[:-1], matrix.shape[1])
+    return x.new_empty(shape).copy_(matrix.reshape(shape))
+
+
+def _chunks(count: int, blocks: Tensor) -> Iterator[slice]:
+    size = max(1, _CHUNK_ELEMENTS // max(1, blocks[0].numel()))
+    return (slice(start, start + size) for start in range(0, count, size))
