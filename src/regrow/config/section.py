@@ -24,7 +24,9 @@ class Section(BaseModel):
 def _as_list(value: Any) -> Any:
     if value is None:
         return ()
-    return value if isinstance(value, list | tuple | Mapping) else [value]
+    if isinstance(value, Mapping):
+        return value
+    return tuple(value) if isinstance(value, list | tuple) else (value,)
 
 
 def _as_text(value: Any) -> Any:

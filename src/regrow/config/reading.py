@@ -1,0 +1,121 @@
+"""Reading YAML as people write it. Unquoted values stay text until the schema says what they stand for."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from regrow.base.errors import InputError
+
+NUMBER_MEND = "write a number without commas, such as 0.1 or 10_000"
+
+_MOST_BYTES = 1 << 20
+_MOST_VALUES = 100_000
+_CORE_TAG = "tag:yaml.org,2002:"
+
+
+class Bare(str):
+    """A value as it was typed, without quotes: `007` is a name to `out`, and `1e-4` a number to `optimizer.lr`."""
+
+
+class Table(dict[str, Any]):
+    """A mapping that remembers the line of each key."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.lines: dict[str, int] = {}
+
+
+class _Composer(yaml.BaseLoader):
+    DEFAULT_SCALAR_TAG = "untagged"
+
+
+def read_recipe(path: Path) -> Table:
+    """The settings in a YAML or JSON file, in UTF-8, UTF-16 or UTF-32."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(_MOST_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    if len(content) > _MOST_BYTES:
+        raise InputError(f"{path} is too large to be a recipe; give a YAML file of settings")
+    # A stray byte does no harm in a comment, and is refused in a value. No-break spaces come from web pages.
+    text = content.decode(json.detect_encoding(content), errors="replace").replace("\N{NO-BREAK SPACE}", " ")
+    settings = parse(text, str(path))
+    if not isinstance(settings, Table):
+        raise InputError(f"{path} holds no settings; a recipe has lines such as `base: digits-rigl` and `seed: 1`")
+    return settings
+
+
+def parse(text: str, source: str) -> Any:
+    """The lists, `Table`s, `Bare` values and quoted strings in a piece of YAML."""
+
+    def refuse(mark: Any, problem: str) -> InputError:
+        line = f":{mark.line + 1}" if mark and not isinstance(text, Bare) else ""
+        return InputError(f"{source}{line}: {problem}")
+
+    values_left = _MOST_VALUES
+
+    def build(node: yaml.Node) -> Any:
+        nonlocal values_left
+        values_left -= 1
+        if values_left < 0:
+            raise refuse(None, f"its aliases expand to more than {_MOST_VALUES:,} values; write the settings out")
+        tag = node.tag.removeprefix(_CORE_TAG)
+        if tag not in ("untagged", "str", "int", "float", "bool", "null", "seq", "map"):
+            raise refuse(node.start_mark, f"the tag {tag} is not allowed; give a plain value")
+        if isinstance(node, yaml.SequenceNode):
+            return [build(item) for item in node.value]
+        if isinstance(node, yaml.MappingNode):
+            return build_table(node)
+        if "\N{REPLACEMENT CHARACTER}" in node.value:
+            raise refuse(node.start_mark, "this line is not valid text; save the file as UTF-8")
+        return node.value if tag == "str" or node.style else Bare(node.value)
+
+    def build_table(node: yaml.MappingNode) -> Table:
+        table, merged = Table(), []
+        for key_node, value_node in node.value:
+            key, value, mark = build(key_node), build(value_node), key_node.start_mark
+            if not isinstance(key, str):
+                raise refuse(mark, "a key must be a name, not a list or a mapping")
+            if key in table:
+                raise refuse(mark, f"{key} is given twice, here and on line {table.lines[key]}; keep one")
+            if node.flow_style and key[:1].isdigit() and value == "" and table:
+                raise refuse(mark, f"the comma before {key} ends the value of {list(table)[-1]}; {NUMBER_MEND}")
+            if key == "<<":
+                merged = value if isinstance(value, list) else [value]
+            else:
+                table[str(key)], table.lines[str(key)] = value, mark.line + 1
+        for other in merged:
+            if not isinstance(other, Table):
+                raise refuse(node.start_mark, "`<<` takes a mapping or a list of them")
+            for key in other:
+                table.setdefault(key, other[key])
+                table.lines.setdefault(key, other.lines[key])
+        return table
+
+    try:
+        root = yaml.compose(str(text), _Composer)
+        return root and build(root)
+    except yaml.MarkedYAMLError as error:
+        raise refuse(error.problem_mark, _explain_syntax(error)) from None
+    except yaml.YAMLError:
+        raise refuse(None, "this is not text; a recipe is a YAML file") from None
+    except RecursionError:
+        raise refuse(None, "its values are nested without end; write the settings out") from None
+
+
+def _explain_syntax(error: yaml.MarkedYAMLError) -> str:
+    problem = ", ".join(filter(None, (error.context, error.problem)))
+    mends = {
+        "'\\t'": "indent with spaces, not tabs",
+        "alias": "put quotes around a pattern that starts with *",
+        "escape": "put a value with backslashes in single quotes",
+        "single document": "keep one recipe in a file",
+        "flow": "check the brackets and commas, and put quotes around text that holds any",
+    }
+    mend = next(
+        (mend for sign, mend in mends.items() if sign in problem), "check the indentation and each `key: value`"
+    )
+    return f"this is not valid YAML ({problem}); {mend}"

@@ -1,0 +1,71 @@
+"""From whatever a user calls a recipe to a checked config."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from regrow.base.errors import InputError
+from regrow.config.layers import Layer, built_in_recipes, recipe_layer, with_bases
+from regrow.config.loader import code_named, load
+from regrow.config.schema import Config
+from regrow.tasks.registry import schema_for
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """`name` goes into the default run folder's. `make_task` is the task, where it was given as a function."""
+
+    name: str
+    config: Config
+    make_task: Callable[[Config], Any] | None = None
+
+
+def resolve(
+    recipe: Config | Mapping[str, Any] | str | os.PathLike[str], overrides: Mapping[str, Any] | None = None
+) -> Recipe:
+    """A built-in recipe, a file, a mapping or a Config, with `overrides` by dotted key laid over it."""
+    flags = Layer("overrides", overrides or {})
+    if isinstance(recipe, Config):
+        recipe = recipe.model_dump(mode="json", exclude_unset=True, serialize_as_any=True)
+    function = None
+    if isinstance(recipe, Mapping):
+        if callable(recipe.get("task")):
+            function = recipe["task"]
+            named = getattr(function, "func", function)  # a partial goes by the function that it wraps
+            recipe = {**recipe, "task": f"{named.__module__}:{getattr(named, '__qualname__', type(named).__name__)}"}
+        top = Layer("the config", recipe)
+    elif isinstance(recipe, str | os.PathLike):
+        top = recipe_layer(recipe)
+    else:
+        raise InputError(f"a recipe is a built-in name, a file, a mapping or a Config, not a {type(recipe).__name__}")
+    layers = with_bases(top)
+    config = load(layers, flags, schema_for)
+    return Recipe(_name(layers, config), config, None if "task" in flags.settings else function)
+
+
+def stored_config(plain: Mapping[str, Any], overrides: Mapping[str, Any] | None = None, *, trust_code: bool) -> Config:
+    """A checkpoint's config. Whoever wrote the checkpoint chose the code that it names, so that needs trust."""
+    config = load([Layer("the checkpoint's config", plain)], Layer("overrides", overrides or {}), schema_for)
+    if not trust_code and (code := code_named(config)):
+        named = " and ".join(f"{key} is {value!r}" for key, value in code.items())
+        raise InputError(
+            f"this checkpoint names Python code: {named}. "
+            "If you trust it, pass --trust-code (from Python, trust_code=True)"
+        )
+    return config
+
+
+def summaries() -> dict[str, str]:
+    """Each built-in recipe's name, and the comment on its first line."""
+    return {
+        name: path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("#").strip()
+        for name, path in built_in_recipes().items()
+    }
+
+
+def _name(layers: list[Layer], config: Config) -> str:
+    for layer in reversed(layers):
+        if layer.file:
+            return layer.file.stem
+    return "".join(filter(lambda c: c.isalnum() or c == "_", config.task.rpartition(":")[2].rpartition(".")[2]))

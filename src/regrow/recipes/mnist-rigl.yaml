@@ -1,0 +1,3 @@
+# The same sparse MLP as fashion-rigl, on MNIST
+base: fashion-rigl
+data: {name: mnist}
