@@ -1,0 +1,1 @@
+"""The `language` task: a causal transformer that learns to predict the next token of a text."""

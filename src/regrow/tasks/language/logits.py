@@ -1,0 +1,101 @@
+"""The vocabulary projection and its loss, a chunk of positions at a time, so that the full logits are never held."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from regrow.tasks.language.model import Head
+
+IGNORED = -100
+_LOGITS_IN_A_CHUNK = 2**24
+
+
+@dataclass
+class LazyLogits:
+    """Stands for `features @ weight.T`, which is computed in the dtype of `features`."""
+
+    features: Tensor
+    weight: Tensor
+    chunks: int | None = None
+    likeliest: Tensor | None = None
+    """The best token at each position, kept from the loss's pass so that metrics need no pass of their own."""
+
+    def cross_entropy(self, targets: Tensor) -> Tensor:
+        """The mean over the targets that are not `IGNORED`, in fp32 or wider."""
+        features, weight = self.features.flatten(0, -2), self.weight
+        if not torch.is_grad_enabled():
+            features, weight = features.detach(), weight.detach()
+        chunks = self.chunks or -(-len(features) * len(weight) // _LOGITS_IN_A_CHUNK)
+        with torch.autocast(features.device.type, enabled=False):
+            loss, likeliest = _ChunkedCrossEntropy.apply(features, weight, targets.flatten(), chunks)
+        self.likeliest = likeliest.view(targets.shape)
+        return loss
+
+    @torch.no_grad()
+    def argmax(self) -> Tensor:
+        if self.likeliest is None:
+            self.cross_entropy(self.features.new_full(self.features.shape[:-1], IGNORED, dtype=torch.int64))
+        assert self.likeliest is not None
+        return self.likeliest
+
+
+class LazyHead(nn.Module):
+    """The block that the engine runs in place of the model's head, on the same parameters."""
+
+    def __init__(self, head: Head, chunks: int | None) -> None:
+        super().__init__()
+        self.head = head
+        self.chunks = chunks
+
+    def forward(self, x: Tensor) -> LazyLogits:
+        features, device = self.head.features(x), x.device.type
+        if torch.is_autocast_enabled(device):
+            features = features.to(torch.get_autocast_dtype(device))
+        return LazyLogits(features, self.head.weight, self.chunks)
+
+
+class _ChunkedCrossEntropy(torch.autograd.Function):
+    """Takes each chunk's gradients while its logits are at hand, so no chunk is computed twice.
+
+    They are the gradients of the summed loss, whose size suits 16 bits. Backward applies the mean and the loss scale.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, features: Tensor, weight: Tensor, targets: Tensor, chunks: int) -> tuple[Tensor, Tensor]:
+        wide = torch.promote_types(features.dtype, torch.float32)
+        to_features = torch.empty_like(features) if ctx.needs_input_grad[0] else None
+        to_weight = torch.zeros_like(weight, dtype=wide) if ctx.needs_input_grad[1] else None
+        weight = weight.to(features.dtype)
+        counted = (targets != IGNORED)[:, None]
+        targets = targets.clamp(min=0)[:, None]
+        losses = features.new_empty(targets.shape, dtype=wide)
+        likeliest = torch.empty_like(targets)
+
+        size = -(-len(features) // chunks)
+        for start in range(0, len(features), size):
+            rows = slice(start, start + size)
+            scores = (features[rows] @ weight.T).to(wide)
+            likeliest[rows] = scores.argmax(1, keepdim=True)
+            scores = scores.log_softmax(1)
+            losses[rows] = -scores.gather(1, targets[rows])
+            if to_features is None and to_weight is None:
+                continue
+            scores.exp_().scatter_add_(1, targets[rows], scores.new_full((len(scores), 1), -1)).mul_(counted[rows])
+            if to_features is not None:
+                torch.mm(scores.to(weight.dtype), weight, out=to_features[rows])
+            if to_weight is not None:  # a sum over all rows, which fp16 could not hold under any loss scale
+                torch.addmm(to_weight, scores.T, features[rows].to(wide), out=to_weight)
+
+        count = counted.sum().clamp(min=1)
+        ctx.save_for_backward(to_features, to_weight, count)
+        ctx.mark_non_differentiable(likeliest)
+        return losses.where(counted, 0).sum() / count, likeliest
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        *gradients, count = ctx.saved_tensors
+        scale = upstream / count
+        return *(None if gradient is None else gradient.to(scale.dtype) * scale for gradient in gradients), None, None

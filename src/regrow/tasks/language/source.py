@@ -1,0 +1,115 @@
+"""The files of one corpus, and the cache of what has been made from them."""
+
+import hashlib
+import logging
+import os
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
+
+from regrow.base.cache import cache_folder, exclusive
+from regrow.base.errors import RunError
+from regrow.tasks.language.text import Piece, find_files, read_pieces
+
+_CACHE_FORMAT = 1  # raise it when the same files would give other tokens
+_WORTH_ANNOUNCING = 2**22
+
+log = logging.getLogger("regrow")
+
+
+@dataclass(frozen=True)
+class Source:
+    """`place` names the corpus in the cache, and `version` changes whenever one of its files does."""
+
+    label: str
+    files: tuple[Path, ...]
+    text_key: str
+    show_progress: bool
+    place: str
+    version: str
+
+    @classmethod
+    def find(
+        cls, paths: Sequence[Path], setting: str, text_key: str, *, show_progress: bool, apart: "Source | None" = None
+    ) -> "Source":
+        """The text at `paths`, without the files of `apart`: validation text often lies in the training folder."""
+        files = find_files(paths, setting)
+        taken = {file.resolve() for file in apart.files} if apart else set()
+        files = [file for file in files if file.resolve() not in taken] or files
+        stats = [(file.resolve(), file.stat()) for file in files]
+        return cls(
+            label=f"{setting} {', '.join(map(str, paths))}",
+            files=tuple(files),
+            text_key=text_key,
+            show_progress=show_progress,
+            place=digest([path.expanduser().resolve() for path in paths], text_key, apart and apart.place),
+            version=digest(_CACHE_FORMAT, [(file, at.st_size, at.st_mtime_ns, at.st_ctime_ns) for file, at in stats]),
+        )
+
+    def pieces(self, purpose: str) -> Iterator[Piece]:
+        """One pass over the text, which tells the user its `purpose` and progress if it is long."""
+        total = sum(file.stat().st_size for file in self.files)
+        if long := total > _WORTH_ANNOUNCING:
+            log.info("%s, once: %s (%.0f MB)", purpose, self.label, total / 1e6)
+        console = Console(stderr=True)
+        columns = (purpose, BarColumn(), DownloadColumn(), TimeRemainingColumn())
+        hidden = not (long and self.show_progress and console.is_terminal)
+        with Progress(*columns, console=console, transient=True, disable=hidden) as progress:
+            bar = progress.add_task(purpose, total=total)
+            yield from read_pieces(self.files, self.text_key, lambda amount: progress.advance(bar, amount))
+
+    def cached(self, name: str, write: Callable[[Path], object]) -> Path:
+        """The folder that `write` fills from this version of the text."""
+        return cached(self.place, self.version, name, write)
+
+
+def cached(place: str, version: str, name: str, write: Callable[[Path], object]) -> Path:
+    """A folder in the cache that appears whole or not at all. Making it removes the other versions of its `place`."""
+    root = cache_folder("text", place)
+    entry = root / version / name
+    if not entry.exists():
+        with exclusive(root):
+            if not entry.exists():
+                for stale in set(root.iterdir()) - {entry.parent}:
+                    shutil.rmtree(stale, ignore_errors=True)
+                with _becoming(entry, root / "partial") as partial:
+                    write(partial)
+    return entry
+
+
+@contextmanager
+def _becoming(entry: Path, partial: Path) -> Iterator[Path]:
+    try:
+        partial.mkdir()
+        yield partial
+        for file in partial.iterdir():
+            with file.open("rb") as written:
+                os.fsync(written.fileno())
+        entry.parent.mkdir(exist_ok=True)
+        partial.rename(entry)
+    except OSError as error:
+        raise RunError(f"cannot write {entry}: {error.strerror}; make room, or set REGROW_CACHE to a folder") from None
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:20]
+
+
+def help_topics() -> Path:
+    """A file of the English text that comes with Python, for runs that name no data.
+
+    Its topics quote each other at length. Each paragraph is kept once, or validation would meet the training text.
+    """
+    from pydoc_data.topics import topics
+
+    paragraphs = dict.fromkeys(paragraph for name in sorted(topics) for paragraph in topics[name].split("\n\n"))
+    text = "\n\n".join(paragraphs).encode()
+    name = "python-help-topics.txt"
+    return cached(digest(text), "1", "topics", lambda folder: (folder / name).write_bytes(text)) / name

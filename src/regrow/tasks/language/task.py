@@ -1,0 +1,118 @@
+"""From a config to the language task: its data, model, loss and reports."""
+
+import math
+from collections.abc import Mapping
+from functools import partial
+
+from torch import Tensor
+
+from regrow.base.errors import InputError
+from regrow.base.rounding import ceil
+from regrow.engine.task import Extras, Number, Task
+from regrow.tasks.language.config import LanguageConfig, TextSection
+from regrow.tasks.language.corpus import generated_corpus, text_corpus, trained_bpe
+from regrow.tasks.language.logits import IGNORED, LazyHead, LazyLogits
+from regrow.tasks.language.model import transformer
+from regrow.tasks.language.sequences import Sequences, Targets
+from regrow.tasks.language.source import Source, help_topics
+from regrow.tasks.language.tokenizer import Tokenizer, named_tokenizer, stored_tokenizer
+
+_BPE_SIZE = 8192
+_HOLDOUT, _MOST_HELD_OUT = 0.05, 1_000_000
+_TOKENS_SHOWN = 80
+
+
+def make(config: LanguageConfig, files: Mapping[str, bytes]) -> Task:
+    tokenizer, train, val = _data(config, files)
+    model = transformer(config.model, tokenizer.size, deferred=config.sparsity is not None)
+    return Task(
+        model=model,
+        train=train,
+        val=val,
+        loss=_loss,
+        count=_count,
+        metrics=_metrics,
+        blocks=dict(model.named_children(), head=LazyHead(model[-1], config.model.vocab_chunks)),
+        _extras=Extras(
+            from_scratch=True,
+            dense=("embedding", "head"),
+            unit="tokens",
+            derive=_report,
+            decode=partial(_decode, tokenizer),
+            files=tokenizer.files,
+        ),
+    )
+
+
+def _data(config: LanguageConfig, files: Mapping[str, bytes]) -> tuple[Tokenizer, Sequences, Sequences | None]:
+    data, context = config.data, config.model.context
+    sequences = partial(Sequences, context=context, lead_in=data.lead_in)
+    val = None
+    if data.generated:
+        tokenizer = stored_tokenizer(files, data.vocab_size)
+        label, corpus = "data.generated", generated_corpus(data.generated, tokenizer)
+    else:
+        find = partial(Source.find, text_key=data.text_key, show_progress=config.log.progress)
+        val_source = find(data.val_path, "data.val_path") if data.val_path else None
+        source = find(data.path or [help_topics()], "data.path", apart=val_source)
+        tokenizer = _tokenizer(data, source, files)
+        label, corpus = source.label, text_corpus(source, tokenizer)
+        if val_source:
+            val_corpus = text_corpus(val_source, tokenizer)
+            val = sequences(val_corpus, range(1, len(val_corpus)))
+
+    span = range(1, len(corpus))
+    if held_out := 0 if val else _held_out(len(span), data.holdout):
+        span, val = span[:-held_out], sequences(corpus, span[-held_out:])
+    if len(span) < context:
+        besides = f" besides the {held_out:,} held out" if held_out else ""
+        raise InputError(
+            f"{label} has {len(span):,} tokens to train on{besides}, fewer than one sequence of model.context "
+            f"{context}; give more text or a shorter context"
+        )
+    return tokenizer, sequences(corpus, span, seed=config.seed), val
+
+
+def _tokenizer(data: TextSection, source: Source, files: Mapping[str, bytes]) -> Tokenizer:
+    if files or data.tokenizer == "bytes":
+        return stored_tokenizer(files, data.vocab_size)
+    if data.tokenizer == "bpe":
+        return trained_bpe(source, data.vocab_size or _BPE_SIZE)
+    return named_tokenizer(data.tokenizer)
+
+
+def _held_out(tokens: int, share: float | None) -> int:
+    return min(ceil(_HOLDOUT * tokens), _MOST_HELD_OUT) if share is None else ceil(share * tokens)
+
+
+def _loss(logits: LazyLogits, targets: Targets) -> Tensor:
+    return logits.cross_entropy(targets.tokens)
+
+
+def _count(targets: Targets) -> Tensor:
+    return (targets.tokens != IGNORED).sum()
+
+
+def _metrics(logits: LazyLogits, targets: Targets) -> dict[str, tuple[Number, Number]]:
+    count = _count(targets)
+    return {
+        "accuracy": ((logits.argmax() == targets.tokens).sum(), count),
+        "bytes_per_token": (targets.bytes.sum(), count),
+    }
+
+
+def _report(means: dict[str, float]) -> dict[str, float]:
+    report = dict(means)
+    bytes_per_token = report.pop("bytes_per_token", None)
+    loss = report.get("loss", math.nan)
+    report["perplexity"] = math.inf if loss > 700 else math.exp(loss)
+    if bytes_per_token:
+        report["bits_per_byte"] = loss / math.log(2) / bytes_per_token
+    return report
+
+
+def _decode(tokenizer: Tokenizer, logits: LazyLogits, targets: Targets) -> dict[str, str]:
+    """The end of the first sequence, where each prediction has had the most text to go on."""
+    counted = targets.tokens[0] != IGNORED
+    rows = {"prediction": logits.argmax()[0], "target": targets.tokens[0]}
+    return {name: tokenizer.decode(row[counted][-_TOKENS_SHOWN:].tolist()) for name, row in rows.items()}

@@ -1,0 +1,149 @@
+"""Turning text into tokens and back: as bytes, or by any tokenizer of the `tokenizers` library."""
+
+import heapq
+import importlib
+import random
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from regrow.base.errors import InputError
+
+Integers = NDArray[np.integer[Any]]
+
+_FILE = "tokenizer.json"
+_BOUNDARIES = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
+_SAMPLE_CHARACTERS = 2**25
+_SAMPLE_DISTINCT_BYTES = 2**21
+
+
+@dataclass(frozen=True)
+class ByteTokenizer:
+    """A token is a byte of UTF-8. Only generated data has a larger `size`."""
+
+    size: int = 256
+    boundary = 0xFF  # opens each document; UTF-8 has no use for this byte
+
+    @property
+    def files(self) -> dict[str, bytes]:
+        return {}
+
+    def encode(self, texts: Sequence[str]) -> Iterator[tuple[Integers, Integers]]:
+        """Each text's tokens, and how many of its bytes each stands for."""
+        for text in texts:
+            tokens = np.frombuffer(text.encode(), np.uint8)
+            yield tokens, np.ones_like(tokens)
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return bytes(token for token in tokens if token < self.boundary).decode(errors="replace")
+
+
+class SubwordTokenizer:
+    """A tokenizer of the `tokenizers` library, whose `tokenizer.json` is all that a checkpoint needs of it."""
+
+    def __init__(self, definition: bytes, origin: str) -> None:
+        library = _import("tokenizers")
+        try:
+            self._backend = library.Tokenizer.from_buffer(definition)
+        except ValueError as error:
+            raise InputError(f"{origin} is not a tokenizer.json of the tokenizers library: {error}") from None
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        boundary = next((name for name in _BOUNDARIES if self._backend.token_to_id(name) is not None), _BOUNDARIES[0])
+        self._backend.add_special_tokens([boundary])
+        self.boundary: int = self._backend.token_to_id(boundary)
+        self.size: int = max(self._backend.get_vocab().values()) + 1
+        self.files = {_FILE: definition}
+
+    def encode(self, texts: Sequence[str]) -> Iterator[tuple[Integers, Integers]]:
+        """Each text's tokens, and how many of its bytes each stands for, those that the tokenizer drops included."""
+        for text, encoding in zip(texts, self._backend.encode_batch(texts, add_special_tokens=False), strict=True):
+            utf8 = np.frombuffer(text.encode(), np.uint8)
+            character_starts = np.append(np.flatnonzero(utf8 & 0xC0 != 0x80), len(utf8))
+            ends = character_starts[[end for _, end in encoding.offsets]]
+            ends[-1:] = len(utf8)
+            yield np.array(encoding.ids, np.int64), np.diff(np.maximum.accumulate(ends), prepend=0)
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self._backend.decode([token for token in tokens if token != self.boundary], skip_special_tokens=False)
+
+
+Tokenizer = ByteTokenizer | SubwordTokenizer
+
+
+def stored_tokenizer(files: Mapping[str, bytes], vocab_size: int | None) -> Tokenizer:
+    """The tokenizer that a checkpoint's files hold. Bytes need no file."""
+    if _FILE in files:
+        return SubwordTokenizer(files[_FILE], f"the checkpoint's {_FILE}")
+    return ByteTokenizer(vocab_size or 256)
+
+
+def named_tokenizer(name: str) -> SubwordTokenizer:
+    """The tokenizer in a file, in a model's folder or on the hub."""
+    path = Path(name).expanduser()
+    if path.is_file():
+        return SubwordTokenizer(path.read_bytes(), f"data.tokenizer: {path}")
+    if path.suffix == ".json":
+        raise InputError(f"data.tokenizer: {path} does not exist")
+    auto = _import("transformers").AutoTokenizer
+    try:
+        backend = auto.from_pretrained(path if path.is_dir() else name, trust_remote_code=False).backend_tokenizer
+    except Exception as error:  # the hub's client, the network and each model's loader raise errors of their own
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"data.tokenizer: cannot load {name!r}: {cause}\n"
+            "Give bytes, bpe, a tokenizer.json file, or a hub name such as openai-community/gpt2."
+        ) from None
+    return SubwordTokenizer(backend.to_str().encode(), f"data.tokenizer: {name}")
+
+
+def train_bpe(texts: Iterable[str], vocab_size: int) -> bytes:
+    """The `tokenizer.json` of a byte-level BPE. The same texts always give the same file."""
+    library = _import("tokenizers")
+    byte_level = library.pre_tokenizers.ByteLevel
+    tokenizer = library.Tokenizer(library.models.BPE())
+    tokenizer.pre_tokenizer = byte_level(add_prefix_space=False)
+    tokenizer.decoder = library.decoders.ByteLevel()
+    trainer = library.trainers.BpeTrainer(
+        vocab_size=vocab_size,
+        special_tokens=[_BOUNDARIES[0]],
+        initial_alphabet=byte_level.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(_sample(texts), trainer)
+    return tokenizer.to_str().encode()
+
+
+def _sample(texts: Iterable[str]) -> list[str]:
+    """An even sample of `texts` that the trainer can hold: its memory is a large multiple of the distinct words."""
+    draw = random.Random(0).random
+    reservoir: list[tuple[float, str]] = []
+    characters = 0
+    for text in texts:
+        heapq.heappush(reservoir, (draw(), text))
+        characters += len(text) + 100  # a short text costs more to hold than its characters
+        while characters > _SAMPLE_CHARACTERS:
+            characters -= len(heapq.heappop(reservoir)[1]) + 100
+
+    sample: list[str] = []
+    words: set[str] = set()
+    distinct_bytes = 0
+    for _, text in sorted(reservoir):
+        sample.append(text)
+        new = set(text.split()) - words
+        words |= new
+        distinct_bytes += len("".join(new).encode())
+        if distinct_bytes > _SAMPLE_DISTINCT_BYTES:
+            break
+    return sample
+
+
+def _import(package: str) -> Any:
+    try:
+        return importlib.import_module(package)
+    except ImportError:
+        raise InputError(f"this tokenizer needs the package {package}; run `pip install 'regrow[hub]'`") from None
