@@ -1,0 +1,148 @@
+"""The arithmetic of each optimiser, in place, on tensors of one full-precision dtype and matching strides.
+
+SGD and Adam call the kernels behind `torch.optim`'s `fused=True`. Its classes would add their bookkeeping to every
+step, and import the compiler on the first.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from regrow.config.optimizer import OptimizerSection
+from regrow.optim.vectors import norm
+
+Moment = Literal["first_moment", "second_moment"]
+
+
+class Operands(NamedTuple):
+    """Parameters that take the same step, side by side with their gradients and slots."""
+
+    weights: list[Tensor]
+    gradients: list[Tensor]
+    slots: list[Mapping[str, Tensor]]
+
+    def slot(self, name: str) -> list[Tensor]:
+        return [slots[name] for slots in self.slots]
+
+
+class Step(NamedTuple):
+    """The numbers of one update."""
+
+    number: int
+    """How many updates these parameters have had, this one included."""
+    lr: float
+    coupled_decay: float
+    decoupled_decay: float
+    l2: float
+    trusted: bool
+
+
+def slot_moments(section: OptimizerSection) -> dict[str, Moment]:
+    """The per-weight state that an optimiser keeps, under `torch.optim`'s names, and which moment each is."""
+    if section.name in ("adam", "adamw", "lamb"):
+        return {"exp_avg": "first_moment", "exp_avg_sq": "second_moment"}
+    slots: dict[str, Moment] = {"square_avg": "second_moment"} if section.name == "rmsprop" else {}
+    if section.momentum:
+        slots["momentum_buffer"] = "first_moment"
+    return slots
+
+
+def is_elementwise(section: OptimizerSection) -> bool:
+    """Whether a piece of a parameter can be updated without the rest."""
+    return section.name not in ("lars", "lamb")
+
+
+def update(section: OptimizerSection, operands: Operands, step: Step) -> None:
+    """Move the weights and slots. The gradients are used up."""
+    if step.l2:
+        torch._foreach_add_(operands.gradients, operands.weights, alpha=step.l2)
+    _ALGORITHMS[section.name](section, operands, step)
+
+
+def _shrink(weights: list[Tensor], step: Step) -> None:
+    if step.decoupled_decay:
+        torch._foreach_mul_(weights, 1 - step.lr * step.decoupled_decay)
+
+
+def _sgd(section: OptimizerSection, operands: Operands, step: Step) -> None:
+    _shrink(operands.weights, step)
+    torch._fused_sgd_(
+        operands.weights,
+        operands.gradients,
+        operands.slot("momentum_buffer") if section.momentum else [],
+        lr=step.lr,
+        weight_decay=step.coupled_decay,
+        momentum=section.momentum,
+        dampening=section.dampening,
+        nesterov=section.nesterov,
+        is_first_step=step.number == 1,
+        maximize=False,
+    )
+
+
+def _adam(section: OptimizerSection, operands: Operands, step: Step) -> None:
+    kernel = torch._fused_adamw_ if step.decoupled_decay else torch._fused_adam_
+    kernel(
+        operands.weights,
+        operands.gradients,
+        operands.slot("exp_avg"),
+        operands.slot("exp_avg_sq"),
+        [],
+        [torch.scalar_tensor(step.number, dtype=torch.float32)] * len(operands.weights),
+        lr=step.lr,
+        weight_decay=step.decoupled_decay or step.coupled_decay,
+        beta1=section.betas[0],
+        beta2=section.betas[1],
+        eps=section.eps,
+        amsgrad=False,
+        maximize=False,
+    )
+
+
+def _rmsprop(section: OptimizerSection, operands: Operands, step: Step) -> None:
+    _shrink(operands.weights, step)
+    for weight, gradient, slots in zip(*operands, strict=True):
+        if step.coupled_decay:
+            gradient.add_(weight, alpha=step.coupled_decay)
+        mean_square = slots["square_avg"].mul_(section.alpha).addcmul_(gradient, gradient, value=1 - section.alpha)
+        direction = gradient.div_(mean_square.sqrt().add_(section.eps))
+        if section.momentum:
+            direction = slots["momentum_buffer"].mul_(section.momentum).add_(direction)
+        weight.sub_(direction, alpha=step.lr)
+
+
+def _lars(section: OptimizerSection, operands: Operands, step: Step) -> None:
+    decay = step.coupled_decay
+    for weight, gradient in zip(operands.weights, operands.gradients, strict=True):
+        trust = 1.0
+        if step.trusted and (weight_norm := norm(weight)) and (gradient_norm := norm(gradient)):
+            trust = section.eta * weight_norm / (gradient_norm + decay * weight_norm + section.eps)
+        gradient.add_(weight, alpha=decay).mul_(trust)
+    _sgd(section, operands, step._replace(coupled_decay=0.0))
+
+
+def _lamb(section: OptimizerSection, operands: Operands, step: Step) -> None:
+    beta1, beta2 = section.betas
+    correction1, correction2 = (1 - beta**step.number if section.bias_correction else 1.0 for beta in section.betas)
+    for weight, gradient, slots in zip(*operands, strict=True):
+        mean = slots["exp_avg"].lerp_(gradient, 1 - beta1)
+        mean_square = slots["exp_avg_sq"].mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
+        divisor = torch.div(mean_square, correction2, out=gradient).sqrt_().add_(section.eps).mul_(correction1)
+        direction = torch.div(mean, divisor, out=gradient).add_(weight, alpha=step.coupled_decay)
+        trust = 1.0
+        if step.trusted and (weight_norm := norm(weight)) and (direction_norm := norm(direction)):
+            trust = weight_norm / direction_norm
+        _shrink([weight], step)
+        weight.sub_(direction, alpha=step.lr * trust)
+
+
+_ALGORITHMS: dict[str, Callable[[OptimizerSection, Operands, Step], None]] = {
+    "sgd": _sgd,
+    "adam": _adam,
+    "adamw": _adam,
+    "rmsprop": _rmsprop,
+    "lars": _lars,
+    "lamb": _lamb,
+}

@@ -1,0 +1,46 @@
+"""Stochastic rounding from fp32 to 16 bits: up or down, with the odds that make the mean exact.
+
+Drawing fresh random bits for every weight would cost more than the optimiser's own arithmetic. Instead the noise is a
+window on a fixed ring that holds every level equally often, in shuffled order, and only the window's start is drawn.
+Each entry's noise is then exactly uniform, and independent from one draw to the next.
+"""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from regrow.base.seeding import generator_at
+
+WINDOW = 1 << 18
+"""The most entries that one draw serves."""
+
+_EXPONENT_BITS = 0x7F80_0000
+_FP16 = torch.finfo(torch.float16)
+
+
+def round_into(stored: Tensor, exact: Tensor, draw: int) -> None:
+    """Write a vector of at most `WINDOW` fp32 entries into a bf16 or fp16 one. `exact` is used up."""
+    start = draw % WINDOW
+    noise = _ring(stored.dtype)[start : start + exact.numel()]
+    stored.copy_(_on_bf16_grid(exact, noise) if stored.dtype == torch.bfloat16 else _on_fp16_grid(exact, noise))
+
+
+@cache
+def _ring(dtype: torch.dtype) -> Tensor:
+    """Noise for the bits that the format drops, laid out twice so that a window never has to wrap."""
+    levels = torch.randperm(WINDOW, dtype=torch.int32, generator=generator_at("rounding")).repeat(2)
+    return levels % 2**16 if dtype == torch.bfloat16 else (levels % 2**13).float() / 2**13
+
+
+def _on_bf16_grid(exact: Tensor, noise: Tensor) -> Tensor:
+    """bf16 is the upper half of fp32, so noise in the lower half carries into it with just the right odds."""
+    rounded = (exact.view(torch.int32) + noise).bitwise_and_(-(2**16)).view(torch.float32)
+    return rounded.add_(exact.clamp_(0, 0))  # adds zero, or restores a NaN that the carry turned into a number
+
+
+def _on_fp16_grid(exact: Tensor, noise: Tensor) -> Tensor:
+    """Count in units of fp16's spacing, which stops shrinking at its subnormals, so no fixed bits can be dropped."""
+    power_of_two = (exact.view(torch.int32) & _EXPONENT_BITS).view(torch.float32)
+    spacing = power_of_two.clamp_(_FP16.smallest_normal, 2**15).mul_(_FP16.eps)
+    return exact.div_(spacing).add_(noise).floor_().mul_(spacing)

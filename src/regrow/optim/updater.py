@@ -1,0 +1,149 @@
+"""The optimiser: its state by parameter name, and a step that widens and rounds whatever is stored in 16 bits."""
+
+import logging
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from regrow.base.errors import InputError
+from regrow.base.seeding import derive_seed
+from regrow.config.optimizer import OptimizerSection
+from regrow.config.precision import PrecisionSection
+from regrow.optim.algorithms import Operands, Step, is_elementwise, slot_moments, update
+from regrow.optim.precision import DTYPES
+from regrow.optim.rounding import WINDOW, round_into
+from regrow.optim.settings import ParameterSettings
+from regrow.optim.vectors import flat
+
+logger = logging.getLogger("regrow")
+
+
+def bytes_per_weight(section: OptimizerSection, precision: PrecisionSection) -> int:
+    """The optimiser's state for one weight."""
+    return sum(dtype.itemsize for dtype in _slot_dtypes(section, precision).values())
+
+
+def _slot_dtypes(section: OptimizerSection, precision: PrecisionSection) -> dict[str, torch.dtype]:
+    return {slot: DTYPES[getattr(precision, moment)] for slot, moment in slot_moments(section).items()}
+
+
+class Updater:
+    """Updates any subset of a model's parameters. A parameter's bits never depend on which others are with it."""
+
+    def __init__(
+        self,
+        parameters: Mapping[str, nn.Parameter],
+        settings: Mapping[str, ParameterSettings],
+        section: OptimizerSection,
+        precision: PrecisionSection,
+        seed: int,
+    ) -> None:
+        for name, parameter in parameters.items():
+            _check_updatable(name, parameter)
+        self._parameters = dict(parameters)
+        self._settings = settings
+        self._section = section
+        self._seed = seed
+        self._rounds_weights_at_random = precision.stochastic_rounding
+        self._slot_dtypes = _slot_dtypes(section, precision)
+        self._has_narrow_slots = any(dtype.itemsize == 2 for dtype in self._slot_dtypes.values())
+        self._slots: dict[str, dict[str, Tensor]] = {}
+        self._updates: dict[str, int] = {}
+
+    @torch.no_grad()
+    def step(self, gradients: Mapping[str, Tensor], step: int, lr: float) -> None:
+        """Update the parameters that have a gradient, which is fp32 (float64 for float64 weights) and is used up."""
+        alike: dict[tuple[ParameterSettings, int, torch.dtype], Operands] = {}
+        for name, weight in self._parameters.items():
+            gradient = gradients.get(name)
+            if gradient is None:
+                continue
+            if gradient.stride() != weight.stride():  # the fused kernels walk memory, and would be silently wrong
+                gradient = torch.empty_like(weight, dtype=gradient.dtype).copy_(gradient)
+            if name not in self._slots:
+                self._slots[name] = self._new_slots(weight)
+            number = self._updates[name] = self._updates.get(name, 0) + 1
+            if self._has_narrow_slots or weight.dtype.itemsize == 2:
+                self._update_widened(name, gradient, step, self._numbers(self._settings[name], number, lr))
+                continue
+            key = (self._settings[name], number, weight.dtype)
+            operands = alike.get(key) or alike.setdefault(key, Operands([], [], []))
+            operands.weights.append(weight)
+            operands.gradients.append(gradient)
+            operands.slots.append(self._slots[name])
+        for (settings, number, _), operands in alike.items():
+            update(self._section, operands, self._numbers(settings, number, lr))
+
+    def slots(self, name: str) -> dict[str, Tensor]:
+        """A parameter's live per-weight state, in its shape. Empty before its first update, or if it is not held."""
+        return dict(self._slots.get(name, {}))
+
+    def state_dict(self) -> dict[str, dict[str, Tensor]]:
+        """The live slots, and the number of updates as `step`, of each parameter that has any."""
+        return {
+            name: {**slots, "step": torch.tensor(self._updates[name])} for name, slots in self._slots.items() if slots
+        }
+
+    def load_state_dict(self, state: Mapping[str, Mapping[str, Tensor]]) -> None:
+        """Replace the state with a copy of this one's part for the parameters held here."""
+        self._slots, self._updates = {}, {}
+        held = {name: state[name] for name in self._parameters if name in state}
+        usable = {name: saved for name, saved in held.items() if saved.keys() >= {*self._slot_dtypes, "step"}}
+        if len(usable) < len(held):
+            logger.warning("The saved state is another optimiser's, so %s starts without it.", self._section.name)
+        for name, saved in usable.items():
+            self._slots[name] = self._new_slots(self._parameters[name])
+            self._updates[name] = int(saved["step"])
+            for key, slot in self._slots[name].items():
+                if saved[key].shape != slot.shape:
+                    raise InputError(
+                        f"the saved {key} of {name} has shape {list(saved[key].shape)}, but the parameter has "
+                        f"{list(slot.shape)}; give the model and sparsity that the checkpoint was made with"
+                    )
+                slot.copy_(saved[key])
+
+    def _new_slots(self, weight: Tensor) -> dict[str, Tensor]:
+        full = torch.promote_types(weight.dtype, torch.float32)
+        return {
+            slot: torch.zeros_like(weight, dtype=full if dtype == torch.float32 else dtype)
+            for slot, dtype in self._slot_dtypes.items()
+        }
+
+    def _numbers(self, settings: ParameterSettings, number: int, lr: float) -> Step:
+        decoupled = self._section.decoupled or self._section.name == "adamw"
+        decays = (0.0, settings.weight_decay) if decoupled else (settings.weight_decay, 0.0)
+        return Step(number, lr * settings.lr_scale, *decays, settings.l2, settings.trusted)
+
+    def _update_widened(self, name: str, gradient: Tensor, step: int, numbers: Step) -> None:
+        """Update a piece at a time in full precision, so that the wide copies stay small and in the cache."""
+        gradient = flat(gradient)
+        whole = {key: flat(tensor) for key, tensor in {"weight": self._parameters[name], **self._slots[name]}.items()}
+        size = gradient.numel()
+        length = WINDOW if is_elementwise(self._section) else max(size, 1)
+        for start in range(0, size, length):
+            stored = {key: _piece(tensor, start, length) for key, tensor in whole.items()}
+            wide = {key: piece.to(gradient.dtype) for key, piece in stored.items()}
+            update(self._section, Operands([wide["weight"]], [_piece(gradient, start, length)], [wide]), numbers)
+            for key, piece in stored.items():
+                if piece.dtype == gradient.dtype:
+                    continue
+                # Moments always round at random: to nearest, a bf16 mean that decays by 0.1% a step would never move.
+                if key == "weight" and not self._rounds_weights_at_random:
+                    piece.copy_(wide[key])
+                    continue
+                for offset in range(0, piece.numel(), WINDOW):
+                    draw = derive_seed(self._seed, "rounding", step, name, key, start + offset)
+                    round_into(_piece(piece, offset, WINDOW), _piece(wide[key], offset, WINDOW).float(), draw)
+
+
+def _piece(vector: Tensor, start: int, length: int) -> Tensor:
+    """Most parameters are one piece, and on those a slice costs as much as the arithmetic."""
+    return vector if vector.numel() <= length else vector[start : start + length]
+
+
+def _check_updatable(name: str, parameter: Tensor) -> None:
+    if not parameter.is_floating_point():
+        raise InputError(f"{name} is {parameter.dtype}, which no optimiser here takes; store it as real numbers")
+    if not parameter.is_contiguous() and torch.empty_like(parameter).stride() != parameter.stride():
+        raise InputError(f"{name} is a view with gaps or repeats; call .clone() on it before making it a Parameter")
