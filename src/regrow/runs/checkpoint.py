@@ -1,0 +1,200 @@
+"""A checkpoint: a folder of safetensors files and JSON, with a checksum of each. Nothing in it is code."""
+
+import hashlib
+import logging
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from regrow.base.errors import InputError
+from regrow.runs.durable import atomically, write_tensors
+from regrow.runs.state_file import STATE, Damaged, read_state, write_state
+
+CHECKPOINTS = "checkpoints"
+SET_ASIDE = ".damaged"
+_MODEL = "model.safetensors"
+_OPTIMIZER = "optimizer.safetensors"
+_FILES = "files/"
+_STEP_NAME = re.compile(r"step-([0-9]{8,})")
+_FIELDS = {"step": int, "config": dict, "sparse": dict, "state": dict, "files": dict}
+
+logger = logging.getLogger("regrow")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A run after `step` steps, in a form that no layout has left its mark on."""
+
+    step: int
+    config: dict[str, Any]
+    model: dict[str, Tensor] = field(repr=False)
+    """The model's state dict. A tied tensor is there under each of its names."""
+    optimizer: dict[str, dict[str, Tensor]] = field(repr=False)
+    """Each parameter's slots, by its name."""
+    sparse: dict[str, Any]
+    """The description of each sparse layer."""
+    state: dict[str, Any]
+    """The engine's own, as JSON with any floats."""
+    files: dict[str, bytes] = field(repr=False)
+    """The task's own, such as a tokenizer."""
+    path: Path | None = None
+    """The folder that it was read from."""
+
+
+def step_name(step: int) -> str:
+    return f"step-{step:08d}"
+
+
+def by_step(folder: Path, suffix: str = "") -> dict[int, Path]:
+    """What in a folder is named for a step, in step order."""
+    names = {path: _STEP_NAME.fullmatch(path.name.removesuffix(suffix)) for path in folder.glob(f"step-*{suffix}")}
+    return dict(sorted((int(found[1]), path) for path, found in names.items() if found))
+
+
+def write_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
+    """Make `folder`, whole or not at all."""
+    slots = {f"{name}.{slot}": tensor for name, held in checkpoint.optimizer.items() for slot, tensor in held.items()}
+    files = {_FILES + name: content for name, content in checkpoint.files.items()}
+    with atomically(folder) as partial:
+        partial.mkdir()
+        write_tensors(partial / _MODEL, checkpoint.model)
+        write_tensors(partial / _OPTIMIZER, slots)
+        for name, content in files.items():
+            if not _stays_inside(name):
+                raise InputError(f"a checkpoint cannot hold a file named {name!r}; give a name without '..'")
+            (partial / name).parent.mkdir(parents=True, exist_ok=True)
+            (partial / name).write_bytes(content)
+        checksums = {name: _file_sha256(partial / name) for name in (_MODEL, _OPTIMIZER, *files)}
+        write_state(partial, {key: getattr(checkpoint, key) for key in _FIELDS} | {"files": checksums})
+
+
+def read_checkpoint(path: str | Path, *, optimizer: bool = True) -> Checkpoint:
+    """A checkpoint folder, or a run's last whole checkpoint. Every file is verified, read or not."""
+    path = _existing_folder(path)
+    if is_checkpoint(path):
+        return _load(path, optimizer)
+    if checkpoint := last_whole_checkpoint(path, optimizer=optimizer):
+        return checkpoint
+    if checkpoints_of(path):
+        raise InputError(f"every checkpoint in {path} is damaged; restore one from a copy, or train again")
+    example = find_checkpoints(path)[-1]
+    raise InputError(f"{path} is neither a run nor a checkpoint; name one of those under it, such as {example}")
+
+
+def last_whole_checkpoint(run: Path, *, optimizer: bool = True) -> Checkpoint | None:
+    for folder in reversed(checkpoints_of(run).values()):
+        try:
+            return _load(folder, optimizer)
+        except Damaged as damage:
+            logger.warning(f"{damage}; going back to the last whole checkpoint, if there is one")
+    return None
+
+
+def find_checkpoints(path: str | Path) -> list[Path]:
+    """The checkpoints at or under `path`: run by run, and in step order within each. They are not verified."""
+    path = _existing_folder(path)
+    found = list(_walk(path, set()))
+    if not found:
+        raise InputError(f"{path} holds no checkpoint; give a run that has saved one, or a folder with {STATE} in it")
+    return found
+
+
+def checkpoints_of(run: Path) -> dict[int, Path]:
+    """A run's checkpoints by step, whole or not. Its `checkpoints` folder will do for the run."""
+    found = by_step(run / CHECKPOINTS) or by_step(run)
+    return {step: folder for step, folder in found.items() if folder.is_dir()}
+
+
+def is_checkpoint(folder: Path) -> bool:
+    """Whether it is meant for one: it may have been renamed, or have lost a file."""
+    return bool(_STEP_NAME.fullmatch(folder.name)) or all(os.path.lexists(folder / name) for name in (STATE, _MODEL))
+
+
+def verify(folder: Path) -> dict[str, Any]:
+    """The content of a checkpoint's `state.json`, once every file has matched its checksum. Raises `Damaged`."""
+    with _reading(folder):
+        content = read_state(folder)
+        if not all(isinstance(content.get(key), kind) for key, kind in _FIELDS.items()):
+            raise Damaged(folder, f"{STATE} needs {', '.join(_FIELDS)}")
+        for name in dict.fromkeys([_MODEL, _OPTIMIZER, *content["files"]]):
+            if not _stays_inside(name):
+                raise Damaged(folder, f"{STATE} names a file outside it, {name!r}")
+            if not (folder / name).is_file():
+                raise Damaged(folder, f"{name} is missing")
+            if _file_sha256(folder / name) != content["files"].get(name):
+                raise Damaged(folder, f"{name} does not match its checksum")
+    return content
+
+
+def _load(folder: Path, with_optimizer: bool) -> Checkpoint:
+    content = verify(folder)
+    optimizer: dict[str, dict[str, Tensor]] = {}
+    with _reading(folder):
+        model = _read_tensors(folder / _MODEL)
+        for key, tensor in (_read_tensors(folder / _OPTIMIZER) if with_optimizer else {}).items():
+            name, _, slot = key.rpartition(".")
+            optimizer.setdefault(name, {})[slot] = tensor
+        names = [name for name in content["files"] if name.startswith(_FILES)]
+        files = {name.removeprefix(_FILES): (folder / name).read_bytes() for name in names}
+    return Checkpoint(
+        content["step"], content["config"], model, optimizer, content["sparse"], content["state"], files, folder
+    )
+
+
+def _read_tensors(path: Path) -> dict[str, Tensor]:
+    """Copies, since the reader's tensors map the file, and lie at addresses that could change a kernel's rounding."""
+    with safe_open(path, "pt") as file:
+        return {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118 (it is not a mapping)
+
+
+@contextmanager
+def _reading(folder: Path) -> Iterator[None]:
+    """Tells damage from a file that only this process cannot read just now, for which no run should be set back."""
+    try:
+        yield
+    except (FileNotFoundError, IsADirectoryError) as error:
+        raise Damaged(folder, f"{Path(error.filename or 'a file').name} is missing") from None
+    except SafetensorError as error:
+        raise Damaged(folder, f"its tensors cannot be read ({error})") from None
+    except OSError as error:
+        raise InputError(f"cannot read {error.filename or folder}: {error.strerror}; check its permissions") from None
+
+
+def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    if is_checkpoint(folder):
+        yield folder
+    elif (real := folder.resolve()) not in seen and os.access(folder, os.R_OK | os.X_OK):
+        seen.add(real)  # links may form a loop
+        inside = [path for path in folder.iterdir() if path.is_dir() and not path.name.startswith(".")]
+        for path in sorted(inside, key=_in_natural_order):
+            if not path.name.endswith(SET_ASIDE):
+                yield from _walk(path, seen)
+
+
+def _in_natural_order(path: Path) -> str:
+    return re.sub(r"[0-9]+", lambda number: number[0].zfill(20), path.name)
+
+
+def _existing_folder(path: str | Path) -> Path:
+    path = Path(path).expanduser()
+    if not os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises where it may not look)
+        fault = "is a file" if os.path.lexists(path) else "does not exist"
+        raise InputError(f"{path} {fault}; give the folder of a run or of a checkpoint")
+    return path
+
+
+def _stays_inside(name: str) -> bool:
+    path = PurePosixPath(name)
+    return not path.is_absolute() and ".." not in path.parts and "\0" not in name
+
+
+def _file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

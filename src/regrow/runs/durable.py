@@ -1,0 +1,103 @@
+"""Writing files so that a crash or a power cut leaves either the old state or the new one."""
+
+import errno
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from regrow.base.errors import InputError, RunError
+
+PARTIAL = ".partial-"
+
+
+@contextmanager
+def explaining_failure(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        reason = getattr(error, "strerror", None) or error
+        mend = "see that its disk has room and is writable, then run the same command again"
+        raise RunError(f"could not write {path}: {reason}; {mend}") from error
+
+
+@contextmanager
+def atomically(path: Path) -> Iterator[Path]:
+    """Gives a name to write a file or a folder under. It becomes `path` once all of it is on the disk."""
+    partial = _partial_name(path)
+    with explaining_failure(path):
+        if not path.parent.is_dir():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            sync(path.parent.parent)
+        try:
+            yield partial
+            for written in [*partial.rglob("*"), partial]:
+                sync(written)
+            partial.replace(path)
+        finally:
+            _delete(partial)
+        sync(path.parent)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomically(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None) -> None:
+    """A safetensors file that has every name. The format has no views, so tied tensors are stored once for each."""
+    separate: dict[str, Tensor] = {}
+    storages: set[int] = set()
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, Tensor):
+            raise InputError(f"{name} is a {type(tensor).__name__}, and a checkpoint holds only tensors; make it one")
+        dense = tensor.detach().cpu().contiguous()
+        storage = dense.untyped_storage()
+        is_alone = storage.data_ptr() not in storages and storage.nbytes() == dense.nbytes
+        separate[name] = dense if is_alone else dense.clone()
+        storages.add(separate[name].untyped_storage().data_ptr())
+    path.touch()
+    mode = path.stat().st_mode  # what the umask gives; safetensors would leave the file to its owner alone
+    save_file(separate, path, {"format": "pt", **(metadata or {})})
+    with suppress(PermissionError):  # some network disks have no modes
+        path.chmod(mode)
+
+
+def sync(path: Path) -> None:
+    """Wait until a file's content, or a folder's list of names, is on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some file systems cannot do it for a folder
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def remove(path: Path) -> None:
+    """Remove a folder without ever leaving half of it under its own name."""
+    _delete(path.rename(_partial_name(path)))
+
+
+def remove_partials(folder: Path) -> None:
+    """Clear up after a process that was killed while it wrote or removed something here."""
+    for partial in folder.glob(f"{PARTIAL}*"):
+        _delete(partial)
+
+
+def _partial_name(path: Path) -> Path:
+    return path.with_name(f"{PARTIAL}{os.urandom(4).hex()}")
+
+
+def _delete(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        with suppress(OSError):
+            path.unlink()
