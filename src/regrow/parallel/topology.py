@@ -1,0 +1,44 @@
+"""Where a process stands among the others: which replica it belongs to, and which stages it runs."""
+
+from dataclasses import dataclass, field
+
+from regrow.base.group import Group
+
+
+@dataclass(frozen=True)
+class Topology:
+    """One process's view of the layout. Its rank in the world is `replicas.rank * pipeline.size + pipeline.rank`.
+
+    Attributes:
+        world: Every process of the job.
+        replicas: The processes that run the same stages as this one, one from each replica.
+        pipeline: The processes of this replica.
+        stage_processes: For each stage, the member of `pipeline` that runs it.
+        local_size: How many of the job's processes are on this host.
+    """
+
+    world: Group = field(default_factory=Group)
+    replicas: Group = field(default_factory=Group)
+    pipeline: Group = field(default_factory=Group)
+    stage_processes: tuple[int, ...] = (0,)
+    local_size: int = 1
+
+    @property
+    def stages(self) -> tuple[int, ...]:
+        """The stages that this process runs."""
+        return tuple(stage for stage, process in enumerate(self.stage_processes) if process == self.pipeline.rank)
+
+    def share(self, micro_count: int) -> range:
+        """This replica's micro-batches. The first replicas take one more when they do not divide evenly."""
+        each, extra = divmod(micro_count, self.replicas.size)
+        rank = self.replicas.rank
+        return range(rank * each + min(rank, extra), (rank + 1) * each + min(rank + 1, extra))
+
+    def describe(self) -> str:
+        """Such as `2 replicas x 3 stages on 6 processes`."""
+        stages = len(self.stage_processes)
+        text = f"{self.replicas.size} replica{'s' * (self.replicas.size > 1)} x {stages} stage{'s' * (stages > 1)}"
+        if self.stage_processes != tuple(range(stages)):
+            text += f" placed {list(self.stage_processes)}"
+        text += f" on {self.world.size} process{'es' * (self.world.size > 1)}"
+        return text if self.local_size == self.world.size else f"{text}, {self.local_size} on this host"

@@ -1,0 +1,78 @@
+"""One supervised process: `python -m regrow.parallel.worker FOLDER RANK SIZE SUPERVISOR_PID`."""
+
+import os
+import pickle
+import shutil
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import Any, NoReturn
+
+import cloudpickle
+
+from regrow.parallel.failures import Failure
+from regrow.parallel.signals import STOP_SIGNALS
+
+_WATCH_SECONDS = 0.2
+
+
+def main(folder: Path, rank: int, size: int, supervisor: int) -> None:
+    # Until the job has handlers there is nothing to save, and dying of the signal works even inside a blocking call.
+    _set_stop_signals(signal.SIG_DFL)
+    threading.Thread(target=_end_with, args=(supervisor, folder.parent), daemon=True).start()
+    try:
+        value = _run(folder, rank, size)
+        _report(folder / str(rank), value if rank == 0 else None)
+    except BaseException as error:
+        _fail(folder, rank, error)
+
+
+def _run(folder: Path, rank: int, size: int) -> Any:
+    from regrow.parallel.world import run_as_worker  # PyTorch takes seconds to load, so the watch starts first
+
+    with (folder.parent / "job").open("rb") as file:
+        job, layout, threads = pickle.load(file)
+
+    def watched_job(topology: object) -> Any:
+        try:
+            try:
+                return job(topology)
+            finally:
+                _set_stop_signals(signal.SIG_IGN)  # to die now would take down peers that are still saving
+        except BaseException as error:
+            _fail(folder, rank, error)  # while the connections are open, so before any echo of it
+
+    return run_as_worker(watched_job, layout, threads, folder / "store", rank, size)
+
+
+def _fail(folder: Path, rank: int, error: BaseException) -> NoReturn:
+    _report(folder / str(rank), Failure.of_error(rank, error))
+    os._exit(1)  # threads may be waiting on peers for good
+
+
+def _set_stop_signals(action: signal.Handlers) -> None:
+    for number in STOP_SIGNALS:
+        signal.signal(number, action)
+
+
+def _report(path: Path, outcome: object) -> None:
+    """The supervisor may kill this process as soon as the file appears."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    partial = path.with_suffix(".partial")
+    partial.write_bytes(cloudpickle.dumps(outcome))
+    partial.rename(path)
+
+
+def _end_with(supervisor: int, scratch: Path) -> None:
+    """Once the supervisor is gone, however it went, end this process and all that it started."""
+    while os.getppid() == supervisor:
+        time.sleep(_WATCH_SECONDS)
+    shutil.rmtree(scratch, ignore_errors=True)
+    os.killpg(os.getpid(), signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), *map(int, sys.argv[2:]))

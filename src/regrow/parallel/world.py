@@ -1,0 +1,108 @@
+"""Running a job as one process of its world: joining the others, forming the groups, and leaving things as found."""
+
+import os
+import socket
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+
+from regrow.base.group import Group
+from regrow.config.layout import LayoutSection
+from regrow.parallel.failures import lost_contact
+from regrow.parallel.launchers import Launcher, meeting_place
+from regrow.parallel.rendezvous import is_loopback, meet
+from regrow.parallel.topology import Topology
+
+T = TypeVar("T")
+
+# A peer that dies is noticed by its closed connection, so this need not be short, and a slow peer may take hours.
+_PATIENCE = timedelta(days=1)
+_INTERFACE = "GLOO_SOCKET_IFNAME"
+_LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
+
+
+def run_alone(job: Callable[[Topology], T], layout: LayoutSection, threads: int) -> T:
+    with _threads(threads):
+        return job(Topology(stage_processes=layout.stage_processes))
+
+
+def run_as_worker(
+    job: Callable[[Topology], T], layout: LayoutSection, threads: int, store: Path, rank: int, size: int
+) -> T:
+    """As one of the supervisor's processes, which meet through a file and listen on loopback only."""
+    if size == 1:
+        return run_alone(job, layout, threads)
+    os.environ[_INTERFACE] = _LOOPBACK_INTERFACE
+    with _default_group(dist.FileStore(str(store), size), rank, size):
+        return run_in_default_group(job, layout, threads)
+
+
+def run_under(launcher: Launcher, job: Callable[[Topology], T], layout: LayoutSection, threads: int) -> T:
+    """As one of a launcher's processes."""
+    host, port = meeting_place(launcher)
+    with ExitStack() as stack:
+        if _INTERFACE not in os.environ and (launcher.local_size == launcher.size or is_loopback(host)):
+            os.environ[_INTERFACE] = _LOOPBACK_INTERFACE
+            stack.callback(os.environ.pop, _INTERFACE)
+        stack.enter_context(_default_group(meet(launcher, host, port), launcher.rank, launcher.size))
+        return run_in_default_group(job, layout, threads)
+
+
+def run_in_default_group(job: Callable[[Topology], T], layout: LayoutSection, threads: int) -> T:
+    """Among the processes of `torch.distributed`'s default group. All return rank 0's value, once all have finished."""
+    try:
+        with _topology(layout) as topology, _threads(threads):
+            return topology.world.broadcast(job(topology))
+    except RuntimeError as error:
+        if echo := lost_contact(error):  # a traceback from every peer would bury the one that matters
+            raise echo from error
+        raise
+
+
+@contextmanager
+def _default_group(store: dist.Store, rank: int, size: int) -> Iterator[None]:
+    excepthook = sys.excepthook  # PyTorch wraps it anew at each initialisation
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_PATIENCE)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+        sys.excepthook = excepthook
+
+
+@contextmanager
+def _topology(layout: LayoutSection) -> Iterator[Topology]:
+    """The job's own groups, since the default one may be a caller's, with another back end and a short timeout."""
+    rank, size, depth = dist.get_rank(), dist.get_world_size(), len(set(layout.stage_processes))
+    with ExitStack() as stack:
+
+        def new_group(partition: list[range]) -> Group:
+            """This process's part of the world. Every process has to take part in making every group."""
+            if len(partition) == size:
+                return Group()
+            handles = {ranks: dist.new_group(list(ranks), _PATIENCE, backend="gloo") for ranks in partition}
+            mine = next(handle for ranks, handle in handles.items() if rank in ranks)
+            stack.callback(dist.destroy_process_group, mine)
+            return Group.of(mine)
+
+        world = new_group([range(size)])
+        replicas = new_group([range(process, size, depth) for process in range(depth)])
+        pipeline = new_group([range(first, first + depth) for first in range(0, size, depth)])
+        host = socket.gethostname()
+        yield Topology(world, replicas, pipeline, layout.stage_processes, world.gather(host).count(host))
+
+
+@contextmanager
+def _threads(threads: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
