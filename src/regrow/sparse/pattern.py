@@ -1,0 +1,138 @@
+"""Where a sparse matrix's blocks are.
+
+A pattern is `positions`: sorted, distinct indices `block_row * columns + block_column` into a `Grid`. The weights are
+`values`, of shape `[len(positions), block, block]`, and are zero where a block reaches past the matrix's edge.
+"""
+
+from dataclasses import dataclass
+from numbers import Integral, Real
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from regrow.base.errors import InputError
+from regrow.base.rounding import ceil
+
+BLOCKS = (1, 4, 8, 16)
+_TILE_ENTRIES = 2**22  # a tile's shape decides how its product rounds, so a change here changes patterns
+
+
+def require_density(density: object, setting: str = "density") -> None:
+    if isinstance(density, bool) or not isinstance(density, Real) or not 0 < float(density) <= 1:
+        raise InputError(f"{setting} is {density!r}; give a fraction, such as 0.1 for 90% sparse")
+
+
+def require_block(block: object) -> None:
+    if not is_whole(block) or block not in BLOCKS:
+        raise InputError(f"block is {block!r}; choose from {', '.join(map(str, BLOCKS))}")
+
+
+def is_whole(value: object, least: int = 1) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
+
+
+@dataclass(frozen=True)
+class Grid:
+    """An `[out_features, in_features]` matrix cut into square blocks, which its edges may clip."""
+
+    out_features: int
+    in_features: int
+    block: int
+
+    def __post_init__(self) -> None:
+        require_block(self.block)
+        for name in ("in_features", "out_features"):
+            if not is_whole(getattr(self, name)):
+                raise InputError(f"{name} is {getattr(self, name)!r}; give a whole number above 0")
+
+    @property
+    def rows(self) -> int:
+        return -(-self.out_features // self.block)
+
+    @property
+    def columns(self) -> int:
+        return -(-self.in_features // self.block)
+
+    @property
+    def size(self) -> int:
+        return self.rows * self.columns
+
+    @property
+    def clipped(self) -> bool:
+        return bool(self.out_features % self.block or self.in_features % self.block)
+
+    @property
+    def index_dtype(self) -> torch.dtype:
+        return torch.int32 if self.size < 2**31 else torch.int64
+
+    def count(self, density: float) -> int:
+        """How many blocks are active at this density."""
+        require_density(density)
+        return ceil(density * self.size)
+
+    def tiles(self) -> list[range]:
+        """Bands of block rows, each small enough to be held densely."""
+        height = max(1, _TILE_ENTRIES // (self.columns * self.block**2))
+        return [range(start, min(start + height, self.rows)) for start in range(0, self.rows, height)]
+
+    def inside(self, positions: Tensor) -> Tensor:
+        """For each entry of these blocks, whether it lies within the matrix: `[*positions.shape, block, block]`."""
+        offsets = torch.arange(self.block, device=positions.device)
+        rows = (positions // self.columns).long()[..., None] * self.block + offsets
+        columns = (positions % self.columns).long()[..., None] * self.block + offsets
+        return (rows < self.out_features)[..., :, None] & (columns < self.in_features)[..., None, :]
+
+    def clip(self, values: Tensor, positions: Tensor) -> Tensor:
+        """`values`, with zeros past the matrix's edge."""
+        return values.masked_fill(~self.inside(positions), 0) if self.clipped else values
+
+    def as_blocks(self, dense: Tensor) -> Tensor:
+        """The matrix, or a band of it, as `[block rows, columns, block, block]`: a view, unless it needs padding."""
+        height, width = dense.shape
+        if height % self.block or width % self.block:
+            dense = F.pad(dense, (0, -width % self.block, 0, -height % self.block))
+        return dense.unflatten(1, (-1, self.block)).unflatten(0, (-1, self.block)).transpose(1, 2)
+
+    def take(self, dense: Tensor, positions: Tensor) -> Tensor:
+        """The blocks of a dense matrix at these positions."""
+        return self.as_blocks(dense)[positions // self.columns, positions % self.columns].contiguous()
+
+    def to_dense(self, values: Tensor, positions: Tensor) -> Tensor:
+        blocks = values.new_zeros(self.size, self.block, self.block).index_copy(0, positions.long(), values)
+        padded = blocks.unflatten(0, (self.rows, self.columns)).transpose(1, 2).reshape(self.rows * self.block, -1)
+        return padded[: self.out_features, : self.in_features].contiguous()
+
+    def check(self, positions: Tensor, count: int, name: str) -> None:
+        """Refuse anything but a pattern of `count` blocks. The kernels index memory by it, without looking."""
+        if not isinstance(positions, Tensor) or positions.dtype not in (torch.int32, torch.int64):
+            fault = f"is {getattr(positions, 'dtype', type(positions).__name__)}, not a tensor of int32 or int64"
+        elif positions.shape != (count,):
+            fault = f"has shape {list(positions.shape)}, but the layer has {count} blocks"
+        elif positions.is_meta:
+            return
+        elif not 0 <= int(positions.min()) <= int(positions.max()) < self.size:
+            fault = f"holds an index outside 0 to {self.size - 1}"
+        elif not bool((positions[1:] > positions[:-1]).all()):
+            fault = "holds an index that is repeated or out of order"
+        else:
+            return
+        raise InputError(f"{name} {fault}; it is damaged, or from a layer of another size, density or block")
+
+
+def draw_positions(grid: Grid, count: int, generator: torch.Generator | None, taken: Tensor | None = None) -> Tensor:
+    """`count` positions outside the pattern `taken`, each as likely as any other. Sorted, and on the CPU."""
+    taken = torch.empty(0, dtype=torch.int64, device="cpu") if taken is None else taken.cpu().long()
+    ranks = taken[:0]
+    while missing := count - len(ranks):
+        # `randint` over a narrower range may reduce 32 random bits, which favours low positions in a large grid.
+        draws = torch.randint(2**62, (missing,), generator=generator, device="cpu")
+        distinct = draws.remainder_(grid.size - len(taken) - len(ranks)).sort().values.unique_consecutive()
+        ranks = torch.cat([ranks, _nth_free(ranks, distinct)]).sort().values
+    return _nth_free(taken, ranks).to(grid.index_dtype)
+
+
+def _nth_free(taken: Tensor, ranks: Tensor) -> Tensor:
+    """The whole numbers that have these ranks among those not in the sorted `taken`."""
+    free_below = taken - torch.arange(len(taken), device=taken.device)
+    return ranks + torch.searchsorted(free_below, ranks, right=True)

@@ -1,0 +1,147 @@
+"""Prune and grow in a training loop of your own."""
+
+import logging
+from collections.abc import Mapping
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from regrow.base.errors import InputError
+from regrow.base.group import Group
+from regrow.sparse.pattern import is_whole
+from regrow.sparse.regrowth import Regrowth
+from regrow.sparse.rules import Rule, find_rule
+from regrow.sparse.schedule import RegrowthSchedule
+from regrow.sparse.slots import group_of, initial_values, require_movable_state, slots_of
+from regrow.sparse.sparsify import sparse_layers
+
+logger = logging.getLogger("regrow")
+
+
+class Regrower:
+    """Moves the connections of a model's sparse layers. Call `step()` once after each `optimizer.step()`.
+
+    Args:
+        model: The model, bare or in `DistributedDataParallel`.
+        optimizer: The optimiser of its sparse layers. Its state follows their weights.
+        total_steps: The optimiser steps in the whole run.
+        method: `rigl`, `set` (or `random`), `static`, or a `Rule`.
+        every: Steps between regrowths.
+        ratio: The share of a layer's blocks that moves when the schedule is at its peak.
+        until: The share of the run after which the pattern stays fixed.
+        delay: Steps before the first regrowth.
+        phase: Where the schedule's cosine starts, in radians.
+        period: How many periods of the cosine the schedule runs through.
+        pooling: How the gradients in a block make its growth score: `sum`, `avg` or `max`.
+        seed: Decides the rule's random draws. It must be the same on every rank.
+        scaler: Your `GradScaler`, for a rule that needs the true size of the dense gradient. RigL and SET do not.
+        process_group: The ranks that train one model. By default those of the DDP wrapper, or else all of them.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        total_steps: int,
+        *,
+        method: str | Rule = "rigl",
+        every: int = 100,
+        ratio: float = 0.3,
+        until: float = 1.0,
+        delay: int = 0,
+        phase: float = 0.0,
+        period: float = 0.5,
+        pooling: str = "sum",
+        seed: int = 0,
+        scaler: "torch.amp.GradScaler | None" = None,
+        process_group: "dist.ProcessGroup | None" = None,
+    ) -> None:
+        # Random draws follow the layers' names, which wrappers must not change.
+        while isinstance(model, DistributedDataParallel) or hasattr(model, "_orig_mod"):
+            if isinstance(model, DistributedDataParallel):
+                process_group = process_group or model.process_group
+            (model,) = model.children()
+        self._layers = sparse_layers(model)
+        if not self._layers:
+            raise InputError("the model has no sparse layer; call regrow.sparsify(model, density) first")
+        self._optimizer = optimizer
+        self._scaler = scaler
+        self._group = Group.of(process_group)
+        self._rule = find_rule(method)
+        schedule = RegrowthSchedule(total_steps, every, ratio, until, delay, phase, period)
+        self._regrowth = Regrowth(self._layers, self._rule, schedule, pooling=pooling, seed=seed, group=self._group)
+        if self._rule is not None:
+            require_movable_state(optimizer)
+            if not schedule.last_step:
+                logger.warning("No connection will ever move under %s.", schedule)
+        self._check_optimizer()
+        optimizer.register_step_post_hook(self._after_update)
+        self._begin(0)
+
+    def step(self) -> dict[str, int]:
+        """End a step, and return how many blocks moved in each layer: nothing, unless a regrowth was due.
+
+        A step that `GradScaler` skipped counts, but its regrowth is skipped too. Under DDP, every rank calls this.
+        """
+        due = self._regrowth.due(self._step)
+        if due or self._step == 0:
+            self._check_optimizer()
+        moved = self._regrow() if due else {}
+        self._begin(self._step + 1)
+        return moved
+
+    def state_dict(self) -> dict[str, int]:
+        """The steps taken. The pattern is in the model's state, and all else follows from the arguments."""
+        return {"step": self._step}
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        if not is_whole(state.get("step"), least=0):
+            raise InputError(f"a Regrower's state is {{'step': steps taken}}, not {state!r:.200}")
+        self._begin(state["step"])
+
+    def _begin(self, step: int) -> None:
+        self._step = step
+        self._gradients: dict[str, Tensor] | None = None
+        self._loss_scale = 1.0
+        self._regrowth.arm(step, micro=self._group.rank)
+
+    def _after_update(self, optimizer: Optimizer, *_: object) -> None:
+        """Keep what `zero_grad()` and `scaler.update()` may destroy before `step()`."""
+        # GradScaler does not call an optimiser that is to skip, unless it is fused: then it sets `found_inf`.
+        if not self._regrowth.due(self._step) or getattr(optimizer, "found_inf", None):
+            return
+        gradients = {name: layer.values.grad for name, layer in self._layers.items()}
+        self._gradients = {name: grad.detach().clone() for name, grad in gradients.items() if grad is not None}
+        self._loss_scale = self._scaler.get_scale() if self._scaler else 1.0
+
+    def _regrow(self) -> dict[str, int]:
+        if not all(self._group.gather(self._gradients is not None)):
+            logger.warning("The regrowth after step %d is skipped: the optimiser made no update.", self._step + 1)
+            return {}
+        scale = self._loss_scale * self._group.size  # DDP averages over ranks what the evidence sums
+        moves = self._regrowth.propose(self._step, self._gradients or {}, self._slots, scale=scale)
+        if moves is None:
+            logger.warning("The regrowth after step %d is skipped: its scores are not finite.", self._step + 1)
+            return {}
+        self._regrowth.apply(moves, self._slots)
+        for name, move in moves.items():
+            layer = self._layers[name]
+            for key, value in initial_values(self._optimizer, layer.values).items():
+                self._slots(name)[key][torch.searchsorted(layer.positions, move.grown)] = value
+        return {name: move.moved for name, move in moves.items()}
+
+    def _slots(self, name: str) -> dict[str, Tensor]:
+        return slots_of(self._optimizer, self._layers[name].values)
+
+    def _check_optimizer(self) -> None:
+        for name, layer in self._layers.items():
+            if layer.values.requires_grad and group_of(self._optimizer, layer.values) is None:
+                raise InputError(
+                    f"the optimiser does not hold the values of sparse layer {name!r}; make it after sparsify. "
+                    "If the layer is not to be trained, freeze it; if by another optimiser, give each its own Regrower"
+                )
+            if self._rule is not None:
+                self._slots(name)

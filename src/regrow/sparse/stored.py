@@ -1,0 +1,121 @@
+"""Sparse layers in a checkpoint: what must be kept beside the tensors, and reading them back.
+
+A layer's description is JSON, and a stored format:
+
+    {"kind": "linear", "out_features": 300, "in_features": 784, "block": 1, "blocks": 23520,
+     "transposed": false, "aliases": []}
+
+`blocks` counts the active ones, `transposed` says that the dense layer stores its weight as `[in, out]`, and `aliases`
+are the other names of a layer that the model holds more than once.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from regrow.base.errors import InputError
+from regrow.sparse.conversion import (
+    convert,
+    is_linear,
+    is_transposed,
+    keep_inputs_padded,
+    matrix_of,
+    module_names,
+    obstacles,
+)
+from regrow.sparse.linear import SparseLinear, check_values
+from regrow.sparse.pattern import Grid, is_whole
+
+Descriptions = Mapping[str, Mapping[str, Any]]
+
+
+def describe(model: nn.Module) -> dict[str, dict[str, Any]]:
+    """A description of each sparse layer, by name."""
+    return {
+        name: {
+            "kind": "linear",
+            "out_features": int(layer.out_features),
+            "in_features": int(layer.in_features),
+            "block": int(layer.block),
+            "blocks": len(layer.positions),
+            "transposed": is_transposed(layer),
+            "aliases": aliases,
+        }
+        for layer, (name, *aliases) in module_names(model).items()
+        if isinstance(layer, SparseLinear)
+    }
+
+
+def restore(model: nn.Module, descriptions: Descriptions) -> None:
+    """Make the described layers sparse, ready for `load_state_dict`. Until then their weights mean nothing."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    blocked = obstacles(model)
+    changes = {}
+    for name, description in descriptions.items():
+        grid, count = _read(name, description)
+        for alias in (name, *description["aliases"]):
+            module = modules.get(alias)
+            if module is None or not (is_linear(module) or isinstance(module, SparseLinear)):
+                fault = "the model has no linear layer of that name"
+            elif module in blocked:
+                fault = f"the model's layer cannot be ({blocked[module]})"
+            elif (shape := _shape(module)) != [grid.out_features, grid.in_features]:
+                fault = f"its shape is {[grid.out_features, grid.in_features]} and the model's is {shape}"
+            else:
+                changes[module] = grid, count
+                continue
+            raise InputError(
+                f"{alias!r} is stored as a sparse layer, but {fault}; load it into the model that saved it"
+            )
+
+    for module, (grid, count) in changes.items():
+        values = torch.zeros(count, grid.block, grid.block, device="cpu")
+        if isinstance(module, SparseLinear) and module.values.shape == values.shape and not module.values.is_meta:
+            continue
+        positions = torch.arange(count, dtype=grid.index_dtype, device="cpu")
+        convert(module, grid, positions, values, values.new_zeros(grid.out_features))
+    keep_inputs_padded(model)
+
+
+def densify(state_dict: Mapping[str, Tensor], descriptions: Descriptions) -> dict[str, Tensor]:
+    """The state dict of the model as it was before `sparsify`, with zeros for the missing connections."""
+    dense = dict(state_dict)
+    for name, description in descriptions.items():
+        grid, count = _read(name, description)
+        for alias in (name, *description["aliases"]):
+            prefix = f"{alias}." if alias else ""
+            try:
+                positions, values = dense.pop(f"{prefix}positions"), dense.pop(f"{prefix}values")
+            except KeyError as missing:
+                raise InputError(f"the stored tensors lack {missing}; the checkpoint is damaged") from None
+            grid.check(positions, count, f"{prefix}positions")
+            check_values(values, count, grid.block, f"{prefix}values")
+            weight = grid.to_dense(values.detach(), positions)
+            dense[f"{prefix}weight"] = weight.T.contiguous() if description["transposed"] else weight
+    return dense
+
+
+def _read(name: str, description: Mapping[str, Any]) -> tuple[Grid, int]:
+    """The grid and the number of active blocks of a description, which came from a file and may be anything."""
+    match description:
+        case {
+            "kind": "linear",
+            "out_features": out_features,
+            "in_features": in_features,
+            "block": block,
+            "blocks": count,
+            "transposed": bool(),
+            "aliases": [*aliases],
+        } if all(map(is_whole, (out_features, in_features, block, count))) and all(isinstance(a, str) for a in aliases):
+            grid = Grid(out_features, in_features, block)
+            if count <= grid.size:
+                return grid, count
+    raise InputError(
+        f"the description of sparse layer {name!r} is damaged, or from a newer regrow: {description!r:.300}"
+    )
+
+
+def _shape(module: nn.Module) -> list[int]:
+    return list(module.weight.shape if isinstance(module, SparseLinear) else matrix_of(module).shape)
