@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from regrow.jobs.evaluate import evaluate as evaluate
     from regrow.jobs.export import export as export
     from regrow.jobs.plan import plan as plan
+    from regrow.jobs.predict import predict as predict
     from regrow.jobs.train import train as train
     from regrow.sparse.linear import SparseLinear as SparseLinear
     from regrow.sparse.regrower import Regrower as Regrower
@@ -33,6 +34,7 @@ _HOMES = {
     "evaluate": "jobs.evaluate",
     "export": "jobs.export",
     "plan": "jobs.plan",
+    "predict": "jobs.predict",
     "sparsify": "sparse.sparsify",
     "train": "jobs.train",
 }

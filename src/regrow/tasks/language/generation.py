@@ -1,11 +1,30 @@
 """Continuing a text, one token at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from regrow.base.errors import InputError
+from regrow.sparse.stored import restore
 from regrow.tasks.language.attention import KeyValueCache
+from regrow.tasks.language.config import TransformerSection
+from regrow.tasks.language.model import transformer
+
+
+def trained_model(
+    section: TransformerSection, vocab_size: int, weights: Mapping[str, Tensor], sparse: Mapping[str, Any]
+) -> nn.Sequential:
+    """The model that a checkpoint's `weights` and `sparse` layers describe, ready to generate."""
+    with torch.device("meta"):
+        model = transformer(section, vocab_size)
+    restore(model, sparse)
+    try:
+        model.load_state_dict(weights, assign=True)
+    except RuntimeError as error:
+        raise InputError(f"the checkpoint's weights do not fit the model of its own config: {error}") from None
+    return model.eval()
 
 
 @torch.no_grad()

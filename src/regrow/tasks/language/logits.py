@@ -14,17 +14,18 @@ _LOGITS_IN_A_CHUNK = 2**24
 
 @dataclass
 class LazyLogits:
-    """Stands for `features @ weight.T`, which is computed in the dtype of `features`."""
+    """Stands for `features @ weight.T`, which is computed in `dtype` although the engine widens both."""
 
     features: Tensor
     weight: Tensor
+    dtype: torch.dtype
     chunks: int | None = None
     likeliest: Tensor | None = None
     """The best token at each position, kept from the loss's pass so that metrics need no pass of their own."""
 
     def cross_entropy(self, targets: Tensor) -> Tensor:
         """The mean over the targets that are not `IGNORED`, in fp32 or wider."""
-        features, weight = self.features.flatten(0, -2), self.weight
+        features, weight = self.features.flatten(0, -2).to(self.dtype), self.weight
         if not torch.is_grad_enabled():
             features, weight = features.detach(), weight.detach()
         chunks = self.chunks or -(-len(features) * len(weight) // _LOGITS_IN_A_CHUNK)
@@ -51,9 +52,8 @@ class LazyHead(nn.Module):
 
     def forward(self, x: Tensor) -> LazyLogits:
         features, device = self.head.features(x), x.device.type
-        if torch.is_autocast_enabled(device):
-            features = features.to(torch.get_autocast_dtype(device))
-        return LazyLogits(features, self.head.weight, self.chunks)
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else features.dtype
+        return LazyLogits(features, self.head.weight, dtype, self.chunks)
 
 
 class _ChunkedCrossEntropy(torch.autograd.Function):
