@@ -1,0 +1,61 @@
+"""Commands that take any setting as a flag, `--section.key VALUE`, beside options of their own."""
+
+import difflib
+from collections.abc import Collection
+from typing import Any
+
+import click
+
+from regrow.base.errors import InputError
+from regrow.config.reading import Bare
+
+
+class SettingsCommand(click.Command):
+    """Hands the flags to its callback as `overrides`. `sections` limits them, and by default they are all allowed."""
+
+    def __init__(self, *args: Any, sections: Collection[str] | None = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.sections = sections
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        own = [name for param in self.get_params(ctx) for name in param.opts if name.startswith("--")]
+        others, overrides = split_flags(args, own)
+        left = super().parse_args(ctx, others)
+        for key in overrides:
+            if self.sections is not None and key.partition(".")[0] not in self.sections:
+                allowed = ", ".join(self.sections)
+                raise InputError(f"--{key}: {self.name} takes settings of these sections only: {allowed}")
+        ctx.params["overrides"] = overrides
+        return left
+
+    def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        from regrow.cli.reference import chapters
+
+        for chapter in chapters():
+            if self.sections is None or chapter.section in self.sections:
+                with formatter.section(chapter.title):
+                    formatter.write_dl([(f"--{row.key}", row.sentences()) for row in chapter.rows])
+
+
+def split_flags(args: list[str], own: Collection[str]) -> tuple[list[str], dict[str, Any]]:
+    """The arguments that are the command's own, and the settings among the rest. A flag with no value is a switch."""
+    others: list[str] = []
+    overrides: dict[str, Any] = {}
+    waiting = list(args)
+    while waiting and waiting[0] != "--":
+        word = waiting.pop(0)
+        flag, equals, value = word.partition("=")
+        # A near miss of an option is left to click too, which suggests the right one.
+        if not flag.startswith("--") or ("." not in flag and difflib.get_close_matches(flag, own, cutoff=0.85)):
+            others.append(word)
+            continue
+        key = Bare(flag.removeprefix("--"))
+        overrides.pop(key, None)  # the last one stands, in its own place
+        if not equals and (not waiting or waiting[0].startswith("--")):
+            overrides[key] = True
+            continue
+        value = value if equals else waiting.pop(0)
+        if not value.strip():  # most likely a shell variable that is not set
+            raise InputError(f"{flag}: the value is empty; give one, or null to unset it")
+        overrides[key] = Bare(value)
+    return others + waiting, overrides

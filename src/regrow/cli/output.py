@@ -1,0 +1,69 @@
+"""Results as JSON, CSV and plain tables. Names come from users and their files, so none is read as markup."""
+
+import csv
+import io
+import json
+import math
+import unicodedata
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+Rows = Sequence[Sequence[Any]]
+
+
+def printable(text: str) -> str:
+    """The text with its control characters spelled out, but for line ends and tabs, so that a terminal obeys none."""
+    text = text.replace("\r\n", "\n")
+    return "".join(ascii(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cs") and c not in "\n\t" else c for c in text)
+
+
+def as_json(result: Any) -> str:
+    """Strict JSON, which has no way to write a number that is not finite but null."""
+    return json.dumps(_finite(result), indent=2)
+
+
+def as_csv(rows: Rows) -> str:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    out = io.StringIO()
+    csv.writer(out, lineterminator="\n").writerows([_inert(cell) for cell in row] for row in rows)
+    return out.getvalue().removesuffix("\n")
+
+
+def as_table(rows: Rows) -> str:
+    """Aligned columns: those that hold numbers to the right, the others to the left."""
+    columns = []
+    for column in zip(*rows, strict=True):
+        texts = [f"{cell:.5g}" if isinstance(cell, float) else printable(str(cell)) for cell in column]
+        pad = str.rjust if any(isinstance(cell, int | float) for cell in column) else str.ljust
+        columns.append([pad(text, max(map(len, texts))) for text in texts])
+    return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))
+
+
+def score_rows(results: Sequence[Mapping[str, Any]]) -> Rows:
+    """A header, then a row for each checkpoint. Runs in one tree may have different metrics."""
+    names = list({name: None for result in results for name in result["val"]})
+    rows = [[each["checkpoint"], each["step"], *(each["val"].get(name, "") for name in names)] for each in results]
+    return [["checkpoint", "step", *names], *rows]
+
+
+def comparison(result: Mapping[str, Any]) -> str:
+    if result["same"]:
+        return f"The same, bit for bit, at step {result['same_at']}."
+    agreed = "" if result["same_at"] is None else f", after agreeing at step {result['same_at']}"
+    lines = [f"They differ by step {result['step']}{agreed}."]
+    if tensor := result["tensor"]:
+        count = f"{tensor['tensors_differing']} of {tensor['tensors']} tensors differ"
+        lines.append(f"At step {tensor['step']}, {count}. The first is {tensor['name']}: {tensor['difference']}.")
+    return "\n".join([*lines, "Likely causes:", *(f"  {cause}" for cause in result["causes"])])
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _inert(cell: Any) -> Any:
+    return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
