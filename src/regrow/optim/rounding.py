@@ -5,6 +5,7 @@ window on a fixed ring that holds every level equally often, in shuffled order, 
 Each entry's noise is then exactly uniform, and independent from one draw to the next.
 """
 
+import math
 from functools import cache
 
 import torch
@@ -35,8 +36,9 @@ def _ring(dtype: torch.dtype) -> Tensor:
 
 def _on_bf16_grid(exact: Tensor, noise: Tensor) -> Tensor:
     """bf16 is the upper half of fp32, so noise in the lower half carries into it with just the right odds."""
-    rounded = (exact.view(torch.int32) + noise).bitwise_and_(-(2**16)).view(torch.float32)
-    return rounded.add_(exact.clamp_(0, 0))  # adds zero, or restores a NaN that the carry turned into a number
+    exact.nan_to_num_(math.nan, math.inf, -math.inf)  # a NaN with a full payload would be carried into a number
+    exact.view(torch.int32).add_(noise).bitwise_and_(-(2**16))
+    return exact
 
 
 def _on_fp16_grid(exact: Tensor, noise: Tensor) -> Tensor:
