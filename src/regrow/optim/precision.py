@@ -35,7 +35,7 @@ class Precision:
         for tensor, needs_fp32 in _floating_tensors(model):
             if tensor.dtype == torch.float64 and self.compute == torch.float32:
                 continue
-            memory = (tensor.data_ptr() or id(tensor), tensor.shape, tensor.stride())
+            memory: Hashable = (tensor.data_ptr() or id(tensor), tensor.shape, tensor.stride())
             sharing.setdefault(memory, []).append(tensor)
             dtypes[memory] = torch.float32 if needs_fp32 else self.weights
         for memory, tensors in sharing.items():
