@@ -1,0 +1,90 @@
+"""Batch norm's running statistics, moved once a step and not once a forward pass.
+
+A norm still normalises over its own micro-batch. Its statistics go to scratch buffers and from there into the step's
+tally, so the running ones do not depend on which replica saw which micro-batch, or on recomputation.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
+
+from regrow.base.errors import InputError
+from regrow.engine.tally import Tally, add, means
+
+_SWAPPED = ("running_mean", "running_var", "num_batches_tracked", "momentum")
+
+
+class BatchNorms:
+    """The batch norms of a model, and its instance norms, which may keep running statistics in the same way."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.modules = {name: module for name, module in model.named_modules() if isinstance(module, _NormBase)}
+        self._real: dict[str, list[Any]] = {}
+        self._tally: Tally | None = None
+
+    @contextmanager
+    def intercepted(self) -> Iterator[None]:
+        """Keep forward passes away from the running statistics."""
+        with ExitStack() as hooks:
+            for name, norm in self.modules.items():
+                before, after = partial(self._before, name), partial(self._after, name)
+                hooks.enter_context(norm.register_forward_pre_hook(before, with_kwargs=True))
+                hooks.enter_context(norm.register_forward_hook(after, with_kwargs=True, always_call=True))
+            yield
+
+    @contextmanager
+    def recording(self, tally: Tally) -> Iterator[None]:
+        """Add the statistics of the forward passes inside to `tally`. Those of any other pass are discarded."""
+        self._tally = tally
+        try:
+            yield
+        finally:
+            self._tally = None
+
+    @torch.no_grad()
+    def apply(self, total: Tally) -> None:
+        """Move the running statistics of the norms that this process holds towards those of the whole step."""
+        for name, statistics in means(total, "statistics").items():
+            norm: Any = self.modules[name]
+            if not norm.running_mean.numel():
+                continue
+            norm.num_batches_tracked += 1
+            momentum = 1 / int(norm.num_batches_tracked) if norm.momentum is None else norm.momentum
+            for running, new in zip((norm.running_mean, norm.running_var), statistics, strict=True):
+                running.copy_(running.double().lerp(new, momentum))
+
+    def _before(self, name: str, norm: Any, args: tuple[Tensor, ...], kwargs: Mapping[str, Tensor]) -> None:
+        if not norm.training:
+            return
+        if isinstance(norm, _BatchNorm) and _values_per_channel(norm, args, kwargs) == 1:
+            raise InputError(
+                f"batch norm {name!r} cannot normalise a micro-batch of one row; set batch.drop_last if that is the "
+                "last of an epoch, or else choose a batch.size and batch.micro that leave no row on its own"
+            )
+        if norm.running_mean is not None and norm.track_running_stats:
+            self._real[name] = [getattr(norm, key) for key in _SWAPPED]
+            _swap(norm, [torch.zeros_like(norm.running_mean), torch.zeros_like(norm.running_var), None, 1.0])
+
+    def _after(self, name: str, norm: Any, args: tuple[Tensor, ...], *kwargs_and_output: Any) -> None:
+        """Also called when the forward pass raises, which is how recomputation stops early, but then without kwargs."""
+        if name not in self._real:
+            return
+        mean, variance = norm.running_mean, norm.running_var
+        _swap(norm, self._real.pop(name))
+        if self._tally is not None and len(kwargs_and_output) == 2:
+            count = _values_per_channel(norm, args, kwargs_and_output[0])
+            add(self._tally, {("statistics", name): (torch.stack([mean, variance]).double() * count, count)})
+
+
+def _swap(norm: nn.Module, values: list[Any]) -> None:
+    for key, value in zip(_SWAPPED, values, strict=True):
+        setattr(norm, key, value)
+
+
+def _values_per_channel(norm: _NormBase, args: tuple[Tensor, ...], kwargs: Mapping[str, Tensor]) -> int:
+    return (args[0] if args else kwargs["input"]).numel() // norm.num_features

@@ -1,0 +1,94 @@
+"""A model as a chain of blocks, and the boundary between two of them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from regrow.base.errors import InputError
+from regrow.base.nest import map_tensors
+from regrow.base.seeding import seed_all, seed_torch
+from regrow.engine.task import Task
+from regrow.optim.precision import Precision
+
+
+@dataclass(frozen=True)
+class Block:
+    """One link of the chain. `parameters` go by their names in the whole model, so a tied one has a single name."""
+
+    index: int
+    name: str
+    module: nn.Module
+    parameters: Mapping[str, nn.Parameter]
+    foreign: bool
+    """It runs code that may draw from NumPy or `random`, which cost more to seed than a small block does to run."""
+
+    def call(self, value: Any, precision: Precision, address: Sequence[int | str]) -> Any:
+        """The block's output, which depends on its weights and on these arguments alone."""
+        (seed_all if self.foreign else seed_torch)(*address, self.index)
+        value = map_tensors(standard_copy, value)
+        if self.index == 0:
+            value = map_tensors(precision.cast_input, value)
+        with precision.autocast():
+            return self.module(**value) if self.index == 0 and isinstance(value, Mapping) else self.module(value)
+
+
+def standard_copy(tensor: Tensor) -> Tensor:
+    """The one form in which a tensor or its gradient crosses a boundary, whether or not it changes process there.
+
+    Kernels choose their order of additions by strides and alignment. `.contiguous()` would keep both as they are for
+    a view into a larger buffer, or where a dimension has size 1.
+    """
+    return tensor.clone(memory_format=torch.contiguous_format) if tensor.layout == torch.strided else tensor
+
+
+def cut(value: Any) -> tuple[Any, list[Tensor]]:
+    """`value` cut off from the graph that made it, and its tensors, in which backward will leave their gradients."""
+    leaves: list[Tensor] = []
+
+    def leaf(tensor: Tensor) -> Tensor:
+        leaves.append(tensor.detach().requires_grad_(tensor.requires_grad))
+        return leaves[-1]
+
+    return map_tensors(leaf, value), leaves
+
+
+def blocks_of(task: Task) -> tuple[Block, ...]:
+    """The blocks that the task gives, or else the children of a plain `nn.Sequential`, or else the whole model."""
+    if task.blocks is not None:
+        if not isinstance(task.blocks, Mapping | nn.ModuleDict) or not task.blocks:
+            raise InputError("Task.blocks must be an ordered {name: module} with at least one block")
+        return _chain(task.model, dict(task.blocks.items()))
+    model = task.model
+    hooked = model._forward_hooks or model._forward_pre_hooks
+    if type(model).forward is nn.Sequential.forward and model._modules and not hooked:
+        return _chain(model, model._modules)  # named_children() would leave out a module's second appearance
+    return one_block(model)
+
+
+def one_block(model: nn.Module) -> tuple[Block, ...]:
+    return _chain(model, {"model": model})
+
+
+def _chain(model: nn.Module, modules: Mapping[str, Any]) -> tuple[Block, ...]:
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    blocks = []
+    for index, (name, module) in enumerate(modules.items()):
+        if not isinstance(module, nn.Module):
+            raise InputError(f"block {name!r} is a {type(module).__name__}; every block must be an nn.Module")
+        for inner_name, parameter in module.named_parameters():
+            if parameter not in names:
+                raise InputError(
+                    f"block {name!r} has a parameter, {inner_name}, that is not in Task.model and so would never be "
+                    "saved; build the blocks from the model's own modules"
+                )
+        parameters = {names[parameter]: parameter for parameter in module.parameters()}
+        blocks.append(Block(index, str(name), module, parameters, any(map(_is_foreign, module.modules()))))
+    return tuple(blocks)
+
+
+def _is_foreign(module: nn.Module) -> bool:
+    hooked = module._forward_hooks or module._forward_pre_hooks
+    return bool(hooked) or not type(module).__module__.startswith(("torch.nn.", "regrow."))

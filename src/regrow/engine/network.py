@@ -1,0 +1,187 @@
+"""From a task to a network that is ready to train: sparse, in its precision, cut into blocks and surveyed.
+
+Every process does this to the whole model, so all of them come to the same answers.
+"""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from regrow.base.errors import InputError
+from regrow.base.nest import tensors_in
+from regrow.config.lengths import Timeline
+from regrow.config.schema import Config
+from regrow.config.sparsity import SparsitySection
+from regrow.engine.batch_norm import BatchNorms
+from regrow.engine.batches import Batches, MicroBatch
+from regrow.engine.blocks import Block, blocks_of, one_block
+from regrow.engine.objective import Objective, shifts_labels
+from regrow.engine.survey import Entangled, Measure, call_chain, measure, watching_state
+from regrow.engine.task import Extras, Task
+from regrow.optim.precision import Precision
+from regrow.optim.settings import ParameterSettings, parameter_settings
+from regrow.sparse.sparsify import sparsify
+from regrow.sparse.stored import describe
+
+log = logging.getLogger("regrow")
+
+
+@dataclass(frozen=True)
+class Network:
+    task: Task
+    blocks: Sequence[Block]
+    objective: Objective
+    precision: Precision
+    norms: BatchNorms
+    trainable: Mapping[str, ParameterSettings]
+    measures: Sequence[Measure]
+    measured_rows: int
+    stateful: Sequence[str]
+    """The modules, other than norms, that change their own state in forward."""
+    shapes: Mapping[str, torch.Size]
+    """Of the whole state dict, which a process may hold only part of later."""
+    sparse: dict[str, Any]
+    """What a checkpoint says of each sparse layer."""
+
+    @property
+    def flops_per_sample(self) -> float:
+        """Of forward and backward, going by the first micro-batch."""
+        return sum(measure.flops for measure in self.measures) / self.measured_rows
+
+
+def training_batches(task: Task, config: Config) -> tuple[Batches, Timeline]:
+    batch = config.batch
+    batches = Batches(
+        task.train,
+        task.collate,
+        size=batch.size,
+        micro=batch.micro_size,
+        drop_last=batch.drop_last,
+        shuffle=config.data.shuffle,
+        seed=int(config.seed),
+    )
+    return batches, Timeline(config.train.total_steps(batches.steps_per_epoch), batches.steps_per_epoch)
+
+
+def prepare(task: Task, config: Config, batches: Batches, timeline: Timeline) -> Network:
+    """Changes the task's model in place. What would go wrong hours into the run is refused here."""
+    model = task.model
+    if not isinstance(model, nn.Module):
+        raise InputError(f"Task.model is a {type(model).__name__}; give an nn.Module")
+    if config.sparsity:
+        _make_sparse(model, config.sparsity, task._extras, int(config.seed))
+    _check_state(model)
+    precision = Precision.of(config.precision)
+    precision.cast_model(model)
+    trainable = parameter_settings(model, config.optimizer)
+    blocks = blocks_of(task)
+    if not model.training:  # as `from_pretrained` leaves it; a part that was put in eval mode on its own stays so
+        for module in (model, *(block.module for block in blocks)):
+            module.train()
+
+    norms, first = BatchNorms(model), batches.fetch(0, 0)
+    with norms.intercepted(), watching_state(model) as stateful:
+        objective = Objective(task, shifts_labels(task, first, partial(call_chain, blocks, precision)))
+        blocks, measures = _survey(blocks, objective, precision, first)
+        if norms.modules and (lone := _lone_row(batches, timeline)):
+            call_chain(blocks, precision, lone.inputs)
+        if task.blocks is not None:
+            _compare_with_model(model, blocks, precision, first)
+    return Network(
+        task=task,
+        blocks=blocks,
+        objective=objective,
+        precision=precision,
+        norms=norms,
+        trainable=trainable,
+        measures=measures,
+        measured_rows=first.rows,
+        stateful=tuple(dict.fromkeys(stateful)),
+        shapes={name: tensor.shape for name, tensor in model.state_dict().items()},
+        sparse=describe(model),
+    )
+
+
+@contextmanager
+def evaluating(model: nn.Module, blocks: Sequence[Block]) -> Iterator[None]:
+    """Eval mode and no gradients. Afterwards each module is in the mode that it had."""
+    roots = [model, *(block.module for block in blocks)]
+    modes = {module: module.training for root in roots for module in root.modules()}
+    for root in roots:
+        root.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+def _make_sparse(model: nn.Module, section: SparsitySection, extras: Extras, seed: int) -> None:
+    if section.density is None and not section.layers:
+        return
+    sparsify(
+        model,
+        section.density,
+        block=section.block,
+        distribution=section.distribution,
+        init=section.init or ("fresh" if extras.from_scratch else "magnitude"),
+        exclude=(*section.exclude, *extras.dense),
+        layers=section.layers,
+        seed=seed,
+    )
+
+
+def _check_state(model: nn.Module) -> None:
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if not isinstance(tensor, Tensor):
+            raise InputError(f"the model's state {name} is not a tensor, so no checkpoint could hold it; use a buffer")
+        if nn.parameter.is_lazy(tensor):
+            raise InputError(f"{name} belongs to a lazy module; call the model once before you return the task")
+        if tensor.device.type != "cpu":
+            raise InputError(f"{name} is on the device {tensor.device}; return the model with its weights on the CPU")
+    for parameter in model.parameters():
+        if torch.empty_like(parameter, device="meta").stride() != parameter.stride():
+            parameter.data = parameter.data.clone()  # a view with gaps, which fused optimisers would misread
+
+
+def _survey(
+    blocks: Sequence[Block], objective: Objective, precision: Precision, batch: MicroBatch
+) -> tuple[Sequence[Block], list[Measure]]:
+    try:
+        return blocks, measure(blocks, objective, precision, batch)
+    except Entangled as entangled:
+        if objective.task.blocks is not None:
+            raise InputError(f"Task.blocks is not a chain: {entangled}; merge those blocks into one") from None
+        log.info("The model runs as one block, since %s.", entangled)
+    whole = one_block(objective.task.model)
+    return whole, measure(whole, objective, precision, batch)
+
+
+def _lone_row(batches: Batches, timeline: Timeline) -> MicroBatch | None:
+    """A micro-batch of one row that the run will meet. Only an epoch's last step differs from the others."""
+    for step in (0, min(timeline.total_steps, timeline.steps_per_epoch) - 1):
+        if 1 in (rows := batches.micro_rows(step)):
+            return batches.fetch(step, rows.index(1))
+    return None
+
+
+def _compare_with_model(model: nn.Module, blocks: Sequence[Block], precision: Precision, batch: MicroBatch) -> None:
+    """The blocks are what is trained, and the model is what is exported. A model that draws at random may differ."""
+    with evaluating(model, blocks):
+        chained = tensors_in(call_chain(blocks, precision, batch.inputs))
+        try:
+            direct = tensors_in(call_chain(one_block(model), precision, batch.inputs))
+        except (NotImplementedError, TypeError):  # the model only holds the blocks, or takes its input in another form
+            return
+    for ours, theirs in zip(chained, direct, strict=False):
+        comparable = ours.shape == theirs.shape and ours.is_floating_point()
+        if comparable and (ours - theirs).norm() > 0.05 * theirs.norm():
+            log.warning("The chain of Task.blocks gives another output than Task.model does; the blocks are trained.")
+            return

@@ -1,0 +1,146 @@
+"""A replica's micro-batches through its stages, as seen from one process. Training and evaluation both come here."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from regrow.base.nest import tensors_in
+from regrow.base.seeding import seed_all
+from regrow.engine.batches import MicroBatch
+from regrow.engine.faults import Inspector
+from regrow.engine.holdings import Holdings, release_others
+from regrow.engine.network import Network
+from regrow.engine.objective import Counts, count_of, widen
+from regrow.engine.stage import Gradients, GradientSink, Stage, Visit
+from regrow.engine.tally import Tally
+from regrow.parallel.mailbox import Mailbox
+from regrow.parallel.schedule import process_order
+from regrow.parallel.topology import Topology
+
+
+class Pipeline:
+    """This process's stages, and its link to the processes that run the others. Making it frees the others' weights."""
+
+    def __init__(self, network: Network, holdings: Holdings, topology: Topology) -> None:
+        self.network, self.topology = network, topology
+        self.released = release_others(network, holdings, topology.pipeline.rank)
+        self.mailbox = Mailbox(topology.pipeline)
+        self.last = len(holdings.split) - 1
+        self.stages = {
+            index: Stage([network.blocks[block] for block in blocks], holdings.recomputed, network.precision)
+            for index, blocks in enumerate(holdings.split)
+            if index in topology.stages
+        }
+
+    @property
+    def reads_data(self) -> bool:
+        """The first stage needs the inputs and the last the targets. Each fetches its own."""
+        return 0 in self.stages or self.last in self.stages
+
+    def state(self) -> dict[str, Tensor]:
+        """The part of the model's state dict that this process holds."""
+        whole = self.network.task.model.state_dict(keep_vars=True)
+        return {name: tensor.detach() for name, tensor in whole.items() if tensor not in self.released}
+
+    def send(self, stage: int, key: tuple[str, int], value: Any) -> None:
+        self.mailbox.send(self.topology.stage_processes[stage], (stage, *key), value)
+
+    def receive(self, stage: int, source: int, key: tuple[str, int]) -> Any:
+        return self.mailbox.receive(self.topology.stage_processes[source], (stage, *key))
+
+
+@dataclass(frozen=True)
+class Learning:
+    """What a pass needs in order to go backward too."""
+
+    schedule: Literal["1f1b", "afab"]
+    step_counts: Counts
+    loss_scale: float
+    sink: GradientSink
+    after_backward: Callable[[int], None]
+
+
+@dataclass
+class Pass:
+    """One run of some micro-batches through the pipeline. `address` and a micro-batch's index decide its draws."""
+
+    pipeline: Pipeline
+    address: Sequence[int | str]
+    micros: range
+    batches: Mapping[int, MicroBatch]
+    counts: Mapping[int, Counts]
+    learning: Learning | None = None
+    inspector: Inspector | None = None
+    wants_metrics: bool = True
+    wants_sample: bool = False
+
+    tallies: dict[int, Tally] = field(default_factory=lambda: defaultdict(dict))
+    sample: dict[str, str] | None = None
+    _visits: dict[tuple[int, int], list[Visit]] = field(default_factory=dict)
+    _loss_weights: dict[int, Gradients] = field(default_factory=dict)
+
+    def run(self) -> None:
+        topology = self.pipeline.topology
+        schedule = self.learning.schedule if self.learning else "forward"
+        for op in process_order(schedule, topology.stage_processes, len(self.micros), topology.pipeline.rank):
+            if self.learning and op.backward:
+                self._backward(op.stage, self.micros[op.micro], self.learning)
+            else:
+                self._forward(op.stage, self.micros[op.micro])
+        self.pipeline.mailbox.flush()
+
+    def _forward(self, stage: int, micro: int) -> None:
+        pipeline = self.pipeline
+        value = pipeline.receive(stage, stage - 1, ("output", micro)) if stage else self.batches[micro].inputs
+        if self.inspector and stage == 0:
+            self.inspector.data(micro, tensors_in(value))
+        with pipeline.network.norms.recording(self.tallies[micro]):
+            value, visits = pipeline.stages[stage].forward(value, micro, (*self.address, micro), self.inspector)
+        if self.learning:
+            self._visits[stage, micro] = visits
+        if stage == pipeline.last:
+            self._score(value, micro)
+        else:
+            pipeline.send(stage + 1, ("output", micro), value)
+
+    def _score(self, output: Any, micro: int) -> None:
+        network, batch, counts = self.pipeline.network, self.batches[micro], self.counts[micro]
+        if network.precision.compute.itemsize == 2:
+            output = widen(output)
+        seed_all(*self.address, micro, "loss")
+        terms = network.objective.terms(output, batch.target)
+        self.tallies[micro] |= network.objective.tally(batch, terms, counts)
+        if self.wants_metrics:
+            self.tallies[micro] |= network.objective.metrics(output, batch.target)
+        if self.wants_sample and micro == 0 and (decode := network.task._extras.decode):
+            with torch.no_grad():
+                self.sample = decode(output, batch.target)
+
+        counted = {name: term for name, term in terms.items() if count_of(counts, name)}
+        if self.inspector:
+            self.inspector.loss(micro, network.blocks[-1], counted.values())
+        if learning := self.learning:
+            # The loss lies in the last block's graph, and backward starts from each term's share of the whole step.
+            self._visits[self.pipeline.last, micro][-1].outputs = list(counted.values())
+            self._loss_weights[micro] = [
+                torch.full_like(
+                    term, count_of(counts, name) / count_of(learning.step_counts, name) * learning.loss_scale
+                )
+                for name, term in counted.items()
+            ]
+
+    def _backward(self, stage: int, micro: int, learning: Learning) -> None:
+        pipeline = self.pipeline
+        if stage == pipeline.last:
+            gradients = self._loss_weights.pop(micro)
+        else:
+            gradients = pipeline.receive(stage, stage + 1, ("gradients", micro))
+        visits = self._visits.pop((stage, micro))
+        gradients = pipeline.stages[stage].backward(visits, gradients, micro, learning.sink, self.inspector)
+        if stage:
+            pipeline.send(stage - 1, ("gradients", micro), gradients)
+        learning.after_backward(micro)

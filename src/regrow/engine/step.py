@@ -1,0 +1,162 @@
+"""The step. One process is the case of one replica and one stage: there is no other path."""
+
+import math
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+import torch
+from torch import Tensor
+
+from regrow.base.errors import RunError
+from regrow.engine.batches import MicroBatch
+from regrow.engine.faults import Fault, Inspector
+from regrow.engine.objective import sum_counts
+from regrow.engine.pipeline import Learning, Pass
+from regrow.engine.tally import Tally, means, subtrees_of, total_across
+from regrow.engine.trainer import Trainer, values_name
+from regrow.optim.clipping import clip_factor, gradient_norms, total_norm
+from regrow.parallel.shards import share_updates
+
+
+@dataclass(frozen=True)
+class Totals:
+    """What forward and backward found. All but `gradients` is the same on every process."""
+
+    gradients: dict[str, Tensor]
+    """Of the parameters that this process updates, summed over the whole batch, and still times `loss_scale`."""
+    loss_scale: float
+    gradient_norm: float
+    tally: Tally
+    sample: dict[str, str] | None
+    fault: Fault | None
+
+    @property
+    def finite(self) -> bool:
+        losses, statistics = means(self.tally, "loss").values(), means(self.tally, "statistics").values()
+        return all(map(math.isfinite, [self.gradient_norm, *losses])) and all(s.isfinite().all() for s in statistics)
+
+
+@dataclass(frozen=True)
+class Regrown:
+    moved: float
+    """The share of the active blocks that moved."""
+    factor: float
+    seconds: float
+
+
+def forward_backward(trainer: Trainer, step: int, batch: Sequence[MicroBatch], *, inspect: bool) -> Totals:
+    """`batch` is this replica's share of the step, or nothing on a process that has neither end of the pipeline."""
+    config, topology, pipeline = trainer.config, trainer.topology, trainer.pipeline
+    micro_count = len(trainer.batches.micro_rows(step))
+    share, scale = topology.share(micro_count), trainer.loss_scale.at(step)
+
+    counts, step_counts = {}, {}
+    if pipeline.last in pipeline.stages:
+        counts = {micro.index: trainer.network.objective.counts(micro) for micro in batch}
+        step_counts = sum_counts(part for parts in topology.replicas.gather([*counts.values()]) for part in parts)
+
+    trainer.sums.begin(share, micro_count)
+    trainer.regrowth.arm(step)
+    work = Pass(
+        pipeline,
+        (config.seed, "train", step),
+        share,
+        {micro.index: micro for micro in batch},
+        counts,
+        Learning(config.layout.schedule, step_counts, scale, trainer.sums.add, trainer.regrowth.collect),
+        Inspector() if inspect else None,
+        wants_metrics=config.log.metrics,
+        wants_sample=config.log.samples and (step + 1) % trainer.timeline.steps(config.log.every) == 0,
+    )
+    work.run()
+    gradients = _add_tied(trainer, trainer.sums.finish())
+
+    fault = min(work.inspector.faults, default=None) if work.inspector else None
+    found = gradient_norms(gradients), subtrees_of(work.tallies, share), work.sample, fault
+    norms, subtrees, samples, faults = zip(*topology.world.gather(found), strict=True)
+    return Totals(
+        gradients,
+        scale,
+        total_norm({name: norm for part in norms for name, norm in part.items()}) / scale,
+        total_across(subtrees, topology.pipeline.size),
+        next(filter(None, samples), None),
+        min(filter(None, faults), default=None),
+    )
+
+
+def accept(trainer: Trainer, step: int, batch: Sequence[MicroBatch], totals: Totals) -> bool:
+    """Whether to update. An overflow is skipped where the loss is scaled, and otherwise it ends the run."""
+    loss_scale, finite = trainer.loss_scale, totals.finite
+    loss_scale.update(not finite)
+    patient = loss_scale.tolerates_overflow and loss_scale.skips_in_a_row < trainer.config.precision.max_skips
+    if totals.fault is None and (finite or patient):
+        return finite
+
+    fault = totals.fault or forward_backward(trainer, step, batch, inspect=True).fault
+    where = fault or "each micro-batch is finite, but the sum of their gradients or statistics is not"
+    if totals.fault is None and loss_scale.tolerates_overflow:
+        what = f"{loss_scale.skips_in_a_row} updates in a row overflowed, the last at loss scale {totals.loss_scale:g}"
+        raise RunError(f"step {step + 1}: {what}; {where}")
+    raise RunError(f"step {step + 1}: the run has met a NaN or an infinity; {where}")
+
+
+def update(trainer: Trainer, step: int, totals: Totals) -> Regrown | None:
+    """Move the weights and the batch norms' statistics and, when it is due, the pattern."""
+    gradients = totals.gradients
+    factor = clip_factor(totals.gradient_norm, trainer.config.optimizer.clip_norm) / totals.loss_scale
+    if gradients and factor != 1:
+        torch._foreach_mul_(list(gradients.values()), factor)
+    due = trainer.regrowth.due(step)
+    # The optimiser may overwrite its gradients, and a rule may want them.
+    kept = {name: gradients[key].clone() for name in trainer.layers if due and (key := values_name(name)) in gradients}
+
+    trainer.updater.step(gradients, step, trainer.rate(step))
+    if trainer.holdings.owners is not None:
+        share_updates(trainer.parameters, trainer.holdings.owners, trainer.topology.replicas)
+    trainer.network.norms.apply(totals.tally)
+    return _regrow(trainer, step, kept, totals.loss_scale) if due else None
+
+
+def _add_tied(trainer: Trainer, sums: Mapping[tuple[str, int], Tensor]) -> dict[str, Tensor]:
+    """One gradient for each parameter: that of a tied one is the sum over its blocks, in their order."""
+    holdings, mailbox, me = trainer.holdings, trainer.pipeline.mailbox, trainer.topology.pipeline.rank
+    parts = dict(sums)
+    peers = {name: set(holdings.holders(name)) - {me} for name in trainer.updated if len(holdings.uses[name]) > 1}
+    for name, processes in peers.items():
+        for process in processes:
+            mine = {(name, block): sums[name, block] for block in holdings.uses[name] if (name, block) in sums}
+            mailbox.send(process, name, mine)
+    for name, processes in peers.items():
+        for process in processes:
+            for use, part in mailbox.receive(process, name).items():
+                parts[use] = torch.empty_like(trainer.updated[name], dtype=part.dtype).copy_(part)
+    mailbox.flush()
+
+    gradients = {}
+    for name in trainer.updated:
+        if found := [parts[name, block] for block in holdings.uses[name] if (name, block) in parts]:
+            gradients[name] = reduce(Tensor.add_, found)
+    return gradients
+
+
+def _regrow(trainer: Trainer, step: int, gradients: Mapping[str, Tensor], scale: float) -> Regrown | None:
+    started, regrowth, owners = time.perf_counter(), trainer.regrowth, trainer.holdings.owners
+    if owners is not None:
+        owners = {name: owners[values_name(name)] for name in trainer.layers if values_name(name) in owners}
+
+    def slots(layer: str) -> Mapping[str, Tensor]:
+        return trainer.updater.slots(values_name(layer))
+
+    moves = regrowth.propose(step, gradients, slots, scale=scale, owners=owners)
+    sizes = None if moves is None else [(move.moved, move.active) for move in moves.values()]
+    by_process = trainer.topology.pipeline.gather(sizes)
+    if moves is None or None in by_process:  # one stage's scores are not finite, so no stage moves, as in one process
+        return None
+    regrowth.apply(moves, slots)
+    layers = [layer for part in by_process for layer in part or ()]
+    if not layers:
+        return None
+    moved, active = map(sum, zip(*layers, strict=True))
+    return Regrown(moved / active, regrowth.schedule.factor(step + 1), time.perf_counter() - started)

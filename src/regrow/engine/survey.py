@@ -1,0 +1,100 @@
+"""A trial pass of one micro-batch before the first step: what each block costs, and whether the blocks are a chain."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from regrow.base.nest import tensors_in
+from regrow.engine.batches import MicroBatch
+from regrow.engine.blocks import Block, cut
+from regrow.engine.meter import FlopMeter, saved_bytes
+from regrow.engine.objective import Objective, widen
+from regrow.engine.stage import propagate
+from regrow.optim.precision import Precision
+
+TRIAL = ("trial",)
+
+
+@dataclass(frozen=True)
+class Measure:
+    """A block's cost for one micro-batch, forward and backward. The last block's includes the loss."""
+
+    flops: int
+    activation_bytes: int
+    input_bytes: int
+
+
+class Entangled(Exception):
+    """A gradient has to flow between blocks by some other way than their inputs and outputs."""
+
+
+def measure(blocks: Sequence[Block], objective: Objective, precision: Precision, batch: MicroBatch) -> list[Measure]:
+    """Each block's backward follows its forward at once, so this needs the memory of one block's activations."""
+    model = objective.task.model
+    elsewhere = {parameter: f"the parameter {name}" for name, parameter in model.named_parameters()}
+    measures, value = [], batch.inputs
+    for block in blocks:
+        value, inputs = cut(value)
+        with FlopMeter() as meter:
+            with saved_bytes([*block.module.parameters(), *block.module.buffers()]) as saved:
+                value = block.call(value, precision, TRIAL)
+                last = block is blocks[-1]
+                outputs = tensors_in(objective.terms(widen(value), batch.target) if last else value)
+            own = set(block.parameters.values())
+            for leaf in _leaves_under(outputs):
+                if leaf in elsewhere and leaf not in own:
+                    who = f"block {block.name!r}{' or the loss' if last else ''}"
+                    raise Entangled(f"{who} uses {elsewhere[leaf]} without holding it or getting it as input")
+            propagate(outputs, [torch.ones_like(output) for output in outputs])
+        block.module.zero_grad()
+        elsewhere |= dict.fromkeys(inputs, f"a result of block {block.name!r}")
+        measures.append(Measure(meter.flops, sum(saved.values()), sum(map(_bytes_of, inputs))))
+    return measures
+
+
+@torch.no_grad()
+def call_chain(blocks: Sequence[Block], precision: Precision, value: Any) -> Any:
+    for block in blocks:
+        value = block.call(value, precision, TRIAL)
+    return value
+
+
+@contextmanager
+def watching_state(model: nn.Module) -> Iterator[list[str]]:
+    """On leaving, the list names the modules that changed their saved state inside, and their buffers are put back."""
+    tensors = {name: tensor for name, tensor in model.state_dict(keep_vars=True).items() if isinstance(tensor, Tensor)}
+    versions = {name: tensor._version for name, tensor in tensors.items()}
+    buffers = {name: buffer.clone() for name, buffer in model.named_buffers() if name in tensors}
+    changed: list[str] = []
+    yield changed
+    for name, now in model.state_dict(keep_vars=True).items():
+        written = name in tensors and (now is not tensors[name] or now._version != versions[name])
+        if written or (name in buffers and not _same(now, buffers[name])):  # writes through `.data` leave no version
+            owner, _, key = name.rpartition(".")
+            changed.append(owner)
+            if name in buffers:
+                setattr(model.get_submodule(owner), key, tensors[name].detach().copy_(buffers[name]))
+
+
+def _same(left: Tensor, right: Tensor) -> bool:
+    return left.shape == right.shape and bool(((left == right) | ((left != left) & (right != right))).all())
+
+
+def _leaves_under(outputs: Iterable[Tensor]) -> Iterator[Tensor]:
+    """The tensors in which backward from `outputs` would leave a gradient."""
+    waiting, seen = [output.grad_fn for output in outputs], set()
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]
+            if hasattr(node, "variable"):
+                yield node.variable
+
+
+def _bytes_of(tensor: Tensor) -> int:
+    return tensor.numel() * tensor.element_size()

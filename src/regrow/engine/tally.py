@@ -1,0 +1,51 @@
+"""Sums with their counts, such as a loss or an accuracy, added over micro-batches in the one fixed order."""
+
+from collections.abc import Mapping, Sequence
+from itertools import chain
+from typing import Any, Literal
+
+from regrow.base.ordered_sum import OrderedSum, Subtree, finish
+
+Kind = Literal["loss", "metric", "items", "statistics"]
+Tally = dict[tuple[Kind, str], tuple[Any, float]]
+"""`{(kind, name): (sum, count)}`. A sum is a float, or a float64 tensor for the statistics of a batch norm."""
+
+
+def add(left: Tally, right: Tally) -> Tally:
+    """Add `right` into `left`."""
+    for key, (value, count) in right.items():
+        left[key] = (left[key][0] + value, left[key][1] + count) if key in left else (value, count)
+    return left
+
+
+def subtrees_of(tallies: Mapping[int, Tally], share: range) -> list[Subtree[Tally]]:
+    """All that can be added up from the tallies of a contiguous share of the micro-batches."""
+    summed = OrderedSum(add, share.start)
+    for micro in share:
+        summed.push(micro, tallies.get(micro))
+    return summed.subtrees
+
+
+def total_across(by_rank: Sequence[Sequence[Subtree[Tally]]], pipeline_size: int) -> Tally:
+    """The sum over all micro-batches, from the subtrees of every process. No two stages tally the same thing."""
+    total: Tally = {}
+    for process in range(pipeline_size):
+        total |= finish(chain.from_iterable(by_rank[process::pipeline_size]), add) or {}
+    return total
+
+
+def means(tally: Tally, kind: Kind) -> dict[str, Any]:
+    return {name: value / count for (of, name), (value, count) in tally.items() if of == kind and count}
+
+
+def scores(tally: Tally) -> dict[str, float]:
+    """The mean loss, its terms if it has several, and the task's metrics. What counted nothing is left out."""
+    terms = means(tally, "loss")
+    named = {name if name.endswith("loss") else f"{name}_loss": terms[name] for name in sorted(terms)}
+    total = {"loss": sum(named.values())} if terms else {}
+    return total | named | means(tally, "metric") | total
+
+
+def items(tally: Tally) -> int:
+    """How many samples, or tokens, went into the tally."""
+    return round(tally.get(("items", ""), (0, 0))[1])

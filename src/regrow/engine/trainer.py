@@ -1,0 +1,110 @@
+"""All that one process holds while it trains, wired together."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from torch import nn
+
+from regrow.base.errors import InputError
+from regrow.config.lengths import Timeline
+from regrow.config.schema import Config
+from regrow.config.sparsity import SparsitySection
+from regrow.engine.batches import Batches
+from regrow.engine.holdings import Holdings
+from regrow.engine.network import Network
+from regrow.engine.pipeline import Pipeline
+from regrow.optim.loss_scale import LossScale
+from regrow.optim.schedules import rate_schedule
+from regrow.optim.updater import Updater
+from regrow.parallel.exchange import GradientSums
+from regrow.parallel.topology import Topology
+from regrow.sparse.linear import SparseLinear
+from regrow.sparse.regrowth import Regrowth
+from regrow.sparse.rules import Rule
+from regrow.sparse.schedule import RegrowthSchedule
+from regrow.sparse.sparsify import sparse_layers
+
+
+@dataclass(frozen=True)
+class Trainer:
+    config: Config
+    network: Network
+    topology: Topology
+    holdings: Holdings
+    batches: Batches
+    timeline: Timeline
+    pipeline: Pipeline
+    parameters: Mapping[str, nn.Parameter]
+    """The trainable parameters of this process's stages."""
+    updated: Mapping[str, nn.Parameter]
+    """Those of `parameters` whose optimiser state is here."""
+    layers: Mapping[str, SparseLinear]
+    """The sparse layers of this process's stages."""
+    sums: GradientSums[tuple[str, int]]
+    updater: Updater
+    rate: Callable[[int], float]
+    loss_scale: LossScale
+    regrowth: Regrowth
+
+
+def assemble(
+    config: Config,
+    network: Network,
+    topology: Topology,
+    holdings: Holdings,
+    batches: Batches,
+    timeline: Timeline,
+    rule: Rule | None,
+) -> Trainer:
+    """Keep this process's part of the network, and free the rest."""
+    if not holdings.uses:
+        raise InputError("the model has no parameter to train; check optimizer.freeze and `requires_grad`")
+    model, seed, owners = network.task.model, int(config.seed), holdings.owners
+    pipeline = Pipeline(network, holdings, topology)
+    by_use = {
+        (name, block.index): parameter
+        for stage in pipeline.stages.values()
+        for block in stage.blocks
+        for name, parameter in block.parameters.items()
+        if name in holdings.uses
+    }
+    parameters = {name: parameter for (name, _), parameter in by_use.items()}
+    updated = {name: p for name, p in parameters.items() if owners is None or owners[name] == topology.replicas.rank}
+    use_owners = None if owners is None else {use: owners[use[0]] for use in by_use}
+    layers = {name: layer for name, layer in sparse_layers(model).items() if layer.values not in pipeline.released}
+    sparsity = config.sparsity or SparsitySection()
+    regrowth = Regrowth(
+        {name: layer for name, layer in layers.items() if values_name(name) in parameters},
+        rule,
+        regrowth_schedule(sparsity, timeline),
+        pooling=sparsity.pooling,
+        seed=seed,
+        group=topology.replicas,
+    )
+    return Trainer(
+        config=config,
+        network=network,
+        topology=topology,
+        holdings=holdings,
+        batches=batches,
+        timeline=timeline,
+        pipeline=pipeline,
+        parameters=parameters,
+        updated=updated,
+        layers=layers,
+        sums=GradientSums(by_use, topology.replicas, exact=config.compute.exact, owners=use_owners),
+        updater=Updater(updated, network.trainable, config.optimizer, config.precision, seed),
+        rate=rate_schedule(config.schedule, config.optimizer, timeline, config.batch.size),
+        loss_scale=LossScale(config.precision, timeline),
+        regrowth=regrowth,
+    )
+
+
+def regrowth_schedule(section: SparsitySection, timeline: Timeline) -> RegrowthSchedule:
+    keys = {"every", "ratio", "until", "delay", "phase", "period"}
+    return RegrowthSchedule(timeline.total_steps, **section.model_dump(include=keys))
+
+
+def values_name(layer: str) -> str:
+    """The name of the parameter that holds a sparse layer's weights."""
+    return f"{layer}.values" if layer else "values"

@@ -1,0 +1,20 @@
+"""Making a config's task in the same way in every job and every process."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from regrow.base.seeding import seed_all
+from regrow.config.schema import Config
+from regrow.engine.task import Task
+from regrow.tasks.registry import import_named, make_task
+
+
+def task_of(config: Config, files: Mapping[str, bytes], function: Callable[[Config], Any] | None = None) -> Task:
+    """`config` has its seed and threads settled. `files` are a checkpoint's."""
+    if function is None and ":" in config.task:
+        import_named(config.task)  # whatever the file draws or sets when it is first run must come before the seed
+    torch.set_num_threads(config.compute.threads or torch.get_num_threads())
+    seed_all(config.seed, "task")
+    return make_task(config, files, function)

@@ -1,0 +1,103 @@
+"""What a run says before its first step: the model's layers, the plan, and anything that looks unwise."""
+
+import logging
+from collections.abc import Sequence
+
+from torch import nn
+
+from regrow.config.lengths import Timeline
+from regrow.config.schema import Config
+from regrow.engine.batches import Batches
+from regrow.engine.holdings import Holdings
+from regrow.engine.network import Network
+from regrow.engine.trainer import regrowth_schedule
+from regrow.optim.schedules import floor_step
+from regrow.parallel.cores import advice
+from regrow.parallel.topology import Topology
+from regrow.sparse.kernels import backend_name
+from regrow.sparse.linear import SparseLinear
+from regrow.sparse.sparsify import sparse_layers
+
+_MOST_LAYERS = 40
+
+log = logging.getLogger("regrow")
+
+
+def announce(
+    config: Config, network: Network, topology: Topology, holdings: Holdings, batches: Batches, timeline: Timeline
+) -> None:
+    """To be called while this process still has the whole model."""
+    log.info("%s", _layer_table(network.task.model, None if config.log.level == "debug" else _MOST_LAYERS))
+    micro_count, threads = len(batches.micro_rows(0)), config.compute.threads or 1
+    log.info(
+        f"Training on {batches.samples:,} samples for {timeline.total_steps:,} steps of {config.batch.size:,} "
+        f"({timeline.steps_per_epoch:,} an epoch, {micro_count} micro-batch{'es' * (micro_count > 1)} each), "
+        f"in {config.precision.mode}."
+    )
+    log.info(f"Layout: {topology.describe()}, with {threads} thread{'s' * (threads > 1)} a process.")
+    for stage, blocks in enumerate(holdings.split if len(holdings.split) > 1 else ()):
+        log.info("  stage %d: %s", stage, ", ".join(network.blocks[index].name for index in blocks))
+    _name_kernels(network)
+    if hint := advice(threads, topology.local_size):
+        log.info("%s.", hint)
+    for warning in cautions(config, network, topology.replicas.size, micro_count, timeline):
+        log.warning("%s", warning)
+
+
+def cautions(config: Config, network: Network, replicas: int, micro_count: int, timeline: Timeline) -> list[str]:
+    """Settings that work, but are unlikely to be what was wanted."""
+    found = [network.precision.notice()]
+    stages = config.layout.stage_count
+    if micro_count < replicas * stages:
+        found.append(
+            f"a step has {micro_count} micro-batch{'es' * (micro_count > 1)}, too few to keep {replicas} x {stages} "
+            f"(replicas x stages) busy; lower batch.micro to {max(config.batch.size // (replicas * stages), 1)} or less"
+        )
+    if config.sparsity and not network.sparse:
+        found.append("sparsity is set, but no layer of the model is sparse")
+    elif config.sparsity and config.sparsity.method != "static":
+        floor, last = floor_step(config.schedule, timeline), regrowth_schedule(config.sparsity, timeline).last_step
+        if floor is not None and floor <= last > 0:
+            found.append(
+                f"the learning rate reaches its floor at step {floor:,}, but regrowth moves weights until step "
+                f"{last:,}, and those will hardly be trained; lower sparsity.until, or lengthen the schedule"
+            )
+    return [text for text in found if text]
+
+
+def _name_kernels(network: Network) -> None:
+    dtypes = {layer.values.dtype for layer in sparse_layers(network.task.model).values()}
+    for backend, dtype in {backend_name(dtype): dtype for dtype in dtypes}.items():
+        log.info("Sparse kernels: %s.", backend)
+        if backend == "reference":
+            missing = "they are not built or are switched off; install regrow with a C++ compiler at hand"
+            why = missing if backend_name() == "reference" else f"they do not take {dtype}"
+            log.warning("sparse layers run on the slow reference back end, and not the vector kernels: %s", why)
+
+
+def _layer_table(model: nn.Module, most: int | None) -> str:
+    rows, seen, stored, full = [], set[nn.Parameter](), 0, 0
+    for name, module in model.named_modules():
+        if not (own := list(module.parameters(recurse=False))):
+            continue
+        new = [parameter for parameter in own if parameter not in seen]
+        seen.update(own)
+        weights = dense = sum(parameter.numel() for parameter in new)
+        shape, density = tuple(own[0].shape), "" if new else "tied"
+        if isinstance(module, SparseLinear):
+            shape, others = (module.out_features, module.in_features), weights - module.values.numel()
+            weights, dense = others + module.nonzeros, others + shape[0] * shape[1]
+            density = f"{module.nonzeros / (shape[0] * shape[1]):.3g}"
+        stored, full = stored + weights, full + dense
+        rows.append((name or "model", type(module).__name__, " x ".join(map(str, shape)), density, f"{weights:,}"))
+    if most is not None and len(rows) > most:
+        rows[most // 2 : -most // 2] = [(f"({len(rows) - most} more)", "", "", "", "")]
+    total = ("total", "", f"{full:,} if dense" if stored < full else "", "", f"{stored:,}")
+    return _columns([("layer", "type", "shape", "density", "weights"), *rows, total])
+
+
+def _columns(rows: Sequence[Sequence[str]]) -> str:
+    """Three columns of text and then numbers."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(f"{cell:{'<' if i < 3 else '>'}{widths[i]}}" for i, cell in enumerate(row)) for row in rows]
+    return "\n".join(line.rstrip() for line in lines)

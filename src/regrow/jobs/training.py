@@ -1,0 +1,164 @@
+"""A training run as each of its processes goes through it."""
+
+import logging
+import signal
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich.console import Console
+
+from regrow.base.errors import InputError, Interrupted
+from regrow.base.seeding import keeping_generators
+from regrow.config.schema import Config
+from regrow.engine.evaluation import validation_batches
+from regrow.engine.fingerprint import fingerprint
+from regrow.engine.holdings import share_out
+from regrow.engine.journal import Journal
+from regrow.engine.keeper import Keeper
+from regrow.engine.loop import train_steps
+from regrow.engine.network import prepare, training_batches
+from regrow.engine.recorder import Recorder
+from regrow.engine.snapshot import load_tensors
+from regrow.engine.task import Task
+from regrow.engine.trainer import Trainer, assemble
+from regrow.jobs.building import task_of
+from regrow.jobs.console import showing_progress, speaking
+from regrow.jobs.recipes import Recipe
+from regrow.jobs.start import Start, default_out, find_start, require_agreement, shared_settings, warn_of_unlike_hosts
+from regrow.jobs.summary import announce
+from regrow.parallel.signals import on_stop_signals
+from regrow.parallel.topology import Topology
+from regrow.runs.digests import tensor_digests
+from regrow.runs.folder import RunFolder, newest_step
+from regrow.sparse.rules import Rule, find_rule
+from regrow.tasks.registry import import_named
+
+log = logging.getLogger("regrow")
+
+
+def train_here(recipe: Recipe, stop_at: int | None, source: Path | None, topology: Topology) -> dict[str, Any]:
+    world, given = topology.world, recipe.config
+    settings = shared_settings(given) | {"--stop-at": stop_at, "--out": "given" if given.out else "left out"}
+    require_agreement(world, "settings", settings, "give every host the same recipe and flags")
+    folder = RunFolder(given.out or Keeper(world, 0).does(lambda: default_out(recipe, source)))
+    saved = newest_step(folder.path)
+    keeper = Keeper.elect(world, -1 if saved is None else saved)
+
+    with ExitStack() as stack, keeping_generators(), torch.enable_grad():
+        console = stack.enter_context(speaking(given.log, aloud=keeper.here))
+        start = keeper.does(lambda: find_start(given, stack.enter_context(folder), source), Start.without_tensors)
+        config = start.settle(given, topology)
+        task = task_of(config, start.checkpoint.files if start.checkpoint else {}, recipe.make_task)
+        data = {part: fingerprint(getattr(task, part)) for part in ("train", "val") if getattr(task, part) is not None}
+        require_agreement(world, "data", data, "give every host the same files")
+        start.check_data(data)
+        if start.result:
+            log.info("%s has finished already.", folder.path)
+            return start.result | {"out": str(folder.path), "finished": True}
+
+        trainer = _make_trainer(config, task, topology)
+        validation = validation_batches(task, config) if config.eval.enabled and task.val is not None else None
+        identity = {"data": data} | ({"from": start.origin} if start.origin else {})
+        recorder = Recorder(trainer, keeper, folder, Journal(), validation, identity)
+        first = _go_to(start, recorder)
+        start = start.without_tensors()
+
+        total = trainer.timeline.total_steps
+        last = total if stop_at is None else min(max(stop_at, first), total)
+        with trainer.network.norms.intercepted(), _noting_signals(alone=world.size == 1) as signals:
+            _listen(recorder, range(first, last), signals, console)
+            result = recorder.result(last)
+            if last == total:
+                keeper.does(lambda: folder.write_result(result))
+        log.info("%s at step %d: %s", "Finished" if last == total else "Stopped", last, folder.path)
+        return result | {"out": str(folder.path), "finished": last == total}
+
+
+def _make_trainer(config: Config, task: Task, topology: Topology) -> Trainer:
+    rule = _rule_of(config)
+    batches, timeline = training_batches(task, config)
+    network = prepare(task, config, batches, timeline)
+    if topology.world.size > 1:
+        mend = "have the task draw only from the global generators, which are seeded, and load the same files"
+        require_agreement(topology.world, "starting weights", tensor_digests(task.model.state_dict()), mend)
+        warn_of_unlike_hosts(topology.world)
+    holdings = share_out(network, config, topology.replicas.size, len(batches.micro_rows(0)))
+    announce(config, network, topology, holdings, batches, timeline)
+    return assemble(config, network, topology, holdings, batches, timeline, rule)
+
+
+def _rule_of(config: Config) -> Rule | None:
+    method = config.sparsity.method if config.sparsity else "static"
+    if ":" not in method:
+        return find_rule(method)
+    if not isinstance(rule := import_named(method), Rule):
+        raise InputError(f"sparsity.method: {method} is a {type(rule).__name__}; give a regrow.Rule")
+    return rule
+
+
+def _go_to(start: Start, recorder: Recorder) -> int:
+    """Load what there is to load, and return the step to go on from. Only then is the folder written to."""
+    trainer, keeper, folder, checkpoint = recorder.trainer, recorder.keeper, recorder.folder, start.checkpoint
+    step, total = checkpoint.step if checkpoint else 0, trainer.timeline.total_steps
+    if checkpoint:
+        if step >= total and not start.resumed:
+            raise InputError(
+                f"{checkpoint.path} is at step {step}, and this recipe ends at step {total}; a run from it goes on "
+                "from its step, so raise train.steps or train.epochs"
+            )
+        trainer.updater.load_state_dict(load_tensors(trainer.pipeline, keeper, checkpoint, trainer.updated))
+        trainer.loss_scale.load_state_dict(checkpoint.state["loss_scale"])
+        if start.resumed:
+            recorder.journal = Journal(**checkpoint.state["journal"])
+        log.info("%s step %d, from %s.", "Resuming at" if start.resumed else "Starting at", step, checkpoint.path)
+    keeper.does(lambda: folder.write_config(trainer.config.plain()))
+    keeper.does(lambda: folder.rewind(step))
+    if not start.resumed:
+        recorder.save_pattern(step)
+    return step
+
+
+def _listen(recorder: Recorder, steps: range, signals: list[int], console: Console) -> None:
+    trainer, journal = recorder.trainer, recorder.journal
+    total, extras = trainer.timeline.total_steps, trainer.network.task._extras
+
+    def status() -> str:
+        loss = journal.train(extras).get("loss")
+        return f"loss {'-' if loss is None else f'{loss:.4f}'}  {journal.throughput():,.0f} {extras.unit}/s"
+
+    shown = trainer.config.log.progress and recorder.keeper.here
+    with (
+        closing(train_steps(trainer, steps)) as records,
+        showing_progress(console, steps, total, status, enabled=shown) as advance,
+    ):
+        for record in records:
+            step = record.step
+            recorder.record(record)
+            advance(step)
+            # Clocks and signals differ from process to process, so all must hear of them at the same step.
+            due, heard = zip(
+                *trainer.topology.world.gather((recorder.wants_checkpoint(step), signals[:1])), strict=True
+            )
+            stopped_by = next((numbers[0] for numbers in heard if numbers and step < steps.stop), None)
+            if any(due) or stopped_by or steps.stop == step < total:
+                recorder.save(step)
+            if stopped_by:
+                name = signal.Signals(stopped_by).name
+                raise Interrupted(f"stopped by {name} and saved at step {step}; the same command resumes")
+
+
+@contextmanager
+def _noting_signals(*, alone: bool) -> Iterator[list[int]]:
+    """A launcher may pass on a signal that its processes also got, so only one on its own heeds a second Ctrl-C."""
+    signals: list[int] = []
+
+    def note(number: int) -> None:
+        if alone and number == signal.SIGINT and number in signals:
+            raise KeyboardInterrupt
+        signals.append(number)
+
+    with on_stop_signals(note):
+        yield signals
