@@ -1,7 +1,7 @@
 """Any Python value as one buffer of bytes, for the trip between two processes of the same job.
 
 The value's structure is pickled, as in `torch.distributed`'s own object collectives, but its tensors travel as raw
-bytes: only the elements of a view, in contiguous order. They arrive on the CPU, as aligned views of the buffer, and
+bytes: only the elements of a view, in contiguous order. They arrive on the CPU, in aligned parts of the buffer, and
 keep `requires_grad`. Nothing that is read from disk ever comes through here.
 """
 
@@ -10,6 +10,7 @@ import math
 import pickle
 from typing import Any
 
+import cloudpickle
 import torch
 from torch import Tensor
 
@@ -23,13 +24,20 @@ def aligned(size: int) -> int:
 
 def pack(value: object) -> Tensor:
     """The bytes of `value`: the length of the tensors' part, that part, and the structure."""
+    try:
+        return _pack(value, pickle.Pickler)
+    except (pickle.PicklingError, AttributeError):  # a class that cannot be imported, as from a notebook, goes whole
+        return _pack(value, cloudpickle.Pickler)
+
+
+def _pack(value: object, pickler: Any) -> Tensor:
     placed: list[tuple[int, Tensor]] = []
     end = _ALIGNMENT
 
-    class Packer(pickle.Pickler):
+    class Packer(pickler):  # type: ignore[misc]
         def persistent_id(self, item: object) -> object:
             nonlocal end
-            if not isinstance(item, Tensor):
+            if not isinstance(item, Tensor) or item.layout != torch.strided:  # a sparse one pickles as dense parts
                 return None
             start, end = end, end + aligned(item.nbytes)
             placed.append((start, item.detach()))
@@ -51,7 +59,8 @@ def unpack(buffer: Tensor) -> Any:
     class Unpacker(pickle.Unpickler):
         def persistent_load(self, key: tuple[int, torch.dtype, tuple[int, ...], bool]) -> Tensor:
             start, dtype, shape, requires_grad = key
-            return _view(buffer, start, dtype, shape).requires_grad_(requires_grad)
+            # As views they would share a version counter, and writing to one would spoil a backward that needs another.
+            return _view(buffer, start, dtype, shape).data.requires_grad_(requires_grad)
 
     end = int(_view(buffer, 0, torch.int64, ()))
     return Unpacker(io.BytesIO(buffer[end:].numpy().tobytes())).load()
