@@ -72,19 +72,17 @@ class Worker:
         self.send(_ORDER.pack(step, micro))
         return self
 
-    def receive(self) -> MicroBatch:
+    def receive(self) -> MicroBatch | Exception:
+        """The next micro-batch, or what fetching it raised."""
         try:
             self._await_reply()
-            reply = unpack(_receive(self.line))
+            return unpack(_receive(self.line))
         except (EOFError, ConnectionError):
             self._reap(0)
             raise RunError(
                 f"a loader worker (process {self.pid}) {_describe(self.status or 0)}; if memory ran out, lower "
                 "layout.workers or layout.prefetch, and otherwise look for the cause with layout.workers 0"
             ) from None
-        if isinstance(reply, Exception):
-            raise reply
-        return reply
 
     def end(self) -> None:
         if self.status is None:

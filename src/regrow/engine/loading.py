@@ -48,12 +48,14 @@ class Loader:
             self._workers.pop().end()
 
     def at(self, step: int) -> list[MicroBatch]:
-        """This replica's micro-batches of a step. A step asked for out of turn is fetched in this process."""
-        if not self._ordered or self._ordered[0][0] != step:
-            return self._batches.fetch_many(step, self._micros(step))
-        _, workers = self._ordered.popleft()
-        self._order_ahead()
-        return [worker.receive() for worker in workers]
+        """This replica's micro-batches of a step. One that is asked for again is fetched in this process."""
+        while self._ordered and self._ordered[0][0] <= step:
+            ordered, workers = self._ordered.popleft()
+            self._order_ahead()
+            replies = [worker.receive() for worker in workers]  # all of them, or the next step would get the rest
+            if ordered == step:
+                return [_unless_error(reply) for reply in replies]
+        return self._batches.fetch_many(step, self._micros(step))
 
     def _micros(self, step: int) -> range:
         return self._share(len(self._batches.micro_rows(step)))
@@ -74,3 +76,9 @@ class Loader:
         while self._unordered and len(self._ordered) < self._ahead:
             step, self._unordered = self._unordered[0], self._unordered[1:]
             self._ordered.append((step, [next(self._turns).order(step, micro) for micro in self._micros(step)]))
+
+
+def _unless_error(reply: MicroBatch | Exception) -> MicroBatch:
+    if isinstance(reply, Exception):
+        raise reply
+    return reply
