@@ -52,6 +52,11 @@ def step_name(step: int) -> str:
     return f"step-{step:08d}"
 
 
+def in_natural_order(name: str) -> str:
+    """A sort key that puts `seed-2` before `seed-10`."""
+    return re.sub(r"[0-9]+", lambda number: number[0].zfill(20), name)
+
+
 def by_step(folder: Path, suffix: str = "") -> dict[int, Path]:
     """What in a folder is named for a step, in step order."""
     names = {path: _STEP_NAME.fullmatch(path.name.removesuffix(suffix)) for path in folder.glob(f"step-*{suffix}")}
@@ -173,13 +178,9 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
     elif (real := folder.resolve()) not in seen and os.access(folder, os.R_OK | os.X_OK):
         seen.add(real)  # links may form a loop
         inside = [path for path in folder.iterdir() if path.is_dir() and not path.name.startswith(".")]
-        for path in sorted(inside, key=_in_natural_order):
+        for path in sorted(inside, key=lambda path: in_natural_order(path.name)):
             if not path.name.endswith(SET_ASIDE):
                 yield from _walk(path, seen)
-
-
-def _in_natural_order(path: Path) -> str:
-    return re.sub(r"[0-9]+", lambda number: number[0].zfill(20), path.name)
 
 
 def _existing_folder(path: str | Path) -> Path:

@@ -23,7 +23,7 @@ from regrow.runs.checkpoint import (
     verify,
     write_checkpoint,
 )
-from regrow.runs.lock import locking
+from regrow.runs.lock import LOCK, locking
 from regrow.runs.metrics import METRICS, append_record, drop_records_after, strict_json
 from regrow.runs.state_file import STATE, Damaged
 
@@ -47,8 +47,11 @@ def is_run(folder: Path) -> bool:
 def is_part_of_a_run(path: Path) -> bool:
     """Whether a path is, or lies in, a checkpoint or something else that a run writes."""
     path = path.resolve()
-    own = (config_file.CONFIG, METRICS, _RESULT, CHECKPOINTS, _PATTERNS)
-    return any(is_checkpoint(part) or (part.name in own and is_run(part.parent)) for part in (path, *path.parents))
+    own = (config_file.CONFIG, METRICS, _RESULT, CHECKPOINTS, _PATTERNS, LOCK)
+    return any(
+        (part.name in own and is_run(part.parent)) or (is_checkpoint(part) and (part / STATE).exists())
+        for part in (path, *path.parents)
+    )
 
 
 class RunFolder:

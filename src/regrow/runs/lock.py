@@ -14,6 +14,8 @@ from pathlib import Path
 
 from regrow.base.errors import InputError
 
+LOCK = ".lock"
+
 logger = logging.getLogger("regrow")
 
 _held: set[int] = set()
@@ -22,7 +24,7 @@ _held: set[int] = set()
 @contextmanager
 def locking(folder: Path) -> Iterator[None]:
     """The lock's file stays afterwards. If it went, two runs could each hold a file of that name."""
-    descriptor = os.open(folder / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
+    descriptor = os.open(folder / LOCK, os.O_RDWR | os.O_CREAT, 0o666)
     _held.add(descriptor)
     try:
         _take(descriptor, folder)
