@@ -18,6 +18,7 @@ _NOUNS: dict[Any, str] = {
     Path: "a path",
     ByteSize: "a size",
     NoneType: "null",
+    JsonValue: "text, a finite number, true or false, a list or a mapping",
 }
 _BOUNDS = {"gt": ">", "ge": ">=", "lt": "<", "le": "<="}
 
@@ -77,7 +78,7 @@ def describe(annotation: Any, constraints: Iterable[Any] = ()) -> str:
     if origin is dict:
         return "a mapping" if parts[1] is JsonValue else f"a mapping (each value {describe(parts[1])})"
     if section := section_in(annotation):
-        return f"a mapping of {', '.join(section.model_fields)}"
+        return f"a mapping with {_one_of(list(section.model_fields))}"
     if annotation not in (int, float):
         return _NOUNS.get(annotation, "a value")
     bounds = [

@@ -42,7 +42,7 @@ def differences(plain_a: Mapping[str, Any], plain_b: Mapping[str, Any]) -> list[
 
 
 def _differences(key: str, a: Any, b: Any) -> Iterator[str]:
-    tables = [{} if side is _DEFAULT else side for side in (a, b)]
+    tables: list[Any] = [{} if side is _DEFAULT else side for side in (a, b)]
     if all(isinstance(table, Mapping) for table in tables) and any(tables):
         for name in {**tables[0], **tables[1]}:
             yield from _differences(f"{key}.{name}" if key else name, *(table.get(name, _DEFAULT) for table in tables))

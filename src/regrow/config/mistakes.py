@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
+from types import NoneType
 from typing import Any, Literal, get_args, get_origin
 
 from pydantic import ValidationError
@@ -28,10 +29,14 @@ def explain(error: ValidationError, schema: type[Section], tree: Mapping[str, An
         _, value, kind, constraints = _descend(key, schema, tree)
         source = next(sources[key[:end]] for end in range(len(key), -1, -1) if key[:end] in sources)
         mend = _mend(found, value, kind, constraints)
-        if isinstance(value, Mapping) and section_in(kind):
-            lines.append(f"{source}: {'.'.join(key)}: {mend}" if key else f"{source}: {mend}")
-        else:
-            lines.append(f"{source}: {'.'.join(key)} is {_show(value)}; {mend}")
+        name, section = ".".join(key), section_in(kind)
+        if section and isinstance(value, Mapping):
+            lines.append(f"{source}: {name}: {mend}" if key else f"{source}: {mend}")
+            continue
+        if section:
+            off = ", or null for none" if NoneType in options(kind) else ""
+            mend = f"it is a section, so give its keys, such as {name}.{next(iter(section.model_fields))}{off}"
+        lines.append(f"{source}: {name} is {_show(value)}; {mend}")
     more = [f"and {len(lines) - _MOST_LINES} more"] if len(lines) > _MOST_LINES else []
     return "\n".join(lines[:_MOST_LINES] + more)
 

@@ -11,7 +11,7 @@ from regrow.base.errors import InputError
 NUMBER_MEND = "write a number without commas, such as 0.1 or 10_000"
 
 _MOST_BYTES = 1 << 20
-_MOST_VALUES = 100_000
+_MOST_VALUES = 50_000
 _CORE_TAG = "tag:yaml.org,2002:"
 
 
@@ -28,7 +28,7 @@ class Table(dict[str, Any]):
 
 
 class _Composer(yaml.BaseLoader):
-    DEFAULT_SCALAR_TAG = "untagged"
+    DEFAULT_SCALAR_TAG = "untagged"  # type: ignore[misc]  # or an explicit !!str would look like no tag
 
 
 def read_recipe(path: Path) -> Table:
@@ -42,6 +42,8 @@ def read_recipe(path: Path) -> Table:
         raise InputError(f"{path} is too large to be a recipe; give a YAML file of settings")
     # A stray byte does no harm in a comment, and is refused in a value. No-break spaces come from web pages.
     text = content.decode(json.detect_encoding(content), errors="replace").replace("\N{NO-BREAK SPACE}", " ")
+    if text.lstrip().startswith("{"):
+        text = text.replace("\t", " ")  # the one thing that JSON allows and YAML does not
     settings = parse(text, str(path))
     if not isinstance(settings, Table):
         raise InputError(f"{path} holds no settings; a recipe has lines such as `base: digits-rigl` and `seed: 1`")
@@ -61,7 +63,7 @@ def parse(text: str, source: str) -> Any:
         nonlocal values_left
         values_left -= 1
         if values_left < 0:
-            raise refuse(None, f"its aliases expand to more than {_MOST_VALUES:,} values; write the settings out")
+            raise refuse(None, f"it holds, or its aliases expand to, more than {_MOST_VALUES:,} values; give fewer")
         tag = node.tag.removeprefix(_CORE_TAG)
         if tag not in ("untagged", "str", "int", "float", "bool", "null", "seq", "map"):
             raise refuse(node.start_mark, f"the tag {tag} is not allowed; give a plain value")
@@ -69,9 +71,12 @@ def parse(text: str, source: str) -> Any:
             return [build(item) for item in node.value]
         if isinstance(node, yaml.MappingNode):
             return build_table(node)
-        if "\N{REPLACEMENT CHARACTER}" in node.value:
+        assert isinstance(node, yaml.ScalarNode)
+        # JSON escapes an emoji as two halves, which PyYAML leaves apart.
+        value = node.value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        if "\N{REPLACEMENT CHARACTER}" in value or "\0" in value:
             raise refuse(node.start_mark, "this line is not valid text; save the file as UTF-8")
-        return node.value if tag == "str" or node.style else Bare(node.value)
+        return value if tag == "str" or node.style else Bare(value)
 
     def build_table(node: yaml.MappingNode) -> Table:
         table, merged = Table(), []
@@ -110,6 +115,7 @@ def _explain_syntax(error: yaml.MarkedYAMLError) -> str:
     problem = ", ".join(filter(None, (error.context, error.problem)))
     mends = {
         "'\\t'": "indent with spaces, not tabs",
+        "'`'": "take the Markdown fence out",
         "alias": "put quotes around a pattern that starts with *",
         "escape": "put a value with backslashes in single quotes",
         "single document": "keep one recipe in a file",

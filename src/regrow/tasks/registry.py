@@ -27,7 +27,8 @@ def schema_for(task: str) -> type[Config]:
         return CustomConfig
     if task.endswith(".py"):
         raise InputError(f"task is {task!r}; add the function that makes it, as in {task}:make")
-    raise InputError(f"task is {task!r}, neither built in nor my_file.py:function; {suggest(task, BUILT_IN_TASKS)}")
+    mend = suggest(task.lower(), BUILT_IN_TASKS)
+    raise InputError(f"task is {task!r}, neither built in nor my_file.py:function; {mend}")
 
 
 def make_task(
