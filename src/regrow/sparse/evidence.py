@@ -28,33 +28,28 @@ class Call(NamedTuple):
 Recorder = Callable[[Call], None]
 
 
-def recorded(product: Callable[[Tensor], Tensor], inputs: Tensor, values: Tensor, recorder: Recorder) -> Tensor:
-    """`product(values)`, such that every backward pass that reaches `values` hands the call to `recorder`."""
-    block = values.shape[-1]
-    latest: list[Call] = []
-
-    def catch(rows: Tensor, gradient: Tensor) -> None:
-        latest[:] = [Call(rows, _as_rows(gradient, block))]
-
-    # A pass that wants only the inputs' gradient, as for an adversarial example, never gets to this view.
-    values = values.view_as(values)
-    values.register_hook(lambda _: recorder(latest.pop()))
-    return _Tap.apply(product(values), _as_rows(inputs, block), catch)
+def recorded(output: Tensor, inputs: Tensor, values: Tensor, recorder: Recorder) -> Tensor:
+    """A layer's `output`, such that each backward pass from there to its `values` hands the call to `recorder`."""
+    return output + _Listener.apply(values, _as_rows(inputs, values.shape[-1]), output.detach(), recorder)
 
 
-class _Tap(torch.autograd.Function):
-    """Catches an output's gradient. A tensor hook would be lost if the output were a view that is changed in place."""
+class _Listener(torch.autograd.Function):
+    """Zeros that seem to depend on a layer's values, so that they get its output's gradient whenever the values do.
+
+    A hook on the output would also hear passes that want only the input's gradient, as for an adversarial example, and
+    would be lost if the output were a view that is changed in place.
+    """
 
     @staticmethod
-    def forward(ctx: Any, output: Tensor, rows: Tensor, catch: Callable[[Tensor, Tensor], None]) -> Tensor:
-        ctx.save_for_backward(rows)
-        ctx.catch = catch
-        return output.clone()
+    def forward(ctx: Any, values: Tensor, inputs: Tensor, output: Tensor, recorder: Recorder) -> Tensor:
+        ctx.save_for_backward(inputs)
+        ctx.block, ctx.recorder = values.shape[-1], recorder
+        return output.new_full((), -0.0).expand_as(output)  # adding +0 would change the bits of -0
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        ctx.catch(*ctx.saved_tensors, gradient)
-        return gradient, None, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, ...]:
+        ctx.recorder(Call(ctx.saved_tensors[0], _as_rows(gradient, ctx.block)))
+        return None, None, None, None
 
 
 def _as_rows(tensor: Tensor, block: int) -> Tensor:

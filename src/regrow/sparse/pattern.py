@@ -7,8 +7,10 @@ A pattern is `positions`: sorted, distinct indices `block_row * columns + block_
 from dataclasses import dataclass
 from numbers import Integral, Real
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
 from regrow.base.errors import InputError
@@ -122,17 +124,28 @@ class Grid:
 
 def draw_positions(grid: Grid, count: int, generator: torch.Generator | None, taken: Tensor | None = None) -> Tensor:
     """`count` positions outside the pattern `taken`, each as likely as any other. Sorted, and on the CPU."""
-    taken = torch.empty(0, dtype=torch.int64, device="cpu") if taken is None else taken.cpu().long()
-    ranks = taken[:0]
+    ranks = np.empty(0, np.int64)
+    active = ranks if taken is None else taken.numpy(force=True)
     while missing := count - len(ranks):
         # `randint` over a narrower range may reduce 32 random bits, which favours low positions in a large grid.
-        draws = torch.randint(2**62, (missing,), generator=generator, device="cpu")
-        distinct = draws.remainder_(grid.size - len(taken) - len(ranks)).sort().values.unique_consecutive()
-        ranks = torch.cat([ranks, _nth_free(ranks, distinct)]).sort().values
-    return _nth_free(taken, ranks).to(grid.index_dtype)
+        draws = torch.randint(2**62, (missing,), generator=generator, device="cpu").numpy()
+        draws = np.sort(draws % (grid.size - len(active) - len(ranks)))
+        distinct = draws[np.diff(draws, prepend=-1) > 0]
+        ranks = np.sort(np.concatenate([ranks, _nth_free(ranks, distinct)]), kind="stable")
+    return torch.from_numpy(_nth_free(active, ranks)).to(grid.index_dtype)
 
 
-def _nth_free(taken: Tensor, ranks: Tensor) -> Tensor:
+def exchange(positions: Tensor, dropped: Tensor, grown: Tensor) -> tuple[Tensor, Tensor]:
+    """The pattern with `grown` in place of the blocks at the indices `dropped`, and where each of its blocks was."""
+    moved = positions.index_copy(0, dropped, grown)
+    stays = np.ones(len(positions), bool)
+    stays[dropped.numpy(force=True)] = False
+    # Survivors and newcomers are each in order, and NumPy's stable sort merges two such runs in linear time.
+    sources = np.concatenate([np.flatnonzero(stays), dropped.numpy(force=True)])
+    order = torch.from_numpy(sources[moved.numpy(force=True)[sources].argsort(kind="stable")]).to(positions.device)
+    return moved.index_select(0, order), order
+
+
+def _nth_free(taken: NDArray[np.int64], ranks: NDArray[np.int64]) -> NDArray[np.int64]:
     """The whole numbers that have these ranks among those not in the sorted `taken`."""
-    free_below = taken - torch.arange(len(taken), device=taken.device)
-    return ranks + torch.searchsorted(free_below, ranks, right=True)
+    return ranks + np.searchsorted(taken - np.arange(len(taken)), ranks, side="right")

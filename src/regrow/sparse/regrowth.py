@@ -1,6 +1,5 @@
 """Prune and grow, the same on every replica. The engine drives it, and `Regrower` wraps it for any other loop."""
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -13,10 +12,10 @@ from regrow.base.group import Group
 from regrow.base.seeding import generator_at
 from regrow.sparse.evidence import Call, Evidence, tile_gradient
 from regrow.sparse.linear import SparseLinear
-from regrow.sparse.pattern import draw_positions
+from regrow.sparse.pattern import draw_positions, exchange
 from regrow.sparse.rules import POOLINGS, ActiveBlocks, Rule, Tile
 from regrow.sparse.schedule import RegrowthSchedule
-from regrow.sparse.selection import RunningBest, all_finite, best_of, highest
+from regrow.sparse.selection import RunningBest, all_finite, best_positions, lowest
 
 Slots = Callable[[str], Mapping[str, Tensor]]
 """From a layer's name to the optimiser's tensors that are shaped like its `values`."""
@@ -57,7 +56,7 @@ class Regrowth:
             raise InputError(f"pooling is {pooling!r}; choose from {', '.join(POOLINGS)}")
         self._layers = dict(layers)
         self._rule = rule
-        self._schedule = schedule
+        self.schedule = schedule
         self._pooling = pooling
         self._seed = seed
         self._group = group
@@ -66,7 +65,7 @@ class Regrowth:
 
     def due(self, step: int) -> bool:
         """Whether this step ends with a regrowth."""
-        return self._rule is not None and self._schedule.due(step + 1)
+        return self._rule is not None and self.schedule.due(step + 1)
 
     def arm(self, step: int, *, micro: int | None = None) -> None:
         """Get ready for a step's first forward pass. With `micro`, all that follows is collected under that index."""
@@ -140,21 +139,22 @@ class Regrowth:
         self._forget()
         for name, move in moves.items():
             layer = self._layers[name]
-            positions, order = layer.positions.index_copy(0, move.dropped, move.grown).sort()
+            positions, sources = exchange(layer.positions, move.dropped, move.grown)
             layer.positions.copy_(positions)
             tensors = [layer.values, layer.values.grad, *slots(name).values()]
             for tensor in {tensor.data_ptr(): tensor for tensor in tensors if tensor is not None}.values():
                 flat = tensor[:, 0, 0] if layer.block == 1 else tensor  # one dimension is indexed much faster
-                flat.copy_(flat.index_fill_(0, move.dropped, 0).index_select(0, order))
+                flat.copy_(flat.index_fill_(0, move.dropped, 0).index_select(0, sources))
 
     def _forget(self) -> None:
-        for name in self._evidence:
-            self._layers[name]._recorder = None
+        for layer in self._layers.values():
+            if layer._recorder is not None:
+                layer._recorder = None
         self._evidence, self._unfiled = {}, {}
 
     def _count(self, layer: SparseLinear, step: int) -> int:
         active = len(layer.positions)
-        return self._schedule.count(step + 1, active, layer._grid.size - active) if layer.values.requires_grad else 0
+        return self.schedule.count(step + 1, active, layer._grid.size - active) if layer.values.requires_grad else 0
 
     def _drop(
         self,
@@ -179,7 +179,7 @@ class Regrowth:
             _positions=layer.positions,
         )
         scores = _checked(drop(active), layer.positions.shape, "drop", name)
-        return highest(-scores, self._count(layer, step)) if all_finite(scores) else None
+        return lowest(scores, self._count(layer, step)) if all_finite(scores) else None
 
     def _grow(
         self, grow: Callable[[Tile], Tensor], name: str, step: int, replicas: list[Evidence], scale: float
@@ -199,18 +199,17 @@ class Regrowth:
                 _band=band,
                 _pooling=self._pooling,
             )
-            scores = _checked(grow(tile), tile.gradient.shape[:2], "grow", name).to(device).flatten()
+            scores = _checked(grow(tile), tile.gradient.shape[:2], "grow", name)
             if not (finite := all_finite(scores)):
                 break
-            start = band.start * grid.columns
-            first, last = torch.searchsorted(layer.positions, layer.positions.new_tensor([start, start + len(scores)]))
-            best.offer(start, scores.index_fill(0, layer.positions[first:last].long() - start, -math.inf))
+            start, stop = band.start * grid.columns, band.stop * grid.columns
+            first, last = torch.searchsorted(layer.positions, layer.positions.new_tensor([start, stop]))
+            best.offer(start, scores, barred=layer.positions[first:last])
 
         found = group.gather((finite, best.held))
         if not all(finite for finite, _ in found):
             return None
-        runs = [(positions.to(device), scores.to(device)) for _, held in found for positions, scores in held]
-        return best_of(runs, count)[0]
+        return best_positions((run for _, held in found for run in held), count)
 
 
 def _checked(scores: object, shape: torch.Size, role: str, layer: str) -> Tensor:

@@ -1,12 +1,21 @@
-"""The k highest scores, with ties going to the lowest position. `torch.topk` breaks ties as it pleases."""
+"""The k highest scores, with ties going to the lowest position. `torch.topk` breaks ties as it pleases.
+
+The work is done on the CPU in NumPy, which selects and filters several times faster than PyTorch does there.
+"""
 
 import math
 from collections.abc import Iterable
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-_SAMPLE = 8192
+
+class Candidates(NamedTuple):
+    positions: NDArray[np.int64]
+    scores: NDArray[Any]
 
 
 def all_finite(tensor: Tensor) -> bool:
@@ -14,36 +23,9 @@ def all_finite(tensor: Tensor) -> bool:
     return all(map(math.isfinite, tensor.aminmax()))
 
 
-def highest(scores: Tensor, count: int) -> Tensor:
-    """The indices of the `count` highest of a row of scores, in rising order."""
-    if count >= len(scores):
-        return torch.arange(len(scores), device=scores.device)
-    cut, above = _cut(scores, count)
-    chosen = (scores >= cut).nonzero()[:, 0]
-    if len(chosen) == count:
-        return chosen
-    tied = scores[chosen] == cut
-    return chosen[~tied | (tied.cumsum(0) <= count - above)]
-
-
-def _cut(scores: Tensor, count: int) -> tuple[Tensor, int]:
-    """The `count`-th highest score, and how many are higher.
-
-    `kthvalue` is slow, so a sample brackets the answer first. A misleading sample costs time and changes nothing.
-    """
-    near, above = scores, 0
-    if len(scores) > 4 * _SAMPLE:
-        strides = torch.arange(_SAMPLE, device=scores.device) * 2_654_435_761  # a prime: no column is favoured
-        sample = scores[strides % len(scores)].sort(descending=True).values
-        expected = count * _SAMPLE / len(scores)
-        margin = 4 * math.sqrt(expected) + 4
-        low = sample[min(int(expected + margin), _SAMPLE - 1)]
-        higher = scores > (sample[int(expected - margin)] if expected > margin else math.inf)
-        between = scores[(scores >= low) ^ higher]
-        if 0 < count - (known := int(higher.count_nonzero())) <= len(between):
-            near, above = between, known
-    cut = near.kthvalue(len(near) - (count - above) + 1).values
-    return cut, above + int((near > cut).count_nonzero())
+def lowest(scores: Tensor, count: int) -> Tensor:
+    """The indices of the `count` lowest of a row of scores, in rising order."""
+    return torch.from_numpy(_highest(-scores.numpy(force=True), count))
 
 
 class RunningBest:
@@ -52,25 +34,42 @@ class RunningBest:
     def __init__(self, count: int) -> None:
         self._count = count
         self._floor = -math.inf
-        self.held: list[tuple[Tensor, Tensor]] = []
-        """Pairs of positions and their scores, among which are the best so far."""
+        self.held: list[Candidates] = []
 
-    def offer(self, start: int, scores: Tensor) -> None:
-        """Take the scores of the positions from `start` on, which follow all earlier ones."""
-        # A score that only equals the floor loses to the earlier position that set it.
-        chosen = highest(scores, self._count) if not self.held else (scores > self._floor).nonzero()[:, 0]
-        self.held.append((chosen + start, scores[chosen]))
-        if sum(len(positions) for positions, _ in self.held) >= 2 * self._count:
-            self.held = [best_of(self.held, self._count)]
-        if len(self.held) == 1 and len(self.held[0][0]) == self._count:
-            self._floor = float(self.held[0][1].min())
+    def offer(self, start: int, scores: Tensor, barred: Tensor | None = None) -> None:
+        """Take the finite scores of the positions from `start`, which follow all earlier ones, but for the `barred`."""
+        row = scores.numpy(force=True).ravel()
+        skipped = np.empty(0, np.int64) if barred is None else barred.numpy(force=True).astype(np.int64) - start
+        if not self.held and self._count < len(row) - len(skipped):
+            open_scores = row.copy()
+            open_scores[skipped] = -math.inf
+            open_scores.partition(-self._count)
+            self._floor = open_scores[-self._count]
+            passing = row >= self._floor
+        else:
+            passing = row > self._floor  # a score that only equals the floor loses to the earlier one that set it
+        passing[skipped] = False
+        chosen = np.flatnonzero(passing)
+        self.held.append(Candidates(chosen + start, row[chosen]))
+        if sum(len(run.positions) for run in self.held) >= 2 * self._count:
+            self.held = [_merge(self.held, self._count)]
+            self._floor = self.held[0].scores.min()
 
 
-def best_of(runs: Iterable[tuple[Tensor, Tensor]], count: int) -> tuple[Tensor, Tensor]:
-    """The `count` best positions, in rising order, and their scores, from pairs of positions and scores."""
-    positions, scores = map(torch.cat, zip(*runs, strict=True))
-    if not bool((positions[1:] > positions[:-1]).all()):
-        positions, order = positions.sort()
-        scores = scores[order]
-    chosen = highest(scores, count)
-    return positions[chosen], scores[chosen]
+def best_positions(runs: Iterable[Candidates], count: int) -> Tensor:
+    """The `count` best positions, in rising order, of what one or several `RunningBest` hold."""
+    return torch.from_numpy(_merge(runs, count).positions)
+
+
+def _merge(runs: Iterable[Candidates], count: int) -> Candidates:
+    positions, scores = map(np.concatenate, zip(*runs, strict=True))
+    order = positions.argsort(kind="stable")  # linear on a few sorted runs
+    chosen = order[_highest(scores[order], count)]
+    return Candidates(positions[chosen], scores[chosen])
+
+
+def _highest(scores: NDArray[Any], count: int) -> NDArray[np.int64]:
+    cut = np.partition(scores, -count)[-count]
+    chosen = scores > cut
+    chosen[np.flatnonzero(scores == cut)[: count - np.count_nonzero(chosen)]] = True
+    return np.flatnonzero(chosen)

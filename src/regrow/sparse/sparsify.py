@@ -14,7 +14,7 @@ from regrow.sparse.conversion import convert, is_linear, keep_inputs_padded, mat
 from regrow.sparse.densities import require_distribution, share_density
 from regrow.sparse.linear import SparseLinear, fresh_bias, fresh_values
 from regrow.sparse.pattern import Grid, draw_positions, require_block, require_density
-from regrow.sparse.selection import RunningBest, all_finite, best_of
+from regrow.sparse.selection import RunningBest, all_finite, best_positions
 
 logger = logging.getLogger("regrow")
 
@@ -46,7 +46,7 @@ def sparsify(
         distribution: `uniform` gives every layer `density`; `erk` gives small layers more and large ones less.
         init: `magnitude` keeps the largest blocks as they are; `fresh` draws new weights at random positions.
         exclude: Name patterns, such as `head` or `*.attention`, of layers that stay dense.
-        layers: Densities of their own for the layers that match these patterns. The last match counts.
+        layers: Densities of their own for the layers that match these patterns. The longest match counts.
         seed: Makes a layer's draws depend on this and its name alone. By default they come from the global generator.
     """
     exclude = [exclude] if isinstance(exclude, str) else list(exclude)
@@ -90,6 +90,10 @@ def _check_settings(
     exclude: list[str],
     layers: Mapping[str, float],
 ) -> None:
+    if any(isinstance(module, nn.parallel.DistributedDataParallel) for module in names):
+        raise InputError(
+            "DDP would not average the gradients of new layers; sparsify the model first, and then wrap it"
+        )
     if density is not None:
         require_density(density)
     elif not layers and not any(isinstance(module, SparseLinear) for module in names):
@@ -123,13 +127,14 @@ def _choose_densities(
     for module, aliases in names.items():
         if not (is_linear(module) or module in blocked) or any(matches_any(name, exclude) for name in aliases):
             continue
-        own = [value for pattern, value in layers.items() if any(matches(name, pattern) for name in aliases)]
-        if (own[-1] if own else density) in (None, 1):
+        patterns = [pattern for pattern in layers if any(matches(name, pattern) for name in aliases)]
+        own = layers[max(patterns, key=len)] if patterns else None
+        if (own or density) in (None, 1):
             continue
         if module in blocked:
             reasons[blocked[module]].append(aliases[0])
         elif own:
-            densities[module] = own[-1]
+            densities[module] = own
         else:
             sharing[aliases[0]] = module
 
@@ -150,5 +155,5 @@ def _largest_blocks(matrix: Tensor, grid: Grid, count: int, name: str) -> Tensor
     dtype = torch.promote_types(matrix.dtype, torch.float32)
     for band in grid.tiles():
         blocks = grid.as_blocks(matrix[band.start * grid.block : band.stop * grid.block])
-        best.offer(band.start * grid.columns, blocks.abs().sum((2, 3), dtype=dtype).flatten())
-    return best_of(best.held, count)[0].to(grid.index_dtype)
+        best.offer(band.start * grid.columns, blocks.abs().sum((2, 3), dtype=dtype))
+    return best_positions(best.held, count).to(matrix.device, grid.index_dtype)

@@ -1,0 +1,226 @@
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from regrow import InputError, SparseLinear, sparsify
+from regrow.sparse import pattern
+from regrow.sparse.sparsify import sparse_layers
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def mlp(**options):
+    body = nn.Sequential(nn.Linear(40, 50, **options), nn.ReLU(), nn.Linear(50, 50, **options))
+    return nn.ModuleDict({"body": body, "head": nn.Linear(50, 2, **options)})
+
+
+def counts(model):
+    return {name: layer.nonzeros for name, layer in sparse_layers(model).items()}
+
+
+def masked_twin(model, *arguments, **options):
+    """Sparsifies the model, and returns a dense copy whose weights are masked in the same places."""
+    twin = copy.deepcopy(model)
+    sparsify(model, *arguments, **options)
+    for name, layer in sparse_layers(model).items():
+        dense = twin.get_submodule(name)
+        dense.weight.data *= layer.mask() if isinstance(dense, nn.Linear) else layer.mask().T
+    return twin
+
+
+@pytest.mark.parametrize("block", [1, 4, 16])
+def test_the_blocks_of_largest_magnitude_are_kept_as_they_are(block, monkeypatch):
+    monkeypatch.setattr(pattern, "_TILE_ENTRIES", 300)
+    model = nn.Linear(70, 45)
+    weight, bias = model.weight.detach().clone(), model.bias
+    sparsify(model, 0.2, block=block)
+    sums = F.avg_pool2d(weight.abs()[None], block, ceil_mode=True, divisor_override=1)[0]
+    kept = sums >= sums.flatten().topk(-(-sums.numel() // 5)).values[-1]
+    assert torch.equal(model.dense_weight(), weight * kept.kron(torch.ones(block, block))[:45, :70])
+    assert model.bias is bias
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"density": 0.1}, {"body.0": 200, "body.2": 250, "head": 10}),
+        ({"density": 0.001}, {"body.0": 2, "body.2": 3, "head": 1}),
+        ({"density": 0.1, "exclude": "head"}, {"body.0": 200, "body.2": 250}),
+        ({"density": 0.1, "exclude": ["b*"]}, {"head": 10}),
+        ({"density": 0.1, "layers": {"body.2": 0.02, "body": 0.5, "head": 1}}, {"body.0": 1000, "body.2": 50}),
+        ({"layers": {"*.0": 0.5, "head": 0.5}, "exclude": ["head"]}, {"body.0": 1000}),
+        ({"density": 0.1, "distribution": "erk"}, {"body.0": 172, "body.2": 191, "head": 99}),  # 460 as 90 : 100 : 52
+        ({"density": 1}, {}),
+    ],
+)
+def test_densities_are_uniform_by_pattern_or_erk(options, expected, caplog):
+    sparsify(model := mlp(), **options)
+    assert counts(model) == expected
+    assert not caplog.text
+
+
+def test_a_layer_that_erk_fills_stays_dense_and_is_named(caplog):
+    sparsify(model := mlp(), 0.5, distribution="erk")
+    assert counts(model) == {"body.0": 1043, "body.2": 1158}  # 2,300 less the head's 100, as 90 : 100
+    assert "head (erk" in caplog.text
+
+
+def test_with_a_seed_a_layer_depends_on_its_name_alone():
+    whole, part, other = mlp(), mlp(device="meta"), mlp()
+    state = torch.get_rng_state()
+    sparsify(whole, 0.1, init="fresh", seed=1)
+    sparsify(part, 0.1, init="fresh", seed=1, exclude="body.0")
+    sparsify(other, 0.1, init="fresh", seed=2)
+    assert torch.equal(torch.get_rng_state(), state)
+    assert torch.equal(whole.body[2].dense_weight(), part.body[2].dense_weight())
+    assert not torch.equal(whole.body[2].positions, other.body[2].positions)
+    assert 0 < part.body[2].bias.abs().max() <= 50**-0.5
+
+
+def test_fresh_layers_of_one_shape_differ_and_are_widened():
+    model = nn.Sequential(nn.Linear(100, 100), nn.Linear(100, 100))
+    sparsify(model, 0.25, init="fresh", seed=0)
+    assert not torch.equal(model[0].positions, model[1].positions)
+    assert model[0].values.abs().max().item() == pytest.approx(0.2, rel=0.01)
+
+
+def test_a_layer_keeps_its_identity_dtype_mode_hooks_and_frozenness():
+    layer = nn.Linear(8, 8, dtype=torch.float64).eval()
+    layer.weight.requires_grad_(False)
+    layer.register_forward_hook(lambda *_: "hooked")
+    model = nn.Sequential(layer, nn.ReLU(), layer)
+    sparsify(model, 0.5)
+    assert model[0] is model[2] is layer
+    assert isinstance(layer, SparseLinear)
+    assert (layer.values.dtype, layer.training) == (torch.float64, False)
+    assert [(name, p.requires_grad) for name, p in model.named_parameters()] == [("0.values", False), ("0.bias", True)]
+    assert layer(torch.ones(8, dtype=torch.float64)) == "hooked"
+
+
+def test_a_shared_layer_is_excluded_by_either_name():
+    shared = nn.Linear(8, 8)
+    sparsify(model := nn.Sequential(shared, nn.Linear(8, 8), shared), 0.5, exclude="2")
+    assert counts(model) == {"1": 32}
+
+
+def test_layers_that_are_already_sparse_stay_as_they_are():
+    sparsify(model := mlp(), layers={"head": 0.5})
+    sparsify(model, 0.1)
+    assert counts(model) == {"body.0": 200, "body.2": 250, "head": 50}
+
+
+@pytest.mark.parametrize("exclude", [(), "layers.0"])
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_transformer_encoder_trains_and_evaluates_sparsely(exclude, caplog):
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, dropout=0, batch_first=True), 2)
+    twin = masked_twin(model, 0.25, exclude=exclude)
+    assert {"layers.1.linear1": 128, "layers.1.linear2": 128}.items() <= counts(model).items()
+    assert "layers.1.self_attn.out_proj (nn.MultiheadAttention" in caplog.text
+
+    x, padding = torch.randn(2, 5, 16), torch.arange(5) >= torch.tensor([[5], [3]])
+    torch.testing.assert_close(model(x), twin(x))
+    with torch.no_grad():
+        for mask in (None, padding):
+            got, expected = (m.eval()(x, src_key_padding_mask=mask)[~padding] for m in (model, twin))
+            torch.testing.assert_close(got, expected)
+
+
+def test_gpt2_becomes_sparse_but_for_its_tied_head(caplog):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.GPT2Config(vocab_size=30, n_positions=8, n_embd=16, n_layer=1, n_head=2)
+    model = transformers.GPT2LMHeadModel(config).eval()
+    twin = masked_twin(model, 0.25, block=4)
+    assert list(counts(model).values()) == [192, 64, 256, 256]
+    assert "lm_head (the weight is tied" in caplog.text
+    tokens = torch.randint(30, (2, 8))
+    torch.testing.assert_close(model(tokens).logits, twin(tokens).logits)
+
+
+class Doubling(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+def patched():
+    layer = nn.Linear(8, 8)
+    layer.forward = lambda x: x
+    return layer
+
+
+def tied(share):
+    pair = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
+    pair[1].weight = share(pair[0].weight)
+    return pair
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (lambda: Doubling(8, 8), "forward of its own"),
+        (patched, "forward of its own"),
+        (lambda: nn.utils.parametrizations.weight_norm(nn.Linear(8, 8)), "parametrisation"),
+        (lambda: nn.utils.spectral_norm(nn.Linear(8, 8)), "parametrisation"),
+        (lambda: nn.LazyLinear(8), "no size"),
+        (lambda: nn.Linear(8, 8, dtype=torch.complex64), "floating-point"),
+        (lambda: nn.Conv2d(8, 8, 3), "only linear layers"),
+        (lambda: tied(lambda weight: weight), "tied"),
+        (lambda: tied(lambda weight: nn.Parameter(weight.T)), "tied"),
+    ],
+)
+def test_a_layer_that_cannot_be_sparse_stays_dense_and_the_user_is_told_why(make, reason, caplog):
+    model = nn.ModuleDict({"odd": make(), "plain": nn.Linear(8, 8)})
+    sparsify(model, 0.5)
+    assert counts(model) == {"plain": 32}
+    (message,) = caplog.messages
+    assert "Left dense: odd" in message
+    assert reason in message
+
+
+def test_a_subclass_that_only_initialises_differently_becomes_sparse():
+    class Ones(nn.Linear):
+        def reset_parameters(self):
+            nn.init.ones_(self.weight)
+
+    sparsify(layer := Ones(4, 4, bias=False), 0.25)
+    assert layer(torch.ones(4)).tolist() == [4, 0, 0, 0]
+
+
+def test_a_model_that_ends_up_wholly_dense_gets_a_warning(caplog):
+    sparsify(nn.Embedding(4, 4), 0.5)
+    assert "No layer of the model is sparse" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"density": 90}, "density is 90; give a fraction"),
+        ({"density": None}, "give a density"),
+        ({"block": 2}, "block is 2"),
+        ({"distribution": "ERK"}, "did you mean 'erk'"),
+        ({"init": "random"}, "magnitude, fresh"),
+        ({"exclude": ["haed"]}, "exclude: 'haed' matches nothing; did you mean 'head'"),
+        ({"layers": {"body.1": 0.5}}, "layers: 'body.1' matches nothing"),
+        ({"layers": {"head": 0}}, r"layers\['head'\] is 0"),
+    ],
+)
+def test_bad_settings_are_refused_before_anything_changes(options, message):
+    with pytest.raises(InputError, match=message):
+        sparsify(model := mlp(), **{"density": 0.1, **options})
+    assert not counts(model)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [(lambda head: head.to("meta"), "meta device"), (lambda head: head.weight.data.fill_(torch.nan), "not finite")],
+)
+def test_a_last_layer_without_magnitudes_is_refused_before_the_first_changes(spoil, message):
+    spoil((model := mlp()).head)
+    with pytest.raises(InputError, match=f"'head' .*{message}"):
+        sparsify(model, 0.1)
+    assert not counts(model)
