@@ -21,7 +21,7 @@ SRUN = SBATCH | {
     "SLURM_STEP_NUM_NODES": "2",
     "SLURM_STEP_NODELIST": "n[03-04]",
 }
-TORCHRUN = {"RANK": "1", "WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "2"}
+TORCHRUN = {"RANK": "1", "WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "2", "TORCHELASTIC_RUN_ID": "none"}
 OPEN_MPI = {"OMPI_COMM_WORLD_RANK": "2", "OMPI_COMM_WORLD_SIZE": "3", "OMPI_COMM_WORLD_LOCAL_SIZE": "3"}
 MPICH = {"PMI_RANK": "5", "PMI_SIZE": "6", "MPI_LOCALNRANKS": "2"}
 
@@ -51,6 +51,13 @@ if "own" in sys.argv:
     dist.barrier()
     dist.destroy_process_group()
 pathlib.Path(f"found{os.getpid()}").write_text(json.dumps(found))
+"""
+SLEEPING_SCRIPT = """
+import time
+from regrow.config.layout import LayoutSection
+from regrow.parallel.launch import run_on_layout
+
+run_on_layout(lambda _: [print("running", flush=True), time.sleep(30), print("outlived")], LayoutSection())
 """
 FOUND = [["2 replicas x 1 stage on 2 processes", [0, 1], True], ["1 replica x 2 stages on 2 processes", [0, 1], True]]
 LOOPBACK_INTERFACE = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
@@ -151,7 +158,7 @@ def test_a_layout_that_disagrees_with_the_launcher_is_refused_with_the_arithmeti
 def test_restarts_are_left_to_the_launcher_with_a_warning(variables, caplog):
     variables({"RANK": "0", "WORLD_SIZE": "1"})
     assert run_on_layout(lambda _: os.getpid(), LayoutSection(restarts=2)) == os.getpid()
-    assert "layout.restarts has no effect under torchrun" in caplog.text
+    assert "layout.restarts has no effect under the launcher" in caplog.text
 
 
 def test_a_taken_port_is_explained(variables):
@@ -192,6 +199,14 @@ def test_under_torchrun_through_a_restart(start, finish, port):
 
 def test_under_torchrun_on_two_nodes(start, finish, port):
     finish(*[start(*torchrun(port, "--nnodes=2", f"--node-rank={node}")) for node in range(2)])
+
+
+def test_nothing_outlives_a_killed_torchrun(start, tmp_path, port):
+    (tmp_path / "script.py").write_text(SLEEPING_SCRIPT)
+    launcher = start(*torchrun(port))
+    assert launcher.stdout.readline() == "running\n"
+    launcher.kill()
+    assert launcher.stdout.read() == ""  # the pipe closes with the last process that holds it
 
 
 @pytest.mark.skipif(not shutil.which("ompi_info"), reason="needs Open MPI")

@@ -4,12 +4,14 @@ import logging
 import os
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, TypeVar
 
 from regrow.base.errors import InputError
 from regrow.config.layout import LayoutSection
 from regrow.parallel.cores import default_threads, wait_policy
 from regrow.parallel.launchers import Launcher, find_launcher
+from regrow.parallel.orphans import ending_with
 from regrow.parallel.signals import interruptible
 from regrow.parallel.supervisor import supervise
 
@@ -37,7 +39,7 @@ def run_on_layout(job: Callable[["Topology"], T], layout: LayoutSection, threads
     if launcher is None and (size > 1 or layout.restarts):
         return supervise(job, layout, size, threads)
 
-    with interruptible():
+    with interruptible(), ending_with(os.getppid()) if launcher and launcher.is_parent else nullcontext():
         if "torch" not in sys.modules:
             os.environ.update(wait_policy(threads, launcher.local_size if launcher else 1))
         from regrow.parallel import world

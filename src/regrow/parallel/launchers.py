@@ -23,11 +23,17 @@ class Launcher:
     size: int
     local_size: int
 
+    @property
+    def is_parent(self) -> bool:
+        """Whether it is known to stay as long as the job. Variables set by hand may come from a shell that exits."""
+        return self.name in ("torchrun", "mpirun", "srun")
+
 
 def find_launcher(environ: Mapping[str, str] = os.environ) -> Launcher | None:
     """The launcher of this process, if any. Slurm comes late, since the others also run inside its steps."""
     if "RANK" in environ and "WORLD_SIZE" in environ:
-        return _read(environ, "torchrun", "RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+        name = "torchrun" if "TORCHELASTIC_RUN_ID" in environ else "the launcher"
+        return _read(environ, name, "RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
     if "OMPI_COMM_WORLD_RANK" in environ:
         return _read(environ, "mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE")
     # srun can set the PMI variables too, but only MPICH's and Intel's mpirun set MPI_LOCALNRANKS.

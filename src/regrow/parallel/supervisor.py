@@ -19,7 +19,7 @@ from regrow.base.errors import InputError, Interrupted
 from regrow.config.layout import LayoutSection
 from regrow.parallel.cores import wait_policy
 from regrow.parallel.failures import Failure, Kind, first_cause
-from regrow.parallel.signals import on_stop_signals, stopped_unsaved
+from regrow.parallel.signals import STOP_SIGNALS, on_stop_signals
 
 log = logging.getLogger("regrow")
 
@@ -43,11 +43,9 @@ def supervise(job: Callable[[Any], Any], layout: LayoutSection, size: int, threa
             if not isinstance(outcome, Failure):
                 return outcome
             error = outcome.error()
-            if attempt > layout.restarts or isinstance(error, InputError | Interrupted):
+            if attempt > layout.restarts or signals or isinstance(error, InputError | Interrupted):
                 raise error
             log.warning("%s; restart %d of %d", outcome.summary, attempt, layout.restarts)
-            if signals:
-                raise stopped_unsaved(signals[0])
 
 
 def _write_job(path: Path, job: object) -> None:
@@ -69,7 +67,12 @@ class _Worker:
         self._report = folder / str(rank)
         arguments = map(str, (folder, rank, size, os.getpid()))
         command = [sys.executable, "-P", "-m", "regrow.parallel.worker", *arguments]
-        self._process = subprocess.Popen(command, env=environ, stdin=subprocess.DEVNULL, start_new_session=True)
+        # The worker inherits the mask and lifts it, or an early Ctrl-C would crash its interpreter's start.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        try:
+            self._process = subprocess.Popen(command, env=environ, stdin=subprocess.DEVNULL, start_new_session=True)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         self.running = True
         self.reported = False
         self.outcome: Any = None

@@ -2,28 +2,25 @@
 
 import os
 import pickle
-import shutil
 import signal
 import sys
-import threading
-import time
 from pathlib import Path
 from typing import Any, NoReturn
 
 import cloudpickle
 
 from regrow.parallel.failures import Failure
+from regrow.parallel.orphans import ending_with
 from regrow.parallel.signals import STOP_SIGNALS
-
-_WATCH_SECONDS = 0.2
 
 
 def main(folder: Path, rank: int, size: int, supervisor: int) -> None:
     # Until the job has handlers there is nothing to save, and dying of the signal works even inside a blocking call.
     _set_stop_signals(signal.SIG_DFL)
-    threading.Thread(target=_end_with, args=(supervisor, folder.parent), daemon=True).start()
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     try:
-        value = _run(folder, rank, size)
+        with ending_with(supervisor, scratch=folder.parent):
+            value = _run(folder, rank, size)
         _report(folder / str(rank), value if rank == 0 else None)
     except BaseException as error:
         _fail(folder, rank, error)
@@ -64,14 +61,6 @@ def _report(path: Path, outcome: object) -> None:
     partial = path.with_suffix(".partial")
     partial.write_bytes(cloudpickle.dumps(outcome))
     partial.rename(path)
-
-
-def _end_with(supervisor: int, scratch: Path) -> None:
-    """Once the supervisor is gone, however it went, end this process and all that it started."""
-    while os.getppid() == supervisor:
-        time.sleep(_WATCH_SECONDS)
-    shutil.rmtree(scratch, ignore_errors=True)
-    os.killpg(os.getpid(), signal.SIGKILL)
 
 
 if __name__ == "__main__":

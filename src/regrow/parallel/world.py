@@ -12,6 +12,7 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
+from regrow.base.errors import Interrupted
 from regrow.base.group import Group
 from regrow.config.layout import LayoutSection
 from regrow.parallel.failures import lost_contact
@@ -58,7 +59,11 @@ def run_in_default_group(job: Callable[[Topology], T], layout: LayoutSection, th
     """Among the processes of `torch.distributed`'s default group. All return rank 0's value, once all have finished."""
     try:
         with _topology(layout) as topology, _threads(threads):
-            return topology.world.broadcast(job(topology))
+            try:
+                return topology.world.broadcast(job(topology))
+            except Interrupted:
+                topology.world.gather(None)  # launchers kill the rest when one exits, and rank 0 may still be saving
+                raise
     except RuntimeError as error:
         if echo := lost_contact(error):  # a traceback from every peer would bury the one that matters
             raise echo from error
