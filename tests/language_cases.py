@@ -17,6 +17,30 @@ def prose(lines=60, seed=0):
     return "".join(" ".join(draw.choices(WORDS, k=8)) + draw.choice([".\n", ".\n\n"]) for _ in range(lines))
 
 
+def tiny_recipe(text, **sections):
+    """RigL with dropout, a narrow tied embedding, chunks, a lead-in and uneven micro-batches."""
+    return {
+        "task": "language",
+        "model": {
+            "width": 16,
+            "depth": 2,
+            "heads": 2,
+            "context": 12,
+            "dropout": 0.1,
+            "embedding": 8,
+            "vocab_chunks": 2,
+        },
+        "data": {"path": str(text), "lead_in": 2},
+        "batch": {"size": 7, "micro": 2},
+        "train": {"steps": 6},
+        "optimizer": {"name": "adamw", "lr": 0.01, "weight_decay": 0.1, "clip_norm": 1.0},
+        "sparsity": {"density": 0.3, "every": 2},
+        "compute": {"threads": 1},
+        "log": {"progress": False, "level": "warning"},
+        **sections,
+    }
+
+
 def tiny_task(files=None, model=None, **data):
     model = {"width": 16, "depth": 2, "heads": 2, "context": 8, **(model or {})}
     return make(LanguageConfig(task="language", model=model, data=data), files or {})

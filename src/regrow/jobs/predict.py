@@ -70,8 +70,7 @@ def predict(
                 break
             tokens.append(token)
         # Decoded on its own, the first token could lose the space before it.
-        before, whole = tokenizer.decode(given), tokenizer.decode(given + tokens)
-        text = whole[len(os.path.commonprefix([before, whole])) :]
+        text = tokenizer.decode(given + tokens)[len(tokenizer.decode(given)) :]
         results.append({"prompt": prompt, "text": text, "tokens": len(tokens)})
     return {"results": results, "latency_ms": latency_summary([1000 * second for second in seconds])}
 

@@ -28,10 +28,10 @@ class Corpus:
         self._folder = folder
         try:
             about = json.loads((folder / "about.json").read_bytes())
-            self._row = np.dtype([tuple(field) for field in about["fields"]])
+            self._fields = about["fields"]
             with (folder / "tokens.bin").open("rb") as file:
                 self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            self._rows = np.frombuffer(self._map, self._row, count=about["tokens"])
+            self._rows = np.frombuffer(self._map, list(self._fields.items()), count=about["tokens"])
         except (OSError, ValueError) as error:
             raise InputError(
                 f"the token cache {folder} is damaged ({error}); delete it, and it is made again"
@@ -50,7 +50,7 @@ class Corpus:
         # Pages that were read stay mapped and count as this process's memory, until in time the whole corpus would.
         self._map.madvise(mmap.MADV_DONTNEED)
         tokens = rows["token"].astype(np.int64)
-        sizes = rows["bytes"] if len(self._row) > 1 else tokens != ByteTokenizer.boundary
+        sizes = rows["bytes"] if "bytes" in self._fields else tokens != ByteTokenizer.boundary
         return tokens, sizes.astype(np.int64)
 
 
@@ -114,15 +114,15 @@ def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
 
 def _write(folder: Path, runs: Iterable[tuple[Integers, Integers]], tokenizer: Tokenizer) -> bool:
     """Write the files that `Corpus` reads, and say whether there is any token to predict."""
-    fields = [("token", np.min_scalar_type(tokenizer.size - 1).str)]
+    fields = {"token": np.min_scalar_type(tokenizer.size - 1).str}
     if isinstance(tokenizer, SubwordTokenizer):
-        fields.append(("bytes", "<u2"))
+        fields["bytes"] = "<u2"
     content, count = hashlib.sha256(), 0
     with (folder / "tokens.bin").open("wb") as file:
         for tokens, sizes in runs:
-            rows = np.empty(len(tokens), fields)
+            rows = np.empty(len(tokens), list(fields.items()))
             rows["token"] = tokens
-            if len(fields) > 1:
+            if "bytes" in fields:
                 rows["bytes"] = sizes
             file.write(rows.data)
             content.update(rows.data)

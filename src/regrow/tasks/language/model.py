@@ -47,7 +47,7 @@ class Layer(nn.Module):
 
 
 class Head(nn.Module):
-    def __init__(self, section: TransformerSection, embedding: nn.Parameter) -> None:
+    def __init__(self, section: TransformerSection, embedding: Tensor) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(section.width, bias=section.bias)
         self.project = _projection(section.width, embedding.shape[1])

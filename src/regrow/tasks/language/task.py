@@ -3,16 +3,18 @@
 import math
 from collections.abc import Mapping
 from functools import partial
+from typing import cast
 
 from torch import Tensor
 
 from regrow.base.errors import InputError
 from regrow.base.rounding import ceil
+from regrow.config.sparsity import SparsitySection
 from regrow.engine.task import Extras, Number, Task
 from regrow.tasks.language.config import LanguageConfig, TextSection
 from regrow.tasks.language.corpus import generated_corpus, text_corpus, trained_bpe
 from regrow.tasks.language.logits import IGNORED, LazyHead, LazyLogits
-from regrow.tasks.language.model import transformer
+from regrow.tasks.language.model import Head, transformer
 from regrow.tasks.language.sequences import Sequences, Targets
 from regrow.tasks.language.source import Source, help_topics
 from regrow.tasks.language.tokenizer import Tokenizer, named_tokenizer, stored_tokenizer
@@ -24,7 +26,7 @@ _TOKENS_SHOWN = 80
 
 def make(config: LanguageConfig, files: Mapping[str, bytes]) -> Task:
     tokenizer, train, val = _data(config, files)
-    model = transformer(config.model, tokenizer.size, deferred=config.sparsity is not None)
+    model = transformer(config.model, tokenizer.size, deferred=_all_start_fresh(config.sparsity))
     return Task(
         model=model,
         train=train,
@@ -32,7 +34,7 @@ def make(config: LanguageConfig, files: Mapping[str, bytes]) -> Task:
         loss=_loss,
         count=_count,
         metrics=_metrics,
-        blocks=dict(model.named_children(), head=LazyHead(model[-1], config.model.vocab_chunks)),
+        blocks=dict(model.named_children(), head=LazyHead(cast(Head, model.head), config.model.vocab_chunks)),
         _extras=Extras(
             from_scratch=True,
             dense=("embedding", "head"),
@@ -42,6 +44,13 @@ def make(config: LanguageConfig, files: Mapping[str, bytes]) -> Task:
             files=tokenizer.files,
         ),
     )
+
+
+def _all_start_fresh(sparsity: SparsitySection | None) -> bool:
+    """Whether every linear map in the layers is sure to become sparse without a look at its dense weights."""
+    if sparsity is None or sparsity.exclude or sparsity.init == "magnitude" or sparsity.distribution != "uniform":
+        return False
+    return max([sparsity.density or 1, *sparsity.layers.values()]) < 1
 
 
 def _data(config: LanguageConfig, files: Mapping[str, bytes]) -> tuple[Tokenizer, Sequences, Sequences | None]:

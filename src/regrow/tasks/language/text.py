@@ -118,7 +118,7 @@ def _documents(stream: TextIO, path: Path, text_key: str) -> Iterator[Iterable[s
 
 def _plain_parts(stream: TextIO, path: Path) -> Iterator[str]:
     part = stream.read(_PIECE)
-    if part.count("\0") > len(part) // 100:
+    if part.count("\0") > max(len(part) // 100, 4):  # a stray NUL does not make a file binary
         raise InputError(f"{path} is not text; unpack it if it is an archive, or move it out of the data")
     while part:
         yield part

@@ -1,0 +1,96 @@
+import json
+import shutil
+from dataclasses import replace
+
+import pytest
+from click.testing import CliRunner
+from language_cases import tiny_recipe
+
+import regrow
+from regrow.cli.main import main
+from regrow.jobs.predict import latency_summary
+from regrow.runs.checkpoint import read_checkpoint
+from regrow.runs.folder import RunFolder
+
+SENTENCE = "the quick brown fox jumps over a lazy dog, naïvely"
+
+
+@pytest.fixture(scope="module", params=[{}, {"data.tokenizer": "bpe", "data.vocab_size": 270}], ids=["bytes", "bpe"])
+def run(request, tmp_path_factory):
+    """A sparse model that knows one sentence by heart. Its text and the cache are gone."""
+    scratch, out = tmp_path_factory.mktemp("scratch"), tmp_path_factory.mktemp("run")
+    (scratch / "text.jsonl").write_text(f"{json.dumps({'text': SENTENCE})}\n" * 50)
+    model = {"width": 32, "depth": 1, "heads": 2, "context": 12}
+    recipe = tiny_recipe(scratch / "text.jsonl", model=model, batch={"size": 32}, schedule={"name": "cosine"})
+    settings = {"train.steps": 150, "data.lead_in": 0, "sparsity.every": 20, "out": str(out), **request.param}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("REGROW_CACHE", str(scratch))
+        regrow.train(recipe, settings)
+    shutil.rmtree(scratch)
+    return out
+
+
+def changed(run, folder, **config):
+    checkpoint = read_checkpoint(run)
+    with RunFolder(folder) as copy:
+        return copy.save(replace(checkpoint, config=checkpoint.config | config), None)
+
+
+def test_prompts_are_continued_past_the_context_to_the_documents_end(run):
+    prompts = ["the quick", "", "the quick brown fox jumps over"]
+    found = regrow.predict(run, prompts, temperature=0)
+    assert [(each["prompt"], each["prompt"] + each["text"]) for each in found["results"]] == [
+        (prompt, SENTENCE) for prompt in prompts
+    ]
+    assert 0 < found["latency_ms"]["p50"] <= found["latency_ms"]["p99"]
+
+
+def test_max_tokens_ends_the_continuation(run):
+    [found] = regrow.predict(run, "the quick", max_tokens=3, temperature=5, top_k=1)["results"]
+    assert found["tokens"] == 3
+    assert SENTENCE.startswith("the quick" + found["text"])
+
+
+def test_the_seed_and_the_prompts_place_decide_the_draws(run):
+    def texts(seed):
+        results = regrow.predict(run, ["the", "the"], max_tokens=20, temperature=5, seed=seed)["results"]
+        return [each["text"] for each in results]
+
+    assert texts(0) == texts(0)
+    assert len({*texts(0), *texts(1)}) == 4
+
+
+def test_the_command_prints_the_text_and_the_latency(run):
+    result = CliRunner().invoke(main, ["predict", str(run), "the quick", "--temperature", "0"])
+    assert (result.exit_code, result.stdout) == (0, f"{SENTENCE}\n")
+    assert "p99" in result.stderr
+
+
+def test_code_that_a_checkpoint_names_is_not_imported(run, tmp_path):
+    (tmp_path / "rule.py").write_text("raise SystemExit('imported')")
+    path = changed(run, tmp_path / "run", sparsity={"density": 0.3, "method": f"{tmp_path / 'rule.py'}:rule"})
+    assert regrow.predict(path, [""], temperature=0)["results"][0]["text"] == SENTENCE
+
+
+def test_another_tasks_run_is_refused(run, tmp_path):
+    with pytest.raises(regrow.InputError, match=r"task 'image'.*only the language task"):
+        regrow.predict(changed(run, tmp_path, task="image"), ["cat.png"])
+
+
+@pytest.mark.parametrize(
+    ("inputs", "settings", "message"),
+    [
+        ([], {}, "no prompt"),
+        (["a"], {"max_tokens": 0}, "max_tokens is 0"),
+        (["a"], {"temperature": -1}, "temperature is -1"),
+        (["a"], {"temperature": float("nan")}, "temperature is nan"),
+        (["a"], {"top_k": 0}, "top_k is 0"),
+    ],
+)
+def test_bad_settings_are_refused(tmp_path, inputs, settings, message):
+    with pytest.raises(regrow.InputError, match=message):
+        regrow.predict(tmp_path, inputs, **settings)
+
+
+def test_latencies_are_summarised_by_interpolated_percentiles():
+    assert latency_summary(range(1, 101)) == pytest.approx({"mean": 50.5, "p50": 50.5, "p99": 99.01, "p99.9": 99.901})
