@@ -1,0 +1,92 @@
+"""The tensors that each process of a layout holds at the peak of a step, counted without running one."""
+
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass, replace
+from itertools import chain
+from operator import add
+
+import torch
+from torch import Tensor
+
+from regrow.base.ordered_sum import OrderedSum
+from regrow.config.schema import Config
+from regrow.engine.holdings import Holdings, block_costs
+from regrow.engine.network import Network
+from regrow.optim.updater import bytes_per_weight
+from regrow.parallel.planner import process_memory
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """In bytes. `weights` includes buffers, such as a sparse layer's positions."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+
+    @property
+    def total(self) -> int:
+        return sum(astuple(self))
+
+
+def footprints(network: Network, config: Config, holdings: Holdings, shares: Sequence[range]) -> list[Footprint]:
+    """For each process of the pipeline, that of the replica which needs the most. `shares` are those of a full step."""
+    layout, owners = config.layout, holdings.owners
+    costs = [replace(cost, parameters={}) for cost in block_costs(network, config)]
+    split = tuple(holdings.split)
+    activations = {count: process_memory(costs, split, layout, count) for count in set(map(len, shares))}
+    copies = _gradient_copies(shares, exact=config.compute.exact)
+    state_bytes = bytes_per_weight(config.optimizer, config.precision)
+
+    found = []
+    for process in sorted(set(layout.stage_processes)):
+        blocks = [block for block in network.blocks if holdings.block_processes[block.index] == process]
+        weights = {tensor for block in blocks for tensor in chain(block.module.parameters(), block.module.buffers())}
+        weight_bytes = sum(tensor.nbytes for tensor in weights)
+        # A tied weight has a gradient for each of its blocks, and one state.
+        uses = [(name, p) for block in blocks for name, p in block.parameters.items() if name in holdings.uses]
+        gradient_bytes = sum(_wide_bytes(parameter) for _, parameter in uses)
+        slices = [0 if owners else gradient_bytes // len(shares)] * len(shares)
+        states = [0] * len(shares)
+        for name, parameter in uses if owners else ():
+            slices[owners[name]] += _wide_bytes(parameter)
+        for name, parameter in dict(uses).items():
+            states[owners[name] if owners else 0] += _wide_bytes(parameter) // 4 * state_bytes
+        replicas = [
+            Footprint(
+                weights=weight_bytes,
+                gradients=whole * gradient_bytes + received * slices[replica],
+                optimizer=states[replica if owners else 0],
+                activations=activations[len(shares[replica])][process],
+            )
+            for replica, (whole, received) in enumerate(copies)
+        ]
+        found.append(max(replicas, key=lambda footprint: footprint.total))
+    return found
+
+
+def _gradient_copies(shares: Sequence[range], *, exact: bool) -> list[tuple[int, int]]:
+    """For each replica, the copies that `GradientSums` holds of the whole gradient, and of the replica's own slice."""
+    if not exact:
+        return [(1, 0)] * len(shares)
+    levels = [_tree_levels(share) for share in shares]
+    if len(shares) == 1:
+        return [(levels[0][0], 0)]
+    # Each subtree left at the end has a buffer to be sent from, and a slice of one in every other replica.
+    subtrees = sum(left for _, left in levels)
+    return [(most + max(left, 1), subtrees - left) for most, left in levels]
+
+
+def _tree_levels(share: range) -> tuple[int, int]:
+    """The most partial sums that a replica holds while it adds up its share, and those left at the end."""
+    tree, most = OrderedSum[int](add, share.start), 0
+    for micro in share:
+        tree.push(micro, 0)
+        most = max(most, len(tree.subtrees))
+    return most, len(tree.subtrees)
+
+
+def _wide_bytes(parameter: Tensor) -> int:
+    """Gradients are summed in fp32, or in float64 for float64 weights."""
+    return parameter.numel() * torch.promote_types(parameter.dtype, torch.float32).itemsize
