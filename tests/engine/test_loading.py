@@ -162,7 +162,7 @@ def test_data_that_cannot_be_spawned_is_refused_and_leaves_no_process():
 
 
 UNGUARDED_SCRIPT = """
-import collections, os, random, signal, sys
+import collections, os, random, signal, socket, sys
 import numpy, torch
 from regrow.engine.batches import Batches
 from regrow.engine.loading import Loader
@@ -172,6 +172,7 @@ signals = [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1]
 for number in signals:
     signal.signal(number, lambda *_: None)
 torch.set_default_dtype(torch.float64)
+socket.setdefaulttimeout(0.001)
 Inputs = collections.namedtuple("Inputs", "draws pid")
 
 class Data:

@@ -20,13 +20,13 @@ _SAMPLED_ITEMS = 32
 logger = logging.getLogger("regrow")
 
 
-def fingerprint(data: Any) -> str:
-    """A digest that is the same in every process.
+def fingerprint(data: Any, where: str = "the data set") -> str:
+    """A digest that is the same in every process. `where` is what a refusal calls the data.
 
     It covers regrow's own data sets and a `TensorDataset` whole. Of any other it covers the length and a fixed sample
     of the items, since reading them all could take hours.
     """
-    length = count_samples(data, "the data set")
+    length = count_samples(data, where)
     whole, chosen = unwrap_subsets(data)
     if isinstance(whole, BatchedData):
         return whole.fingerprint() if chosen is None else _digest((whole.fingerprint(), chosen))

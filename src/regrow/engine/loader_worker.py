@@ -46,7 +46,7 @@ class Worker:
 
     @classmethod
     def fork(cls, batches: Batches) -> Self:
-        mine, theirs = socket.socketpair()
+        mine, theirs = _new_line()
         parent = os.getpid()
         sys.stdout.flush()
         sys.stderr.flush()
@@ -58,7 +58,7 @@ class Worker:
     @classmethod
     def spawn(cls) -> Self:
         """A fresh interpreter, which waits to be sent `pickled_for_spawn(batches)`."""
-        mine, theirs = socket.socketpair()
+        mine, theirs = _new_line()
         theirs.set_inheritable(True)
         command = [sys.executable, "-c", _SPAWNED, str(theirs.fileno()), str(os.getpid()), *map(str, sys.path)]
         with theirs, _stop_signals_blocked():
@@ -126,6 +126,7 @@ def serve(descriptor: int, parent: int, batches: Batches | None = None) -> NoRet
         threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
         line = socket.socket(fileno=descriptor)
         line.set_inheritable(False)
+        line.settimeout(None)
         if batches is None:
             batches, dtype = pickle.loads(_receive(line).numpy().data)
             torch.set_default_dtype(dtype)
@@ -191,6 +192,12 @@ def _stop_signals_blocked() -> Iterator[None]:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _new_line() -> tuple[socket.socket, socket.socket]:
+    mine, theirs = socket.socketpair()
+    mine.settimeout(None)  # a default that the program set for its downloads is not meant for this
+    return mine, theirs
 
 
 def _send(line: socket.socket, message: memoryview) -> None:
