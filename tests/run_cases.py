@@ -17,7 +17,7 @@ def checkpoint_at(step, **changes):
         "model": {"weight": torch.full((2, 3), float(step))},
         "optimizer": {"weight": {"momentum": torch.ones(2, 3)}},
         "sparse": {},
-        "state": {"data": "abc"},
+        "state": {"data": {"train": "abc"}},
         "files": {"tokenizer.json": b"{}"},
     }
     return Checkpoint(step, **fields | changes)

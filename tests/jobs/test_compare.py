@@ -16,7 +16,7 @@ CONFIG = {
     "layout": {"replicas": 1},
     "log": {"window": 1},
 }
-STATE = {"data": "abc", "machine": {"torch": "2.13.0", "processor": "Xeon", "kernels": "avx512"}}
+STATE = {"data": {"train": "abc"}, "machine": {"torch": "2.13.0", "processor": "Xeon", "kernels": "avx512"}}
 
 
 def at(step, last=4.0, config=None, state=None, **changes):
@@ -64,11 +64,22 @@ def test_losses_narrow_the_step_down_if_they_were_logged_alike(tmp_path, window,
     assert compare(a, b)["step"] == step
 
 
+def test_a_run_from_a_checkpoint_is_not_judged_by_a_window_that_it_has_yet_to_fill(tmp_path):
+    config, origin = {"log": {"window": 10}}, {"from": {"step": 10, "weights_sha256": "1f"}}
+    a = make_run(tmp_path / "a", at(30, config=config), records=losses(6, 5, 4, 3, 2, 1))
+    b = make_run(tmp_path / "b", at(30, 5.0, config, origin), records=losses(6, 5, 3.5, 3, 2.1, 1)[2:])
+    assert compare(a, b)["step"] == 25
+
+
 @pytest.mark.parametrize(
     ("changes", "causes"),
     [
         ({"config": {"optimizer": {"lr": 0.2}, "data": {"path": ["there"]}}}, ["optimizer.lr: 0.1 against 0.2"]),
-        ({"state": {"data": "def"}}, ["data: the content of the training data differs"]),
+        ({"state": {"data": {"train": "def"}}}, ["data: the content of the training data differs"]),
+        (
+            {"state": {"data": {"train": "abc", "val": "def"}, "from": {"step": 5, "weights_sha256": "1f" * 32}}},
+            ["start: step 0 against --from step 5 (weights 1f1f1f1f)"],
+        ),
         (
             {"config": {"compute": {"threads": 4, "exact": True}, "layout": {"replicas": 2}}},
             ["compute.threads: 2 against 4"],

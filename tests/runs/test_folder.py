@@ -177,6 +177,15 @@ def test_a_full_disk_is_explained_and_leaves_the_older_checkpoint(tmp_path, larg
         assert run.latest_checkpoint().step == 1
 
 
+def test_a_resume_needs_no_room_before_it_has_cleared_what_a_killed_save_left(tmp_path):
+    make_run(tmp_path, checkpoint_at(1), records=[{"step": 1}, {"step": 2}])
+    shutil.copytree(saved(tmp_path, 1), tmp_path / "checkpoints/.partial-1")
+    with RunFolder(tmp_path) as run, room_for(0):
+        run.write_config(run.stored_config())
+        run.rewind(1)
+    assert names_in(tmp_path / "checkpoints") == ["step-00000001"]
+
+
 def save_and_be_killed(path, moment):
     """Save in a fork that dies at the given call to the file system. Returns whether it got that far."""
     if not (pid := os.fork()):

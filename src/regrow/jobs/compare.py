@@ -33,6 +33,11 @@ class _Side:
     losses: dict[int, float | None] = field(default_factory=dict)
     result: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def record(self) -> dict[str, Any]:
+        """What tells of its data and its starting point."""
+        return self.state or self.result
+
     def read(self, step: int) -> Checkpoint:
         checkpoint = read_checkpoint(self.checkpoints[step])
         self.config, self.state = checkpoint.config, checkpoint.state
@@ -55,9 +60,7 @@ def compare(a: str | Path, b: str | Path) -> dict[str, Any]:
             known.append(left.result["step"])
         elif not tensor:
             same_at = left.result["step"]
-    if left.config.get("log", {}).get("window") == right.config.get("log", {}).get("window"):
-        logged = left.losses.keys() & right.losses.keys()
-        known += [step for step in logged if step > (same_at or 0) and left.losses[step] != right.losses[step]]
+    known += [step for step in _steps_of_unequal_loss(left, right) if step > (same_at or 0)]
     if same_at is None and not known:
         raise InputError(
             f"{left.path} and {right.path} have no checkpoint of the same step ({_saved(left)} against "
@@ -109,6 +112,16 @@ def _compare_checkpoints(left: _Side, right: _Side) -> tuple[int | None, dict[st
             return same_at, {"step": max(left_step, right_step), **tensor}
         same_at = min(left_step, right_step)
     return same_at, None
+
+
+def _steps_of_unequal_loss(left: _Side, right: _Side) -> list[int]:
+    """A logged loss is a mean, so it tells something only where both cover the same steps."""
+    window, other = (side.config.get("log", {}).get("window", 1) for side in (left, right))
+    if window != other:
+        return []
+    starts = {side.record.get("from", {}).get("step", 0) for side in (left, right)}
+    first = max(starts) + window if len(starts) > 1 else 0
+    return [step for step, loss in left.losses.items() if step >= first and right.losses.get(step, loss) != loss]
 
 
 def _first_difference(a: Checkpoint, b: Checkpoint) -> dict[str, Any] | None:
@@ -164,14 +177,22 @@ def _recorded_causes(left: _Side, right: _Side) -> Iterator[str]:
     if is_checkpoint(left.path) and is_checkpoint(right.path) and left.checkpoints.keys() != right.checkpoints.keys():
         yield f"step: {_saved(left)} against {_saved(right)}"
     yield from differences(_recipe(left.config), _recipe(right.config))
-    if left.state and right.state and left.state.get("data") != right.state.get("data"):
+    records = left.record, right.record
+    if all(records) and len({record.get("data", {}).get("train") for record in records}) > 1:
         yield "data: the content of the training data differs"
+    if all(records) and records[0].get("from") != records[1].get("from"):
+        yield f"start: {_origin(records[0])} against {_origin(records[1])}"
     yield from _section_differences(left, right, "compute")
     if not all(side.config.get("compute", {}).get("exact", True) for side in (left, right)):
         yield from (f"{line}, with compute.exact off" for line in _section_differences(left, right, "layout"))
     machines = [side.state.get("machine", {}) for side in (left, right)]
     if all(machines):
         yield from differences(*({name: machine.get(key) for key, name in _MACHINE.items()} for machine in machines))
+
+
+def _origin(record: dict[str, Any]) -> str:
+    origin = record.get("from")
+    return f"--from step {origin['step']} (weights {origin['weights_sha256'][:8]})" if origin else "step 0"
 
 
 def _recipe(config: dict[str, Any]) -> dict[str, Any]:

@@ -45,8 +45,12 @@ def atomically(path: Path) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str) -> None:
+    """A file that says this already is left alone, so a resume gets as far as clearing a disk that is full."""
+    with suppress(OSError):
+        if path.read_bytes() == text.encode():
+            return
     with atomically(path) as partial:
-        partial.write_text(text, encoding="utf-8")
+        partial.write_bytes(text.encode())
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None) -> None:
