@@ -143,9 +143,16 @@ def test_the_shape_of_the_loop_does_not_matter(loop):
     torch.testing.assert_close(trained(loop, method=BY_SIZE), trained(method=BY_SIZE))
 
 
-def test_a_compiled_model_follows_its_pattern():
-    compiled = trained(wrap=partial(torch.compile, backend="aot_eager"))
-    torch.testing.assert_close(compiled, trained())
+def test_a_compiled_model_follows_its_pattern_without_compiling_again():
+    graphs = []
+
+    def step_and_count(model, optimizer, regrower, step):
+        known = len(graphs)
+        plain_step(model, optimizer, regrower, step)
+        assert step == 0 or len(graphs) == known
+
+    compile_model = partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph.forward)
+    torch.testing.assert_close(trained(step_and_count, wrap=compile_model), trained(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("fused", [False, True])

@@ -70,7 +70,7 @@ def convert(module: nn.Module, grid: Grid, positions: Tensor, values: Tensor, fr
     transposed = is_transposed(module)
     weight = module._parameters.pop("values" if isinstance(module, SparseLinear) else "weight")
     assert weight is not None
-    bias = cast(nn.Parameter | None, module._parameters.pop("bias"))
+    bias = module._parameters.pop("bias")
     device = torch.device("cpu") if weight.is_meta else weight.device
     if bias is not None and bias.is_meta and fresh_bias is not None:
         bias = nn.Parameter(fresh_bias.to(device, bias.dtype), bias.requires_grad)

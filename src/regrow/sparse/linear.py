@@ -108,6 +108,8 @@ class SparseLinear(nn.Module):
             self.bias.copy_(fresh_bias(self._grid, None, self.bias.dtype))
 
     def forward(self, input: Tensor) -> Tensor:
+        if torch.compiler.is_dynamo_compiling():  # a graph would be compiled anew for every pattern
+            return torch.compiler.disable(SparseLinear.forward)(self, input)
         output = sparse_linear(input, self.values, self.bias, self._plan())
         if self._recorder is not None and output.requires_grad:
             return recorded(output, input, self.values, self._recorder)
@@ -217,5 +219,5 @@ def _same(planned: Tensor, positions: Tensor) -> bool:
     if planned.device != positions.device:
         return False
     if planned.is_cpu:
-        return np.array_equal(planned.numpy(), positions.numpy())  # a fifth of the time of `torch.equal`
+        return np.array_equal(planned.numpy(), positions.numpy())  # vectorised, unlike `torch.equal`
     return planned.is_meta or torch.equal(planned, positions)
