@@ -118,6 +118,13 @@ def test_files_are_looked_for_beside_the_recipe_that_names_them_then_in_the_work
     assert config.data.val_path == (tmp_path / "both.txt",)
 
 
+def test_two_dots_lead_where_the_file_system_says_from_a_linked_folder():
+    text = write("project/text")
+    write("project/recipes/run.yaml", "task: a:b\ndata: {path: ../text}")
+    Path("link").symlink_to("project/recipes")
+    assert resolve("link/run.yaml").config.data.path == (text,)
+
+
 def test_a_bad_value_is_blamed_on_the_layer_that_gave_it():
     write("a.yaml", "base: digits-rigl\nbatch:\n  size: 0")
     write("b.yaml", "base: a.yaml\nbatch: {micro: 2}")

@@ -51,7 +51,7 @@ def recipe_layer(recipe: str | os.PathLike[str], named_in: Layer | None = None) 
     where = f"{named_in.source(named_in.settings, 'base')}: base " if named_in else ""
     if os.path.exists(path / "config.yaml"):  # noqa: PTH110
         raise InputError(f"{where}{recipe} is a run; give its recipe, {shown / 'config.yaml'}")
-    nearby = [os.path.join(os.path.dirname(recipe), file.name) for file in path.parent.glob("*.y*ml")]  # noqa: PTH118, PTH120
+    nearby = [str(Path(recipe).parent / file.name) for file in path.parent.glob("*.y*ml")]
     mend = suggest(str(recipe), [*built_in, *sorted(nearby)])
     raise InputError(f"{where}{recipe} is neither a file nor a built-in recipe; {mend}")
 

@@ -71,6 +71,8 @@ def _mend(found: Sequence[ErrorDetails], value: Any, kind: Any, constraints: Seq
             return f"write a list in brackets, as [{value}]"
         if re.fullmatch(r"[-+\d.e]*\d,[-+\d,.e]+", value):
             return NUMBER_MEND
+        if value.endswith("%") and float in options(kind):
+            return "give a fraction, such as 0.1 for 10%"
         choices = [choice for option in options(kind) if get_origin(option) is Literal for choice in get_args(option)]
         if len(choices) > 1 and all(isinstance(choice, str) for choice in choices):
             return suggest(value.lower(), choices)

@@ -47,8 +47,10 @@ def interpret(value: Any, annotation: Any) -> Any:
 def locate(path: str | os.PathLike[str], folders: Sequence[Path]) -> Path:
     """The absolute path in the first of `folders` that has it, or else in the first of them."""
     named = os.path.expanduser(path)  # noqa: PTH111 (Path.expanduser raises on a name such as ~draft)
-    candidates = [Path(os.path.normpath((folder / named).absolute())) for folder in folders]
-    return next(filter(os.path.exists, candidates), candidates[0])
+    candidates = [(folder / named).absolute() for folder in folders]
+    found = next(filter(os.path.exists, candidates), candidates[0])
+    # Links are kept, except that only the file system knows where `..` leads from one.
+    return Path(os.path.realpath(found)) if ".." in found.parts else found
 
 
 def _all_text(kinds: Sequence[Any]) -> bool:

@@ -1,6 +1,7 @@
 """From whatever a user calls a recipe to a checked config."""
 
 import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -65,7 +66,6 @@ def summaries() -> dict[str, str]:
 
 
 def _name(layers: list[Layer], config: Config) -> str:
-    for layer in reversed(layers):
-        if layer.file:
-            return layer.file.stem
-    return "".join(filter(lambda c: c.isalnum() or c == "_", config.task.rpartition(":")[2].rpartition(".")[2]))
+    """That of the nearest file, or else the last word of the task."""
+    files = [layer.file.stem for layer in layers if layer.file]
+    return (files or re.findall(r"\w+", config.task) or ["task"])[-1]
