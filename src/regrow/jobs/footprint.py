@@ -1,6 +1,6 @@
 """The tensors that each process of a layout holds at the peak of a step, counted without running one."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
 from itertools import chain
 from operator import add
@@ -37,7 +37,7 @@ def footprints(network: Network, config: Config, holdings: Holdings, shares: Seq
     split = tuple(holdings.split)
     activations = {count: process_memory(costs, split, layout, count) for count in set(map(len, shares))}
     copies = _gradient_copies(shares, exact=config.compute.exact)
-    state_bytes = bytes_per_weight(config.optimizer, config.precision)
+    state_bytes = bytes_per_weight(config.optimizer, config.precision)  # for every 4 wide bytes
 
     found = []
     for process in sorted(set(layout.stage_processes)):
@@ -47,23 +47,28 @@ def footprints(network: Network, config: Config, holdings: Holdings, shares: Seq
         # A tied weight has a gradient for each of its blocks, and one state.
         uses = [(name, p) for block in blocks for name, p in block.parameters.items() if name in holdings.uses]
         gradient_bytes = sum(_wide_bytes(parameter) for _, parameter in uses)
-        slices = [0 if owners else gradient_bytes // len(shares)] * len(shares)
-        states = [0] * len(shares)
-        for name, parameter in uses if owners else ():
-            slices[owners[name]] += _wide_bytes(parameter)
-        for name, parameter in dict(uses).items():
-            states[owners[name] if owners else 0] += _wide_bytes(parameter) // 4 * state_bytes
+        slices, states = _by_replica(uses, owners, len(shares)), _by_replica(dict(uses).items(), owners, len(shares))
         replicas = [
             Footprint(
                 weights=weight_bytes,
-                gradients=whole * gradient_bytes + received * slices[replica],
-                optimizer=states[replica if owners else 0],
+                gradients=whole * gradient_bytes + received * (slices[replica] // (1 if owners else len(shares))),
+                optimizer=states[replica] // 4 * state_bytes,
                 activations=activations[len(shares[replica])][process],
             )
             for replica, (whole, received) in enumerate(copies)
         ]
         found.append(max(replicas, key=lambda footprint: footprint.total))
     return found
+
+
+def _by_replica(parameters: Iterable[tuple[str, Tensor]], owners: Mapping[str, int] | None, replicas: int) -> list[int]:
+    """The wide bytes of the parameters that each replica updates: without `owners`, all of them."""
+    if owners is None:
+        return [sum(_wide_bytes(parameter) for _, parameter in parameters)] * replicas
+    sizes = [0] * replicas
+    for name, parameter in parameters:
+        sizes[owners[name]] += _wide_bytes(parameter)
+    return sizes
 
 
 def _gradient_copies(shares: Sequence[range], *, exact: bool) -> list[tuple[int, int]]:
