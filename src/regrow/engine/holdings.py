@@ -41,6 +41,8 @@ def share_out(network: Network, config: Config, replicas: int, micro_count: int)
     recomputed = recomputed_blocks(network.blocks, layout)
     if config.compute.exact and network.stateful and (replicas > 1 or recomputed):
         _refuse_stateful(network, replicas, recomputed)
+    if layout.stage_count > 1 or (layout.shard_optimizer and replicas > 1):
+        _refuse_shared_memory(network)
     glued = glued_blocks(network)
     split = given_split([block.name for block in network.blocks], layout)
     split = split or choose_split(block_costs(network, config), layout, -(-micro_count // replicas), glued)
@@ -140,3 +142,15 @@ def _refuse_stateful(network: Network, replicas: int, recomputed: frozenset[int]
                 f"{name or 'the model'} ({type(module).__name__}) changes its own state in forward, so {cause} would "
                 f"change the result; {mend}, or give up the same bits with compute.exact: false"
             )
+
+
+def _refuse_shared_memory(network: Network) -> None:
+    """Two parameters on one piece of memory would part company as soon as two processes updated them."""
+    first: dict[int, str] = {}
+    for name, parameter in network.task.model.named_parameters():
+        if parameter.numel() and (other := first.setdefault(parameter.data_ptr(), name)) != name:
+            if name in network.trainable or other in network.trainable:
+                raise InputError(
+                    f"{other} and {name} are two parameters on the same memory, which stages and shards cannot keep "
+                    "together; tie them by giving both modules the same Parameter"
+                )

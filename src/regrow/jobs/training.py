@@ -70,6 +70,8 @@ def train_here(recipe: Recipe, stop_at: int | None, source: Path | None, topolog
         last = total if stop_at is None else min(max(stop_at, first), total)
         with trainer.network.norms.intercepted(), _noting_signals(alone=world.size == 1) as signals:
             _listen(recorder, range(first, last), signals, console)
+            if first == last and not start.resumed:
+                recorder.save(last)
             result = recorder.result(last)
             if last == total:
                 keeper.does(lambda: folder.write_result(result))

@@ -1,0 +1,466 @@
+"""The second promise: the layout never changes the model. Each number of processes is started once, for all cases."""
+
+import math
+import sys
+from functools import partial
+
+import cloudpickle
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from engine_cases import (
+    PLAIN_TAGGING,
+    QUIET,
+    TAGGING,
+    Scale,
+    Sentences,
+    line,
+    lines_of,
+    on_processes,
+    one_wrong_of,
+    pad,
+    tagger,
+    tagging,
+    token_loss,
+    train,
+    untimed,
+    weights_of,
+)
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils.parametrizations import spectral_norm
+from torch.utils.data import TensorDataset
+
+import regrow
+from regrow.runs.checkpoint import read_checkpoint
+from regrow.sparse.stored import densify, restore
+
+cloudpickle.register_pickle_by_value(sys.modules[__name__])  # other processes cannot import a test file
+
+SHARDED, RECOMPUTED = {"layout.shard_optimizer": True}, {"layout.recompute": True}
+LAYOUTS = [(2, 1), (3, 1), (1, 2), (1, 3), (2, 2)]
+VARIANTS = {
+    "plain": {},
+    "sharded": SHARDED,
+    "recomputed": RECOMPUTED,
+    "everything": SHARDED | RECOMPUTED | {"layout.workers": 1, "layout.schedule": "afab"},
+}
+RECIPES = {
+    "default threads": {"compute.threads": None},
+    "set in blocks": {"sparsity.method": "set", "sparsity.block": 4},
+    "bf16": {"precision.mode": "bf16", "precision.first_moment": "bf16"},
+    "bf16-mixed": {"precision.mode": "bf16-mixed"},
+    "fp16": {"precision.mode": "fp16", "precision.growth_interval": 1},
+    "fp16-mixed": {"precision.mode": "fp16-mixed", "precision.growth_interval": 1},
+    "sgd": {"optimizer.name": "sgd", "optimizer.momentum": 0.9, "optimizer.nesterov": True},
+    "adam": {"optimizer.name": "adam"},
+    "rmsprop": {"optimizer.name": "rmsprop", "optimizer.momentum": 0.5},
+    "lars": {"optimizer.name": "lars", "optimizer.momentum": 0.9, "optimizer.lr": 5},
+    "lamb": {"optimizer.name": "lamb"},
+}
+SPLITS = {
+    "by name": {"layout.split": ["second"]},
+    "by count": {"layout.split": [3, 1]},
+    "placed": {"layout.split": [1, 2, 1], "layout.placement": [0, 1, 0]},
+    "interleaved": {"layout.placement": [0, 1, 0, 1], "layout.recompute": ["BatchNorm1d", "head"]},
+}
+ONE_UPDATE = {"batch.size": 16, "optimizer.lr": 1, "train.steps": 1}
+
+
+def shaped(replicas, stages):
+    return {"layout.replicas": replicas, "layout.stages": stages}
+
+
+class Sometimes(nn.Module):
+    """Has a parameter that only large inputs use, and one that none does."""
+
+    def __init__(self):
+        super().__init__()
+        self.always, self.large, self.never = Scale(0.5), Scale(0.7), Scale()
+
+    def forward(self, x):
+        return self.large(self.always(x)) if x.max() > 0.85 else self.always(x)
+
+
+def patchy_model():
+    return nn.Sequential(Scale().requires_grad_(False), Sometimes(), Scale(0.9))
+
+
+def patchy(config):
+    return regrow.Task(patchy_model(), TensorDataset(torch.arange(1, 13) / 12, torch.ones(12)), loss=F.mse_loss)
+
+
+class Add(nn.Module):
+    def __init__(self, gradient):
+        super().__init__()
+        self.weight, self.gradient = nn.Parameter(torch.zeros(())), gradient
+
+    def forward(self, x):
+        return x + self.gradient * self.weight
+
+
+def three_and_four(config):
+    """Gradients of 1 + 2 for a tied weight, in the first and last block, and of 4 for the one between."""
+    model = nn.Sequential(Add(1), Add(4), Add(2))
+    model[2].weight = model[0].weight
+    return regrow.Task(model, TensorDataset(torch.zeros(2), torch.zeros(2)), loss=lambda output, _: output.mean())
+
+
+def overflowing(config):
+    """Only the last micro-batch of the second step overflows, and only in the gradient of the first block."""
+    x = torch.randn(12, 8)
+    model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), Trap(), nn.Linear(8, 2))
+    marks = torch.zeros(12, dtype=torch.bool).index_fill(0, torch.tensor(7), True)
+    blocks = {"first": Marked(model[0]), "trap": model[2], "norm": model[1], "last": model[3]}
+    data = [((x[index], marks[index]), index % 2) for index in range(12)]
+    return regrow.Task(nn.ModuleList(blocks.values()), data, loss=F.cross_entropy, blocks=blocks)
+
+
+class Marked(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, value):
+        return self.inner(value[0]), value[1]
+
+
+class Trap(nn.Module):
+    def forward(self, value):
+        hidden, marks = value
+        if marks.any() and hidden.requires_grad:
+            hidden.register_hook(lambda gradient: gradient * math.inf)
+        return hidden
+
+
+OVERFLOW = {
+    "data.shuffle": False,
+    "batch.size": 4,
+    "batch.micro": 2,
+    "precision.mode": "fp16-mixed",
+    "precision.loss_scale": "dynamic",
+    "optimizer.name": "adam",
+    "sparsity": {"density": 0.5, "every": 1},
+    "checkpoint.every": 1,
+    "log.every": 1,
+    "train.steps": 3,
+}
+
+
+def gently(make):
+    """The same task with a loss so small that the first dynamic scale fits it."""
+
+    def scaled(config):
+        task = make(config)
+        loss = lambda output, target: task.loss(output, target) / 4096  # noqa: E731
+        return regrow.Task(task.model, task.train, loss=loss, blocks=task.blocks)
+
+    return scaled
+
+
+def with_spectral_norm(config):
+    model = nn.Sequential(nn.Linear(3, 3), spectral_norm(nn.Linear(3, 1)))
+    return regrow.Task(model, TensorDataset(torch.randn(8, 3), torch.randn(8, 1)), loss=F.mse_loss)
+
+
+def unlike(what):
+    def make(config):
+        rank = dist.get_rank()
+        data = TensorDataset(torch.ones(4) + rank * (what == "data"), torch.ones(4))
+        return regrow.Task(Scale(1.0 + rank * (what == "weights")), data, loss=F.mse_loss)
+
+    return make
+
+
+class Drifting(Scale):
+    """Changes its state only on an input that the trial pass does not meet."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("seen", torch.zeros(()))
+
+    def forward(self, x):
+        if x.max() == 4:
+            self.seen += 1
+        return super().forward(x)
+
+
+def drifting(config):
+    return regrow.Task(Drifting(), TensorDataset(torch.arange(1.0, 5), torch.ones(4)), loss=F.mse_loss)
+
+
+def held_by_each_process(out):
+    models = []
+
+    def make(config):
+        task = tagging(config)
+        models.append(task.model)
+        return task
+
+    train(TAGGING | {"task": make}, out, {"layout.split": ["second"], "train.steps": 1})
+    held = [None, None]
+    dist.all_gather_object(held, {name for name, tensor in models[0].state_dict().items() if tensor.numel()})
+    return held
+
+
+def under_ddp(start):
+    """The plain recipe in a loop of one's own, with each rank on every other sample."""
+    checkpoint, model, data = read_checkpoint(start), tagger(noisy=False), Sentences(25, seed=1, noisy=False)
+    restore(model, checkpoint.sparse)
+    model.load_state_dict(checkpoint.model)
+    wrapped = DistributedDataParallel(model)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.9)
+    regrower = regrow.Regrower(model, optimizer, total_steps=6, every=2)
+    for first in (0, 11, 22) * 2:
+        items = data.items[first : first + 11]
+        tokens, labels = pad(items[dist.get_rank() :: 2])
+        summed = F.cross_entropy(wrapped(tokens).flatten(0, 1), labels.flatten(), reduction="sum")
+        optimizer.zero_grad()
+        (2 * summed / (pad(items)[1] != -100).sum()).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        optimizer.step()
+        regrower.step()
+    return densify(model.state_dict(), checkpoint.sparse)
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    return tmp_path_factory.mktemp("layouts")
+
+
+@pytest.fixture(scope="module")
+def alone(root):
+    """One process's runs, unbroken, which every layout must equal."""
+    results = {name: train(TAGGING, root / f"alone {name}", settings) for name, settings in RECIPES.items()}
+    train(PLAIN_TAGGING, root / "start", stop_at=0)
+    return results | {"plain": train(TAGGING, root / "alone")}
+
+
+@pytest.fixture(scope="module")
+def outcomes(root, alone):
+    calls = {2: {}, 3: {}, 4: {}}
+
+    def add(key, task, settings, processes, folder=None, **options):
+        out = root / str(folder or key)
+        calls[processes][key] = partial(train, task, out, settings, **options)
+
+    for layout in LAYOUTS:
+        size, shape = math.prod(layout), shaped(*layout)
+        for name, variant in VARIANTS.items():
+            add((name, layout), TAGGING, shape | variant, size)
+        add(("threads", layout), TAGGING, shape | RECIPES["default threads"], size)
+        add(("reference", layout), PLAIN_TAGGING, shape, size)
+        for micro in (3, 16):
+            add(("line", layout, micro), line(frozen_blocks=2), shape | ONE_UPDATE | {"batch.micro": micro}, size)
+        patchy_settings = {"batch.size": 4, "batch.micro": 1, "data.shuffle": False, "train.epochs": 2}
+        add(
+            ("patchy", layout), patchy, shape | patchy_settings | {"optimizer.momentum": 0.9, "optimizer.lr": 0.1}, size
+        )
+    for name, recipe in RECIPES.items():
+        add((name, 2, 1), TAGGING, recipe | shaped(2, 1) | SHARDED, 2)
+        add((name, 1, 2), TAGGING, recipe | shaped(1, 2), 2)
+        train(TAGGING, root / f"moved {name}", recipe, stop_at=2)
+        add((name, "on the way"), TAGGING, recipe | shaped(2, 1) | SHARDED, 2, f"moved {name}", stop_at=5)
+        add((name, "moved"), TAGGING, recipe | shaped(2, 2) | SHARDED, 4, f"moved {name}")
+    for name, split in SPLITS.items():
+        add(name, TAGGING, split, 2)
+    for size in (2, 3, 4):
+        add(("seven", size), one_wrong_of(7), {"batch.micro": 2, "optimizer.lr": 0}, size)
+        calls[size]["eval", size] = partial(regrow.evaluate, root / "alone", QUIET, trust_code=True)
+    calls[4]["eval", "stages"] = partial(regrow.evaluate, root / "alone", QUIET | shaped(2, 2), trust_code=True)
+    add("two on four", one_wrong_of(2), {"batch.micro": 1}, 4)
+    add("five on four", line(5), {"batch.size": 4, "batch.micro": 1, "optimizer.lr": 0.01}, 4)
+    clipped = {"optimizer.lr": 1, "optimizer.clip_norm": 1, "layout.split": [1, 2]}
+    add("clipped", three_and_four, clipped, 2)
+    add("inexact", PLAIN_TAGGING, {"compute.exact": False} | SHARDED, 2)
+    for layout in ((2, 1), (1, 2)):
+        add(("overflow", layout), gently(overflowing), OVERFLOW | shaped(*layout), 2)
+    add("nan", overflowing, OVERFLOW | shaped(1, 2) | {"precision": {"mode": "fp32", "loss_scale": 1}}, 2)
+    add("spectral", with_spectral_norm, {"batch.micro": 2}, 2)
+    add("spectral inexact", with_spectral_norm, {"batch.micro": 2, "compute.exact": False}, 2)
+    add("spectral staged", with_spectral_norm, {"batch.micro": 2, "layout.stages": 2}, 2)
+    for what in ("data", "weights"):
+        add(("unlike", what), unlike(what), {"batch.micro": 2}, 2)
+    calls[2]["unlike", "settings"] = lambda: train(line(), root / "unlike", {"optimizer.lr": 1 + dist.get_rank()})
+    add("drifting", drifting, {"batch.micro": 2, "data.shuffle": False}, 2)
+    calls[2]["held"] = partial(held_by_each_process, root / "held")
+    calls[2]["ddp"] = partial(under_ddp, root / "start")
+    return {key: outcome for size, cases in calls.items() for key, outcome in on_processes(size, cases).items()}
+
+
+@pytest.fixture(scope="module")
+def reference(root, alone):
+    """The plain recipe on whole batches in plain PyTorch, with masked dense layers and RigL written out."""
+    model, data = tagger(noisy=False), Sentences(25, seed=1, noisy=False)
+    model.load_state_dict(weights_of(root / "start"))
+    weights = [layer.weight for block in (model.first, model.second) for layer in (block.up, block.down)]
+    masks = [weight != 0 for weight in weights]
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.9)
+    for step, first in enumerate((0, 11, 22) * 2, 1):
+        tokens, labels = pad(data.items[first : first + 11])
+        optimizer.zero_grad()
+        token_loss(model(tokens), labels).backward()
+        dense = [weight.grad.clone() for weight in weights]
+        for weight, mask in zip(weights, masks, strict=True):
+            weight.grad *= mask
+        nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        optimizer.step()
+        for weight, mask, gradient in zip(weights, masks, dense, strict=True) if step in (2, 4) else ():
+            count = math.ceil(math.ceil(0.3 * int(mask.sum())) * {2: 0.75, 4: 0.25}[step])
+            grown = gradient.abs().masked_fill(mask, -1).flatten().topk(count).indices
+            dropped = weight.abs().masked_fill(~mask, math.inf).flatten().topk(count, largest=False).indices
+            mask.view(-1)[grown], mask.view(-1)[dropped] = True, False
+            weight.data *= mask
+            optimizer.state[weight]["momentum_buffer"] *= mask
+    return model.state_dict()
+
+
+def assert_same_run(result, expected):
+    """The weights, and all that was reported on the way but the times."""
+    assert isinstance(result, dict), result
+    for key in ("step", "weights_sha256", "train", "val", "nonzeros", "flops"):
+        assert result[key] == expected[key], key
+    assert untimed(result["out"]) == untimed(expected["out"])
+    torch.testing.assert_close(
+        read_checkpoint(result["out"]).optimizer, read_checkpoint(expected["out"]).optimizer, rtol=0, atol=0
+    )
+
+
+def test_the_model_of_these_tests_regrows_clips_and_overflows(alone):
+    assert [line["step"] for line in lines_of(alone["plain"]["out"], "regrowth")] == [2, 4, 6, 8]
+    assert max(line["grad_norm"] for line in lines_of(alone["plain"]["out"])) > 0.5
+    for mode in ("fp16", "fp16-mixed"):
+        assert 0 < lines_of(alone[mode]["out"])[-1]["skipped"] < 6
+    assert len({result["weights_sha256"] for name, result in alone.items() if "threads" not in name}) == len(RECIPES)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_every_layout_gives_the_bits_of_one_process(outcomes, alone, variant, layout):
+    assert_same_run(outcomes[variant, layout], alone["plain"])
+
+
+@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+def test_so_it_does_at_the_default_thread_count(outcomes, alone, layout):
+    assert_same_run(outcomes["threads", layout], alone["default threads"])
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_the_variants_change_nothing_in_one_process(alone, variant, tmp_path):
+    assert_same_run(train(TAGGING, tmp_path, VARIANTS[variant]), alone["plain"])
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_every_precision_and_optimiser_keeps_the_bits(outcomes, alone, recipe):
+    assert_same_run(outcomes[recipe, 2, 1], alone[recipe])
+    assert_same_run(outcomes[recipe, 1, 2], alone[recipe])
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_run_moves_from_layout_to_layout(outcomes, alone, recipe):
+    assert (outcomes[recipe, "on the way"]["step"], outcomes[recipe, "on the way"]["finished"]) == (5, False)
+    assert_same_run(outcomes[recipe, "moved"], alone[recipe])
+
+
+@pytest.mark.parametrize("split", SPLITS)
+def test_any_split_and_placement_keeps_the_bits(outcomes, alone, split):
+    assert_same_run(outcomes[split], alone["plain"])
+
+
+@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+def test_every_layout_agrees_with_plain_pytorch(outcomes, reference, layout):
+    torch.testing.assert_close(weights_of(outcomes["reference", layout]["out"]), reference)
+
+
+def test_one_process_agrees_with_plain_pytorch_and_with_ddp(outcomes, reference, tmp_path):
+    ours = weights_of(train(PLAIN_TAGGING, tmp_path)["out"])
+    torch.testing.assert_close(ours, reference)
+    torch.testing.assert_close(ours, outcomes["ddp"])
+
+
+def test_inexact_sums_agree_to_rounding(outcomes, reference):
+    torch.testing.assert_close(weights_of(outcomes["inexact"]["out"]), reference)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+@pytest.mark.parametrize("micro", [3, 16])
+def test_one_update_gives_minus_186_behind_frozen_stages(outcomes, layout, micro):
+    weights = weights_of(outcomes["line", layout, micro]["out"])
+    assert [weights[f"{block}.weight"].item() for block in range(3)] == [1, 1, pytest.approx(-186)]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+def test_frozen_and_unused_parameters_behave_as_in_plain_pytorch(outcomes, layout):
+    model = patchy_model()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    for batch in (torch.arange(1, 13) / 12).split(4) * 2:
+        optimizer.zero_grad()
+        torch.stack([(model(x) - 1) ** 2 for x in batch]).mean().backward()
+        optimizer.step()
+    torch.testing.assert_close(weights_of(outcomes["patchy", layout]["out"]), model.state_dict())
+
+
+def test_replicas_with_nothing_to_do_finish_like_one_process(outcomes, tmp_path):
+    one = train(line(5), tmp_path, {"batch.size": 4, "batch.micro": 1, "optimizer.lr": 0.01})
+    assert (outcomes["five on four"]["step"], outcomes["five on four"]["weights_sha256"]) == (2, one["weights_sha256"])
+
+
+def test_clipping_sees_all_stages_and_a_tied_weight_once(outcomes):
+    run = outcomes["clipped"]["out"]
+    assert lines_of(run)[0]["grad_norm"] == pytest.approx(5)
+    assert [weight.item() for weight in weights_of(run).values()] == pytest.approx([-0.6, -0.8, -0.6])
+
+
+@pytest.mark.parametrize("replicas", [2, 3, 4])
+def test_evaluation_counts_each_sample_once(outcomes, replicas):
+    assert outcomes["seven", replicas]["val"]["count"] == 7
+    assert outcomes["seven", replicas]["val"]["accuracy"] == 6 / 7
+    assert outcomes["two on four"]["val"]["count"] == 2
+
+
+@pytest.mark.parametrize("layout", [2, 3, 4, "stages"])
+def test_eval_takes_a_layout_of_its_own(outcomes, alone, layout):
+    assert [found["val"] for found in outcomes["eval", layout]["results"]] == [alone["plain"]["val"]]
+
+
+@pytest.mark.parametrize("layout", [(2, 1), (1, 2)], ids=str)
+def test_an_overflow_in_one_process_is_skipped_by_all(outcomes, layout):
+    run = outcomes["overflow", layout]["out"]
+    before, skipped, after = (read_checkpoint(f"{run}/checkpoints/step-0000000{step}") for step in (1, 2, 3))
+    torch.testing.assert_close((skipped.model, skipped.optimizer), (before.model, before.optimizer), rtol=0, atol=0)
+    assert not after.model["2.running_mean"].equal(before.model["2.running_mean"])
+    assert [line["loss_scale"] for line in lines_of(run)] == [65536, 65536, 32768]
+    assert [line["step"] for line in lines_of(run, "regrowth")] == [1]
+
+
+def test_a_nan_on_one_stage_is_named_by_all(outcomes):
+    assert isinstance(outcomes["nan"], regrow.RunError)
+    assert str(outcomes["nan"]).startswith("step 2:")
+    assert "gradients of block 'trap', in micro-batch 1" in str(outcomes["nan"])
+
+
+def test_a_module_that_changes_its_state_is_refused_where_it_would_change_the_bits(outcomes, tmp_path):
+    assert "1.parametrizations.weight.0 (_SpectralNorm)" in str(outcomes["spectral"])
+    assert outcomes["spectral inexact"]["finished"]
+    one = train(with_spectral_norm, tmp_path / "one", {"batch.micro": 2, "layout.recompute": ["0"]})
+    assert outcomes["spectral staged"]["weights_sha256"] == one["weights_sha256"]
+    with pytest.raises(regrow.InputError, match=r"_SpectralNorm.*recomputation"):
+        train(with_spectral_norm, tmp_path / "recomputed", RECOMPUTED)
+
+
+@pytest.mark.parametrize("what", ["settings", "data", "weights"])
+def test_ranks_that_differ_at_the_start_are_refused(outcomes, what):
+    assert isinstance(outcomes["unlike", what], regrow.InputError)
+    assert what in str(outcomes["unlike", what])
+
+
+def test_replicas_that_have_drifted_apart_save_nothing(outcomes, root):
+    assert "no longer agree on seen" in str(outcomes["drifting"])
+    assert not list((root / "drifting").glob("checkpoints/*"))
+
+
+def test_a_process_keeps_only_the_weights_of_its_stages(outcomes):
+    first, second = ({name.partition(".")[0] for name in names if name != "head.weight"} for names in outcomes["held"])
+    assert first == {"embed", "first"}
+    assert second == {"embed", "second", "head"}  # the embedding is the head's weight too
