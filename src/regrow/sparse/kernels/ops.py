@@ -7,8 +7,8 @@ import torch
 from torch import Size, Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-from regrow.sparse.kernels import reference
-from regrow.sparse.kernels.plan import plan_of
+from regrow.sparse.kernels import cpu, reference
+from regrow.sparse.kernels.plan import Plan, plan_of
 
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]  # of the input, the values and the bias
 
@@ -25,15 +25,21 @@ backward = torch.ops.regrow.sparse_linear_backward.default
 
 def backend_name(dtype: torch.dtype = torch.float32, device: torch.device | str = "cpu") -> str:
     """The kernels that such tensors run on: "avx512", "avx2", "portable" or "reference"."""
-    return "reference"
+    return (torch.device(device).type == "cpu" and dtype in cpu.DTYPES and cpu.variant()) or "reference"
+
+
+def _is_native(x: Tensor, plan: Plan) -> bool:
+    return x.is_cpu and x.dtype in cpu.DTYPES and plan.block in cpu.BLOCKS and cpu.variant() is not None
 
 
 def _forward(x: Tensor, values: Tensor, bias: Tensor | None, ticket: Tensor, out_features: int) -> Tensor:
-    return reference.forward(x, values, bias, plan_of(ticket))
+    plan = plan_of(ticket)
+    return (cpu.forward if _is_native(x, plan) else reference.forward)(x, values, bias, plan)
 
 
 def _backward(grad: Tensor, x: Tensor, values: Tensor, ticket: Tensor, needed: Sequence[bool]) -> Gradients:
-    return reference.backward(grad, x, values, plan_of(ticket), needed)
+    plan = plan_of(ticket)
+    return (cpu.backward if _is_native(x, plan) else reference.backward)(grad, x, values, plan, needed)
 
 
 _library.impl("sparse_linear", _forward, "CompositeExplicitAutograd")

@@ -1,0 +1,49 @@
+// Checking a pattern, and sorting it into the order that the kernels walk.
+#pragma once
+
+#include <vector>
+
+#include "kernels.h"
+
+namespace regrow {
+
+// A Pattern and the arrays that it points to.
+class OwnedPattern {
+public:
+    // From flat indices of blocks, int32 or int64. Throws std::invalid_argument if a kernel could not safely follow
+    // them.
+    template <class Position>
+    OwnedPattern(const Position* positions, int64_t count, int64_t out_features, int64_t in_features, int block);
+    OwnedPattern(const OwnedPattern&) = delete;
+
+    const Pattern& view() const { return pattern_; }
+
+private:
+    Pattern pattern_;
+    std::vector<int32_t> row_starts_, columns_;
+};
+
+// An Index and the arrays that it points to.
+class OwnedIndex {
+public:
+    OwnedIndex(const Pattern& pattern, bool transposed, const Variant& variant);
+    OwnedIndex(const OwnedIndex&) = delete;
+
+    const Index& view() const { return index_; }
+
+private:
+    struct Entry {
+        int32_t origin;
+        uint16_t offset, target;
+    };
+
+    void add_cell(const Entry* begin, const Entry* end);
+
+    Index index_;
+    std::vector<Cell> cells_;
+    std::vector<Segment> segments_;
+    std::vector<uint16_t> offsets_;
+    std::vector<int32_t> origins_;
+};
+
+}  // namespace regrow

@@ -1,0 +1,153 @@
+// Vectors as wide as this compilation allows, on the vector extensions of GCC and Clang.
+//
+// This header and those built on it are compiled once for each instruction set. All that they define has internal
+// linkage and they call no inline function of the standard library, so the linker has nothing to merge across sets.
+#pragma once
+
+#include <cstdint>
+#include <utility>
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+#define REGROW_INLINE inline __attribute__((always_inline))
+#define REGROW_UNROLL _Pragma("GCC unroll 16")
+#define REGROW_ROLLED _Pragma("GCC unroll 1")
+
+namespace regrow {
+namespace {
+
+#if defined(__AVX512F__)
+constexpr int kWidth = 16, kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr int kWidth = 8, kRegisters = 16;
+#elif defined(__aarch64__)
+constexpr int kWidth = 4, kRegisters = 32;
+#else
+constexpr int kWidth = 4, kRegisters = 16;
+#endif
+
+typedef float Vec __attribute__((vector_size(4 * kWidth), may_alias));
+typedef float Quad __attribute__((vector_size(16), may_alias));
+typedef uint32_t Bits __attribute__((vector_size(4 * kWidth)));
+typedef int32_t Ints __attribute__((vector_size(4 * kWidth)));
+typedef uint16_t Halves __attribute__((vector_size(2 * kWidth)));
+
+constexpr int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
+constexpr int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+// Four aligned floats, in every quad of a vector.
+REGROW_INLINE Vec repeat_quad(const float* four) {
+#if defined(__AVX512F__)
+    return _mm512_maskz_broadcast_f32x4(0xffff, _mm_load_ps(four));
+#elif defined(__AVX2__)
+    return _mm256_broadcast_ps(reinterpret_cast<const __m128*>(four));
+#else
+    return *reinterpret_cast<const Vec*>(four);
+#endif
+}
+
+// Element i of the result is element `Pick::at(i)` of `a` and `b` in a row.
+template <class Pick, int... I>
+REGROW_INLINE Vec shuffle(Vec a, Vec b, std::integer_sequence<int, I...>) {
+#ifdef __clang__
+    return __builtin_shufflevector(a, b, Pick::at(I)...);
+#else
+    return __builtin_shuffle(a, b, Ints{std::integral_constant<int, Pick::at(I)>::value...});
+#endif
+}
+
+template <class Pick>
+REGROW_INLINE Vec shuffle(Vec a, Vec b) {
+    return shuffle<Pick>(a, b, std::make_integer_sequence<int, kWidth>{});
+}
+
+// One float of each quad, across that quad.
+template <int Lane>
+struct Spread {
+    static constexpr int at(int i) { return i / 4 * 4 + Lane; }
+};
+
+// The even or odd units of `a`, then those of `b`. A unit is a quad, or else it is one float and each quad is treated
+// apart. Every instruction set does either in one instruction.
+template <int Unit, int Odd>
+struct Unzip {
+    static constexpr int at(int i) {
+        return Unit == 4 ? (i / 4 * 2 + Odd) * 4 + i % 4 : i / 4 * 4 + i % 2 * 2 + Odd + i % 4 / 2 * kWidth;
+    }
+};
+
+// Transpose N vectors, `Stride` apart, as a matrix of N x N units.
+template <int Unit, int N, int Stride>
+REGROW_INLINE void transpose_units(Vec* v) {
+    REGROW_UNROLL
+    for (int round = 0; round < N / 2; ++round) {  // N is 1, 2 or 4, so this is log2(N)
+        Vec mixed[N];
+        REGROW_UNROLL
+        for (int i = 0; i < N / 2; ++i) {
+            mixed[i] = shuffle<Unzip<Unit, 0>>(v[2 * i * Stride], v[(2 * i + 1) * Stride]);
+            mixed[i + N / 2] = shuffle<Unzip<Unit, 1>>(v[2 * i * Stride], v[(2 * i + 1) * Stride]);
+        }
+        REGROW_UNROLL
+        for (int i = 0; i < N; ++i) v[i * Stride] = mixed[i];
+    }
+}
+
+// Transposing a square takes both of these, in either order: within each 4 x 4 piece, and the pieces among themselves.
+REGROW_INLINE void transpose_within_quads(Vec (&square)[kWidth]) {
+    REGROW_UNROLL
+    for (int i = 0; i < kWidth; i += 4) transpose_units<1, 4, 1>(square + i);
+}
+
+REGROW_INLINE void transpose_quads(Vec (&square)[kWidth]) {
+    REGROW_UNROLL
+    for (int i = 0; i < 4; ++i) transpose_units<4, kWidth / 4, 4>(square + i);
+}
+
+// A step in summing the elements of many vectors at once. If `a` and `b` each hold partial sums of N vectors, the
+// result holds those of all 2N. At kWidth vectors the sums are complete and in order.
+template <int N>
+REGROW_INLINE Vec fold(Vec a, Vec b) {
+    constexpr int unit = N < 4 ? 1 : 4;
+    return shuffle<Unzip<unit, 0>>(a, b) + shuffle<Unzip<unit, 1>>(a, b);
+}
+
+// Fold `Count` vectors, each already holding N, into one.
+template <int Count, int N = 1>
+REGROW_INLINE Vec fold_all(const Vec* v) {
+    if constexpr (Count == 1) {
+        return v[0];
+    } else {
+        return fold<N * Count / 2>(fold_all<Count / 2, N>(v), fold_all<Count / 2, N>(v + Count / 2));
+    }
+}
+
+// The four sums of a vector that holds four.
+template <int N = 4>
+REGROW_INLINE Quad finish_quad(Vec v) {
+    if constexpr (N == kWidth) {
+        return Quad{v[0], v[1], v[2], v[3]};
+    } else {
+        return finish_quad<2 * N>(fold<N>(v, v));
+    }
+}
+
+// Keep a value in a register of its own. Left alone, compilers repeat a load for each use of a vector, and fold an
+// index into each use of an address, which makes Intel cores split the instruction in two.
+REGROW_INLINE Vec held(Vec v) {
+#ifdef __x86_64__
+    asm("" : "+v"(v));
+#endif
+    return v;
+}
+
+REGROW_INLINE const Vec* held(const Vec* address) {
+    asm("" : "+r"(address));
+    return address;
+}
+
+}  // namespace
+}  // namespace regrow

@@ -1,0 +1,18 @@
+# Built from csrc/module.cpp. Arrays are DLPack capsules of contiguous CPU tensors.
+
+def variants() -> list[str]: ...
+def share_openmp_of(library: str) -> bool: ...
+
+class Layer:
+    def __init__(self, positions: object, out_features: int, in_features: int, block: int, variant: str) -> None: ...
+    def forward(self, x: object, values: object, bias: object | None, y: object, threads: int) -> None: ...
+    def backward(
+        self,
+        grad: object,
+        x: object,
+        values: object,
+        grad_x: object | None,
+        grad_values: object | None,
+        grad_bias: object | None,
+        threads: int,
+    ) -> None: ...

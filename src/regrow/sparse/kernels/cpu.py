@@ -1,0 +1,73 @@
+"""The back end on the C++ kernels: which variant runs, and handing tensors to it."""
+
+import logging
+import os
+from collections.abc import Sequence
+from functools import cache
+
+import torch
+from torch import Tensor
+from torch.utils.dlpack import to_dlpack
+
+from regrow.base.errors import InputError
+from regrow.sparse.kernels.plan import Plan
+
+DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16})
+BLOCKS = frozenset({1, 4, 8, 16})
+
+try:
+    import regrow.sparse.kernels._native as _native
+except ModuleNotFoundError:  # installed without a C++ compiler
+    VARIANTS = []
+else:
+    VARIANTS = _native.variants()  # those that this processor can run, fastest first
+
+
+@cache
+def variant() -> str | None:
+    """The variant in use, or None if everything runs on the reference back end."""
+    choices = [*VARIANTS, "reference"]
+    name = os.environ.get("REGROW_KERNELS") or choices[0]
+    if name not in choices:
+        raise InputError(
+            f"REGROW_KERNELS is {name!r}, but this processor and installation can run only {', '.join(choices)}; "
+            "name one of those, or unset it to get the fastest"
+        )
+    if name == "reference":
+        return None
+    if not _native.share_openmp_of(torch._C.__file__):
+        logging.getLogger("regrow").warning("This PyTorch does not use OpenMP, so sparse layers run on one thread.")
+    return name
+
+
+def forward(x: Tensor, values: Tensor, bias: Tensor | None, plan: Plan) -> Tensor:
+    y = x.new_empty((*x.shape[:-1], plan.out_features))
+    _layer(plan).forward(_array(x), _array(values), _array(bias), _array(y), torch.get_num_threads())
+    return y
+
+
+def backward(
+    grad: Tensor, x: Tensor, values: Tensor, plan: Plan, needed: Sequence[bool]
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    gradients = (
+        x.new_empty(x.shape) if needed[0] else None,
+        x.new_empty(values.shape) if needed[1] else None,
+        x.new_empty(plan.out_features) if needed[2] else None,
+    )
+    grad_x, grad_values, grad_bias = map(_array, gradients)
+    _layer(plan).backward(
+        _array(grad), _array(x), _array(values), grad_x, grad_values, grad_bias, torch.get_num_threads()
+    )
+    return gradients
+
+
+def _layer(plan: Plan) -> "_native.Layer":
+    name = variant()
+    assert name is not None
+    if name not in plan.forms:
+        plan.forms[name] = _native.Layer(_array(plan.positions), plan.out_features, plan.in_features, plan.block, name)
+    return plan.forms[name]
+
+
+def _array(tensor: Tensor | None) -> object:
+    return None if tensor is None else to_dlpack(tensor.contiguous())

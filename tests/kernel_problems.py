@@ -1,0 +1,55 @@
+"""Random sparse layers for the kernels' tests, and what plain dense PyTorch makes of them in float64."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from regrow.sparse.kernels import Plan, sparse_linear
+
+
+@dataclass
+class Problem:
+    plan: Plan
+    x: Tensor
+    values: Tensor
+    bias: Tensor
+    grad: Tensor
+
+    def sparse(self):
+        """The output, then the gradients of the input, the values and the bias."""
+        leaves = [tensor.detach().requires_grad_() for tensor in (self.x, self.values, self.bias)]
+        y = sparse_linear(*leaves, self.plan)
+        return y.detach(), *torch.autograd.grad(y, leaves, self.grad)
+
+    def dense(self):
+        x, values, bias = (tensor.detach().double().requires_grad_() for tensor in (self.x, self.values, self.bias))
+        y = F.linear(x, dense_weight(values, self.plan), bias)
+        return y.detach(), *torch.autograd.grad(y, (x, values, bias), self.grad.double())
+
+
+def dense_weight(values, plan):
+    b = plan.block
+    height, width = -(-plan.out_features // b), -(-plan.in_features // b)
+    blocks = values.new_zeros(height * width, b, b).index_copy(0, plan.positions.long(), values)
+    matrix = blocks.view(height, width, b, b).transpose(1, 2).reshape(height * b, width * b)
+    return matrix[: plan.out_features, : plan.in_features]
+
+
+def random_problem(rows, out_features, in_features, block, density=0.3, dtype=torch.float32):
+    generator = torch.Generator().manual_seed(0)
+    kept = torch.rand(-(-out_features // block) * -(-in_features // block), generator=generator) < density
+    kept[-1] = True  # the corner, which is clipped on both sides if any block is
+    positions = kept.nonzero().flatten().int()
+    shapes = (rows, in_features), (len(positions), block, block), (out_features,), (rows, out_features)
+    tensors = (torch.randn(shape, generator=generator).to(dtype) for shape in shapes)
+    return Problem(Plan(positions, out_features, in_features, block), *tensors)
+
+
+def assert_matches_dense(problem, results=None):
+    """Sums are taken in float32, and then rounded once to the dtype."""
+    rtol = torch.finfo(problem.x.dtype).eps
+    for got, expected in zip(results or problem.sparse(), problem.dense(), strict=True):
+        assert got.dtype == problem.x.dtype
+        torch.testing.assert_close(got.double(), expected, rtol=rtol, atol=3e-4)
