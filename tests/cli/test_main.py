@@ -1,7 +1,6 @@
 """The commands, from their words to their output and exit status."""
 
 import csv
-import inspect
 import json
 import shlex
 import subprocess
@@ -95,12 +94,6 @@ def test_predict_continues_each_prompt(home):
     assert [each["prompt"] for each in results] == ["a", "b"]
 
 
-def test_predict_has_the_defaults_of_the_python_function():
-    shown = {option.name: option.default for option in main.commands["predict"].params if option.type.name != "boolean"}
-    for name in ("max_tokens", "temperature", "seed"):
-        assert shown[name] == inspect.signature(regrow.predict).parameters[name].default
-
-
 @pytest.mark.parametrize(
     ("line", "message"),
     [
@@ -112,7 +105,7 @@ def test_predict_has_the_defaults_of_the_python_function():
         ("train", "RECIPE"),
         ("eval nowhere", "nowhere"),
         ("eval =[red] --json --csv", "not both"),
-        ("eval =[red] --optimizer.lr 1", "--optimizer.lr: eval takes settings of these sections only"),
+        ("average =[red] --optimizer.lr 1", "--optimizer.lr: average takes settings of these sections only"),
         ("export =[red] --format pickle --to x", "safetensors"),
     ],
 )
@@ -142,10 +135,10 @@ def test_under_a_launcher_only_the_first_process_prints_the_result(monkeypatch):
 
 
 def test_help_lists_the_settings_that_a_command_takes():
-    train, evaluate = run("train --help").stdout, run("eval -h").stdout
+    train, average = run("train --help").stdout, run("average -h").stdout
     assert all(flag in train for flag in ("--out", "--optimizer.lr", "--model.hidden", "--model.width", "--stop-at"))
-    assert "--layout.replicas" in evaluate
-    assert "--optimizer.lr" not in evaluate
+    assert "--data.path" in average
+    assert "--optimizer.lr" not in average
 
 
 @pytest.mark.parametrize("line", ["--help", "train --help", "recipes", "train lm-rigl --seed x"])

@@ -8,7 +8,6 @@ from language_cases import tiny_recipe
 
 import regrow
 from regrow.cli.main import main
-from regrow.jobs.predict import latency_summary
 from regrow.runs.checkpoint import read_checkpoint
 from regrow.runs.folder import RunFolder
 
@@ -73,8 +72,13 @@ def test_code_that_a_checkpoint_names_is_not_imported(run, tmp_path):
 
 
 def test_another_tasks_run_is_refused(run, tmp_path):
-    with pytest.raises(regrow.InputError, match=r"task 'image'.*only the language task"):
-        regrow.predict(changed(run, tmp_path, task="image"), ["cat.png"])
+    with pytest.raises(regrow.InputError, match=r"task 'mine.py:make'.*serves only .*language"):
+        regrow.predict(changed(run, tmp_path, task="mine.py:make"), ["cat.png"])
+
+
+def test_an_option_of_another_task_is_refused(run):
+    with pytest.raises(regrow.InputError, match=r"'language', which does not take --context; .* --max-tokens, "):
+        regrow.predict(run, "the", context="a text", output=None)
 
 
 @pytest.mark.parametrize(
@@ -87,10 +91,6 @@ def test_another_tasks_run_is_refused(run, tmp_path):
         (["a"], {"top_k": 0}, "top_k is 0"),
     ],
 )
-def test_bad_settings_are_refused(tmp_path, inputs, settings, message):
+def test_bad_settings_are_refused(run, inputs, settings, message):
     with pytest.raises(regrow.InputError, match=message):
-        regrow.predict(tmp_path, inputs, **settings)
-
-
-def test_latencies_are_summarised_by_interpolated_percentiles():
-    assert latency_summary(range(1, 101)) == pytest.approx({"mean": 50.5, "p50": 50.5, "p99": 99.01, "p99.9": 99.901})
+        regrow.predict(run, inputs, **settings)

@@ -6,12 +6,10 @@ from typing import Any
 import click
 
 from regrow.base.errors import RegrowError
+from regrow.cli.common import JSON, PATH, TRUST, show
 from regrow.cli.flags import SettingsCommand
 from regrow.cli.output import as_csv, as_json, as_table, comparison, printable, score_rows
-from regrow.parallel.launchers import find_launcher
-
-_PATH = click.Path(path_type=Path, readable=False)
-_JSON = click.option("--json", is_flag=True, help="Print the result as JSON.")
+from regrow.cli.predict import predict
 
 
 class _Commands(click.Group):
@@ -50,18 +48,20 @@ def main() -> None:
 @click.option(
     "--from",
     "from_checkpoint",
-    type=_PATH,
+    type=PATH,
     metavar="CHECKPOINT",
     help="Start a new run from this checkpoint's step, weights and optimiser state. The recipe may differ.",
 )
-def train(recipe: str, stop_at: int | None, from_checkpoint: Path | None, overrides: dict[str, Any]) -> None:
+@click.option("--each", type=PATH, metavar="DIR", help="One run for each checkpoint under DIR, as model.pretrained.")
+@click.option("--data-only", is_flag=True, help="Run the input pipeline alone, and report its throughput.")
+def train(recipe: str, overrides: dict[str, Any], **options: Any) -> None:
     """Train a recipe, or resume its run.
 
     RECIPE is a built-in name or a YAML file. The result is printed as JSON.
     """
     from regrow.jobs.train import train
 
-    _show(as_json(train(recipe, overrides, stop_at=stop_at, from_checkpoint=from_checkpoint)))
+    show(as_json(train(recipe, overrides, **options)))
 
 
 @main.command()
@@ -69,12 +69,12 @@ def recipes() -> None:
     """List the built-in recipes."""
     from regrow.jobs.recipes import summaries
 
-    _show(as_table(list(summaries().items())))
+    show(as_table(list(summaries().items())))
 
 
 @main.command(cls=SettingsCommand, options_metavar="[OPTIONS] [--section.key VALUE]...")
 @click.argument("recipe")
-@_JSON
+@JSON
 def plan(recipe: str, json: bool, overrides: dict[str, Any]) -> None:
     """Show what a run would do, without training.
 
@@ -84,36 +84,49 @@ def plan(recipe: str, json: bool, overrides: dict[str, Any]) -> None:
     from regrow.jobs.plan import plan
 
     result = plan(recipe, overrides)
-    _show(as_json(result) if json else render(result))
+    show(as_json(result) if json else render(result))
 
 
-@main.command(
-    "eval",
-    cls=SettingsCommand,
-    sections=("compute", "layout", "eval", "data", "log"),
-    options_metavar="[OPTIONS] [--section.key VALUE]...",
-)
-@click.argument("path", type=_PATH)
-@_JSON
+@main.command("eval", cls=SettingsCommand, options_metavar="[OPTIONS] [--section.key VALUE]...")
+@click.argument("path")
+@JSON
 @click.option("--csv", is_flag=True, help="Print the result as CSV.")
-@click.option("--trust-code", is_flag=True, help="Import the Python code that a checkpoint names.")
-def evaluate(path: Path, json: bool, csv: bool, trust_code: bool, overrides: dict[str, Any]) -> None:
+@click.option("--to", type=PATH, metavar="FILE", help="Also write the result to this file, as JSON.")
+@click.option("--pool", type=int, default=1, metavar="N", help="Score this many checkpoints at a time.")
+@TRUST
+def evaluate(path: str, json: bool, csv: bool, overrides: dict[str, Any], **options: Any) -> None:
     """Score checkpoints on the validation data.
 
-    PATH is a checkpoint, a run, or a folder of runs.
+    PATH is a checkpoint, a run, a folder of runs, or a recipe that names pretrained weights.
     """
     if json and csv:
         raise click.UsageError("Give --json or --csv, not both.")
     from regrow.jobs.evaluate import evaluate
 
-    result = evaluate(path, overrides, trust_code=trust_code)
-    _show(as_json(result) if json else (as_csv if csv else as_table)(score_rows(result["results"])))
+    result = evaluate(path, overrides, **options)
+    show(as_json(result) if json else (as_csv if csv else as_table)(score_rows(result)))
+
+
+@main.command(cls=SettingsCommand, sections=("data", "compute"), options_metavar="[OPTIONS] [--section.key VALUE]...")
+@click.argument("run", type=PATH)
+@click.option("--last", type=int, metavar="N", help="Average only the newest N checkpoints.")
+@click.option("--decay", type=float, metavar="D", help="An exponential average, from the oldest, in place of the mean.")
+@click.option("--to", type=PATH, metavar="DEST", help="A new folder. By default one under RUN/averages.")
+@TRUST
+def average(run: Path, overrides: dict[str, Any], **options: Any) -> None:
+    """Average a run's checkpoints into a new one.
+
+    Prints the new checkpoint's folder.
+    """
+    from regrow.jobs.average import average
+
+    show(str(average(run, overrides, **options)))
 
 
 @main.command()
-@click.argument("first", type=_PATH)
-@click.argument("second", type=_PATH)
-@_JSON
+@click.argument("first", type=PATH)
+@click.argument("second", type=PATH)
+@JSON
 def compare(first: Path, second: Path, json: bool) -> None:
     """Find where two runs part, and the likely cause.
 
@@ -122,50 +135,41 @@ def compare(first: Path, second: Path, json: bool) -> None:
     from regrow.jobs.compare import compare
 
     result = compare(first, second)
-    _show(as_json(result) if json else comparison(result))
+    show(as_json(result) if json else comparison(result))
     click.get_current_context().exit(0 if result["same"] else 1)
 
 
 @main.command()
-@click.argument("path", type=_PATH)
-@click.option("--format", type=click.Choice(["safetensors"]), default="safetensors", help="One dense state dict.")
-@click.option("--to", required=True, metavar="DEST", help="A file, or a folder to put model.safetensors in.")
-def export(path: Path, format: str, to: str) -> None:
-    """Write weights that plain PyTorch loads.
+@click.argument("path", type=PATH)
+@click.option(
+    "--format",
+    type=click.Choice(["safetensors", "hf"]),
+    default="safetensors",
+    help="One dense state dict, or a folder for transformers' from_pretrained.",
+)
+@click.option("--to", required=True, metavar="DEST", help="The file or folder to write.")
+@TRUST
+def export(path: Path, to: str, **options: Any) -> None:
+    """Write a model that needs no regrow to run.
 
     PATH is a checkpoint, or a run, which means its last checkpoint.
     """
     from regrow.jobs.export import export
 
-    _show(str(export(path, to, format=format)))
+    show(str(export(path, to, **options)))
 
 
-@main.command(context_settings={"show_default": True})
-@click.argument("path", type=_PATH)
-@click.argument("inputs", nargs=-1, metavar="PROMPT...")
-@click.option("--max-tokens", default=200, help="The longest continuation.")
-@click.option("--temperature", default=0.8, help="0 takes the likeliest token; more draws more freely.")
-@click.option("--top-k", type=int, help="Draw among this many of the likeliest tokens only.")
-@click.option("--seed", default=0, help="Decides the draws.")
-@_JSON
-def predict(path: Path, inputs: tuple[str, ...], json: bool, **sampling: Any) -> None:
-    """Continue prompts with a language model.
+main.add_command(predict)
 
-    PATH is a checkpoint, or a run, which means its last checkpoint.
+
+@main.command()
+@click.argument("runs", nargs=-1, required=True, type=PATH, metavar="RUN...")
+@click.option("--to", type=PATH, default="report.html", metavar="FILE", help="The page. By default report.html.")
+def report(runs: tuple[Path, ...], to: Path) -> None:
+    """Write one HTML page about runs, finished or not.
+
+    A RUN may also be a folder of runs.
     """
-    from regrow.jobs.predict import predict
+    from regrow.jobs.report import report
 
-    result = predict(path, inputs, **sampling)
-    if json:
-        _show(as_json(result))
-    else:
-        _show("\n\n".join(each["prompt"] + each["text"] for each in result["results"]))
-        latency = ", ".join(f"{name} {value:.3g} ms" for name, value in result["latency_ms"].items())
-        click.echo(f"Time a token: {latency}", err=True)
-
-
-def _show(result: str) -> None:
-    """Under a launcher every process runs the command, and the first speaks for all."""
-    launcher = find_launcher()
-    if launcher is None or launcher.rank == 0:
-        click.echo(printable(result))
+    show(str(report(runs, to)))

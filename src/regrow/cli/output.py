@@ -3,10 +3,11 @@
 import csv
 import io
 import json
-import math
 import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
+
+from regrow.runs.state_file import map_non_finite
 
 Rows = Sequence[Sequence[Any]]
 
@@ -19,7 +20,7 @@ def printable(text: str) -> str:
 
 def as_json(result: Any) -> str:
     """Strict JSON, which has no way to write a number that is not finite but null."""
-    return json.dumps(_finite(result), indent=2)
+    return json.dumps(map_non_finite(lambda _: None, result), indent=2)
 
 
 def as_csv(rows: Rows) -> str:
@@ -39,11 +40,22 @@ def as_table(rows: Rows) -> str:
     return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))
 
 
-def score_rows(results: Sequence[Mapping[str, Any]]) -> Rows:
+def score_rows(sweep: Mapping[str, Any]) -> Rows:
     """A header, then a row for each checkpoint. Runs in one tree may have different metrics."""
+    results = sweep["results"]
     names = list({name: None for result in results for name in result["val"]})
-    rows = [[each["checkpoint"], each["step"], *(each["val"].get(name, "") for name in names)] for each in results]
-    return [["checkpoint", "step", *names], *rows]
+    marks = {"best": sweep["best"] if len(results) > 1 else None, "first at target": sweep.get("first_at_target")}
+    rows = [
+        [
+            each["checkpoint"],
+            each["step"],
+            *(each["val"].get(name, "") for name in names),
+            ", ".join(mark for mark, marked in marks.items() if marked and marked["checkpoint"] == each["checkpoint"]),
+        ]
+        for each in results
+    ]
+    rows += [[each["checkpoint"], *[""] * (1 + len(names)), "damaged"] for each in sweep["damaged"]]
+    return [["checkpoint", "step", *names, "note"], *rows]
 
 
 def comparison(result: Mapping[str, Any]) -> str:
@@ -55,14 +67,6 @@ def comparison(result: Mapping[str, Any]) -> str:
         count = f"{tensor['tensors_differing']} of {tensor['tensors']} tensors differ"
         lines.append(f"At step {tensor['step']}, {count}. The first is {tensor['name']}: {tensor['difference']}.")
     return "\n".join([*lines, "Likely causes:", *(f"  {cause}" for cause in result["causes"])])
-
-
-def _finite(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _inert(cell: Any) -> Any:

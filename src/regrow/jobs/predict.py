@@ -1,89 +1,65 @@
-"""Running a trained model on new inputs."""
+"""Running a trained model on new inputs: `regrow predict` and `regrow.predict`."""
 
-import math
+import inspect
 import os
-import time
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from regrow.base.errors import InputError
-from regrow.base.seeding import generator_at
 from regrow.jobs.recipes import stored_config
 from regrow.runs.checkpoint import read_checkpoint
-from regrow.tasks.language.config import LanguageConfig
-from regrow.tasks.language.generation import generate, trained_model
-from regrow.tasks.language.tokenizer import stored_tokenizer
+from regrow.tasks.latency import Stopwatch
+
+# Each has `predict(checkpoint, config, inputs, stopwatch, *, ...)`, which yields results. Its keywords are its options.
+_PREDICTORS = {
+    "language": "regrow.tasks.language.predict",
+}
 
 
-def predict(
-    path: str | os.PathLike[str],
-    inputs: Sequence[str],
-    *,
-    max_tokens: int = 200,
-    temperature: float = 0.8,
-    top_k: int | None = None,
-    seed: int = 0,
-) -> dict[str, Any]:
-    """Continue each prompt in `inputs` with the language model of a checkpoint, or of a run's last checkpoint.
+def predict(path: str | os.PathLike[str], inputs: Sequence[Any], **options: Any) -> dict[str, Any]:
+    """Run the model of a checkpoint, or of a run's last checkpoint, on `inputs`. Nothing else is needed.
 
-    A continuation ends after `max_tokens`, or where the model ends the document. The result has `results`, each with
-    its `prompt`, the `text` that follows and its length in `tokens`; and `latency_ms`, the time from one token to
-    the next, whose first includes reading the prompt.
+    What an input is, and which `options` there are, depends on the task that the model was trained on:
+
+    - `language` continues prompts, with `max_tokens`, `temperature`, `top_k` and `seed`.
+
+    Returns:
+        `results`; the throughput, such as `tokens_per_second`; and `latency_ms`, the mean, min, max, p50, p99 and
+        p99.9 of the time that a request took.
     """
-    _check_settings(max_tokens, temperature, top_k)
-    prompts = [inputs] if isinstance(inputs, str) else inputs
-    if not prompts:
-        raise InputError('there is no prompt; give one, or "" to start a new text')
+    stopwatch = Stopwatch()
+    _, results = start_predicting(path, inputs, options, stopwatch)
+    return {"results": list(results), **stopwatch.report()}
+
+
+def start_predicting(
+    path: str | os.PathLike[str], inputs: Sequence[Any], options: Mapping[str, Any], stopwatch: Stopwatch
+) -> tuple[str, Iterator[dict[str, Any]]]:
+    """The checkpoint's task, and its results, each made when it is asked for. An option that is None is not given."""
     checkpoint = read_checkpoint(Path(path), optimizer=False)
-    if (task := checkpoint.config.get("task")) != "language":
+    task = str(checkpoint.config.get("task"))
+    if task not in _PREDICTORS:
         raise InputError(
-            f"{path} was trained on the task {task!r}, and predict serves only the language task; "
+            f"{path} was trained on the task {task!r}, and predict serves only {', '.join(_PREDICTORS)}; "
             "use `regrow eval` to score it, or `regrow export` to run it in your own code"
         )
+    predictor = import_module(_PREDICTORS[task]).predict
+    given = {name: value for name, value in options.items() if value is not None}
+    _check_options(given, predictor, f"{path} was trained on the task {task!r}")
     # No rule or task is imported here, so a checkpoint that names one needs no trust.
     config = stored_config(checkpoint.config, trust_code=True)
-    assert isinstance(config, LanguageConfig)
-    tokenizer = stored_tokenizer(checkpoint.files, config.data.vocab_size)
-    model = trained_model(config.model, tokenizer.size, checkpoint.model, checkpoint.sparse)
-
-    results, seconds = [], []
-    for index, prompt in enumerate(prompts):
-        [(encoded, _)] = tokenizer.encode([prompt.encode(errors="replace").decode()])
-        given = encoded.tolist()
-        following = generate(
-            model,
-            [tokenizer.boundary, *given],
-            config.model.context,
-            temperature=temperature,
-            top_k=top_k,
-            generator=generator_at(seed, "predict", index),
-        )
-        tokens: list[int] = []
-        while len(tokens) < max_tokens:
-            start = time.perf_counter()
-            token = next(following)
-            seconds.append(time.perf_counter() - start)
-            if token == tokenizer.boundary:
-                break
-            tokens.append(token)
-        # Decoded on its own, the first token could lose the space before it.
-        text = tokenizer.decode(given + tokens)[len(tokenizer.decode(given)) :]
-        results.append({"prompt": prompt, "text": text, "tokens": len(tokens)})
-    return {"results": results, "latency_ms": latency_summary([1000 * second for second in seconds])}
+    inputs = [inputs] if isinstance(inputs, str | os.PathLike | Mapping) else list(inputs)
+    return task, predictor(checkpoint, config, inputs, stopwatch, **given)
 
 
-def latency_summary(latencies: Sequence[float]) -> dict[str, float]:
-    percentiles = {f"p{share:g}": float(np.percentile(latencies, share)) for share in (50, 99, 99.9)}
-    return {"mean": float(np.mean(latencies)), **percentiles}
+def _check_options(given: Collection[str], predictor: Callable[..., Any], subject: str) -> None:
+    parameters = inspect.signature(predictor).parameters.values()
+    taken = [parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
+    if foreign := [name for name in given if name not in taken]:
+        raise InputError(f"{subject}, which does not take {_flags(foreign)}; its options are {_flags(taken)}")
 
 
-def _check_settings(max_tokens: int, temperature: float, top_k: int | None) -> None:
-    if max_tokens < 1:
-        raise InputError(f"max_tokens is {max_tokens}; give 1 or more")
-    if not 0 <= temperature < math.inf:
-        raise InputError(f"temperature is {temperature}; give 0 for the likeliest token, or more to draw one")
-    if top_k is not None and top_k < 1:
-        raise InputError(f"top_k is {top_k}; give 1 or more, or leave it out to draw from all tokens")
+def _flags(names: Collection[str]) -> str:
+    return ", ".join(f"--{name.replace('_', '-')}" for name in names)

@@ -39,6 +39,7 @@ def make(config: LanguageConfig, files: Mapping[str, bytes]) -> Task:
             from_scratch=True,
             dense=("embedding", "head"),
             unit="tokens",
+            score="loss",
             derive=_report,
             decode=partial(_decode, tokenizer),
             files=tokenizer.files,

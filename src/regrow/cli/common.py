@@ -1,0 +1,19 @@
+"""What several commands share: options, and the way that a result is printed."""
+
+from pathlib import Path
+
+import click
+
+from regrow.cli.output import printable
+from regrow.parallel.launchers import find_launcher
+
+PATH = click.Path(path_type=Path, readable=False)
+JSON = click.option("--json", is_flag=True, help="Print the result as JSON.")
+TRUST = click.option("--trust-code", is_flag=True, help="Import the Python code that a checkpoint names.")
+
+
+def show(result: str) -> None:
+    """Under a launcher every process runs the command, and the first speaks for all."""
+    launcher = find_launcher()
+    if launcher is None or launcher.rank == 0:
+        click.echo(printable(result))
