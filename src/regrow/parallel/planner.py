@@ -102,7 +102,9 @@ def choose_split(
         work = [sum(cost.total_work for cost in blocks) for blocks in _held(costs, split, layout)]
         return excess, sorted(work, reverse=True)
 
-    cuts = _balance(*_stage_tables(costs, places, layout, micro_count), budget)
+    cuts: Cuts = ()
+    if layout.stage_count > 1:
+        cuts = _balance(lambda: _stage_tables(costs, places, layout, micro_count), budget)
     if len(set(layout.stage_processes)) < layout.stage_count:
         cuts = _search(cuts, len(places) - 1, badness)
     needed = max(process_memory(costs, split_at(cuts), layout, micro_count))
@@ -137,7 +139,7 @@ def _held(costs: Sequence[BlockCost], split: Split, layout: LayoutSection) -> li
 
 def _stage_tables(
     costs: Sequence[BlockCost], places: list[int], layout: LayoutSection, micro_count: int
-) -> tuple[list[Table], list[Table]]:
+) -> Iterator[tuple[Table, Table]]:
     """Each stage's work and memory, infinite where it would be empty.
 
     A stage that shares its process is charged as if the others there were like it.
@@ -156,24 +158,28 @@ def _stage_tables(
     empty = np.where(np.tri(len(places), dtype=bool), np.inf, 0)
     work, kept = work.cumsum(1)[allowed] + empty, kept.cumsum(1)[allowed]
     fixed = (parameters.cumsum(1) + np.maximum.accumulate(passing, 1))[allowed] + empty
-    sharing = [layout.stage_processes.count(process) for process in layout.stage_processes]
-    waiting = [in_flight(layout.schedule, stage, len(sharing), micro_count) for stage in range(len(sharing))]
-    return [n * work for n in sharing], [n * (fixed + held * kept) for n, held in zip(sharing, waiting, strict=True)]
+    for stage, process in enumerate(layout.stage_processes):
+        sharing = layout.stage_processes.count(process)
+        waiting = in_flight(layout.schedule, stage, layout.stage_count, micro_count)
+        yield sharing * work, sharing * (fixed + waiting * kept)
 
 
-def _balance(work: list[Table], memory: list[Table], budget: float) -> Cuts:
+def _balance(stages: Callable[[], Iterator[tuple[Table, Table]]], budget: float) -> Cuts:
     """The cuts with the least busy busiest stage within the budget, or within the least memory if that is more."""
-    budget = max(budget, _cheapest(memory, np.maximum)[0])
-    work = [np.where(needed <= budget, table, np.inf) for table, needed in zip(work, memory, strict=True)]
-    busiest = _cheapest(work, np.maximum)[0]
+    budget = max(budget, _cheapest((memory for _, memory in stages()), np.maximum)[0])
+
+    def fitting() -> Iterator[Table]:
+        return (np.where(memory <= budget, work, np.inf) for work, memory in stages())
+
+    busiest = _cheapest(fitting(), np.maximum)[0]
     # Many splits share the busiest stage. The least sum of squares evens out the rest.
-    return _cheapest([np.where(table <= busiest, table**2, np.inf) for table in work], np.add)[1]
+    return _cheapest((np.where(work <= busiest, work**2, np.inf) for work in fitting()), np.add)[1]
 
 
-def _cheapest(tables: list[Table], combine: Callable[[Table, Table], Table]) -> tuple[float, Cuts]:
+def _cheapest(tables: Iterator[Table], combine: Callable[[Table, Table], Table]) -> tuple[float, Cuts]:
     """The least combined cost of stages that cover all blocks, and its cuts, by dynamic programming."""
-    best, starts = tables[0][0], []
-    for table in tables[1:]:
+    best, starts = next(tables)[0], []
+    for table in tables:
         options = combine(best[:, None], table)
         best = options.min(0)
         starts.append(options.argmin(0))
