@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from importlib import import_module
 from pathlib import Path
 from types import MappingProxyType, ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from regrow.base.errors import InputError
 from regrow.base.names import suggest
@@ -16,13 +16,25 @@ from regrow.tasks.custom.config import CustomConfig
 if TYPE_CHECKING:
     from regrow.engine.task import Task
 
-# Each is a package here, with this schema in `config.py` and `make(config, files)` in `task.py`.
-BUILT_IN_TASKS = {"image": "ImageConfig", "language": "LanguageConfig"}
+
+class _Home(NamedTuple):
+    """A package with this schema in `config.py`, and `make(config, files)` in `task.py`."""
+
+    package: str
+    schema: str
+
+
+BUILT_IN_TASKS = {
+    "image": _Home("regrow.tasks.image", "ImageConfig"),
+    "language": _Home("regrow.tasks.language", "LanguageConfig"),
+    "bert-pretrain": _Home("regrow.tasks.bert.pretrain", "PretrainConfig"),
+    "squad": _Home("regrow.tasks.bert.squad", "SquadConfig"),
+}
 
 
 def schema_for(task: str) -> type[Config]:
-    if task in BUILT_IN_TASKS:
-        return getattr(import_module(f"regrow.tasks.{task}.config"), BUILT_IN_TASKS[task])
+    if home := BUILT_IN_TASKS.get(task):
+        return getattr(import_module(f"{home.package}.config"), home.schema)
     if ":" in task:
         return CustomConfig
     if task.endswith(".py"):
@@ -40,8 +52,8 @@ def make_task(
     """
     from regrow.engine.task import Task
 
-    if config.task in BUILT_IN_TASKS:
-        return import_module(f"regrow.tasks.{config.task}.task").make(config, files)
+    if home := BUILT_IN_TASKS.get(config.task):
+        return import_module(f"{home.package}.task").make(config, files)
     make = function or import_named(config.task)
     task = make(config) if callable(make) else None
     if not isinstance(task, Task):

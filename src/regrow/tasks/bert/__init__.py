@@ -1,0 +1,1 @@
+"""BERT from transformers, and its two tasks: `bert-pretrain` and `squad`."""

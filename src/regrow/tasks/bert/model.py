@@ -1,0 +1,80 @@
+"""From the `model` section to a transformers model and its tokenizer."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from regrow.base.errors import InputError
+from regrow.base.names import suggest
+from regrow.config.sparsity import SparsitySection
+from regrow.tasks.bert.config import BertSection
+from regrow.tasks.hub import Origin, quietly, transformers, untrained
+
+SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
+
+
+def origin_of(section: BertSection, files: Mapping[str, bytes]) -> Origin | None:
+    """A checkpoint's own `files` if there are any, or else `model.pretrained`. None for a model that is yet to be."""
+    return Origin.stored(files) or (Origin.named(section.pretrained) if section.pretrained else None)
+
+
+def load_model(
+    kind: str, section: BertSection, origin: Origin | None, tokenizer: Any, sparsity: SparsitySection | None = None
+) -> Any:
+    """The model, by the name of an auto class. `tokenizer` may be None where the data is tokens already."""
+    activations = transformers().activations.ACT2FN
+    if section.hidden_act and section.hidden_act not in activations:
+        raise InputError(f"model.hidden_act is {section.hidden_act!r}; {suggest(section.hidden_act, activations)}")
+    if origin:
+        config = origin.config(**section.changes)
+    else:
+        fitted = {} if tokenizer is None else {"vocab_size": len(tokenizer), "pad_token_id": tokenizer.pad_token_id}
+        with quietly():
+            config = transformers().BertConfig(**fitted | section.changes)
+    if tokenizer is not None and len(tokenizer) > config.vocab_size:
+        raise InputError(
+            f"the tokenizer has {len(tokenizer):,} tokens, and the model only {config.vocab_size:,}; "
+            "give the model's own tokenizer, or leave out model.vocab_size"
+        )
+    return origin.model(kind, config, sparsity) if origin else untrained(kind, config)
+
+
+def load_tokenizer(name: str | None, origin: Origin | None) -> Any:
+    """The tokenizer that `data.tokenizer` names, or else the model's. A checkpoint's own always comes first."""
+    if name and not (origin and origin.is_stored):
+        if (path := Path(name).expanduser()).suffix == ".txt":
+            return word_pieces(_read_vocabulary(path))
+        origin = Origin.named(name, "data.tokenizer")
+    mend = "set data.tokenizer to a vocab.txt file, a folder, or a hub name such as google-bert/bert-base-uncased"
+    if origin is None:
+        raise InputError(f"an untrained model has no tokenizer; give model.pretrained, or {mend}")
+    tokenizer = origin.load("AutoTokenizer")
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes up where it finds no vocabulary
+        raise InputError(f"{origin.label} has no tokenizer; {mend}")
+    return tokenizer
+
+
+def word_pieces(vocabulary: list[str]) -> Any:
+    """BERT's tokenizer. It keeps case and accents if the vocabulary has capitals."""
+    cased = any(token.isascii() and token.isalpha() and not token.islower() for token in vocabulary)
+    numbered = {token: index for index, token in enumerate(vocabulary)}
+    return transformers().BertTokenizer(vocab=numbered, do_lower_case=not cased)
+
+
+def dense_layers(model: nn.Module) -> tuple[str, ...]:
+    """The layers outside the encoder's stack, such as the heads and the pooler, which `sparsity` leaves alone."""
+    stacks = tuple(f"{name}." for name, module in model.named_modules() if isinstance(module, nn.ModuleList))
+    linear = (name for name, module in model.named_modules() if isinstance(module, nn.Linear))
+    return tuple(name for name in linear if not name.startswith(stacks))
+
+
+def _read_vocabulary(path: Path) -> list[str]:
+    try:
+        tokens = path.read_text(encoding="utf-8-sig").removesuffix("\n").split("\n")
+    except (OSError, UnicodeDecodeError) as error:
+        raise InputError(f"data.tokenizer: cannot read {path}: {getattr(error, 'strerror', error)}") from None
+    if missing := [token for token in SPECIAL_TOKENS if token not in tokens]:
+        raise InputError(f"data.tokenizer: {path} lacks {missing[0]}; give a BERT vocabulary, with one token a line")
+    return tokens

@@ -1,0 +1,1 @@
+"""The task `bert-pretrain`: masked tokens and the next sentence."""

@@ -1,0 +1,218 @@
+"""Models of the transformers library: where one comes from, and the files from which a checkpoint builds it again.
+
+No code that comes with a model is run, and weights are read from safetensors only.
+"""
+
+import importlib
+import json
+import logging
+import os
+import re
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from regrow.base.errors import InputError
+from regrow.base.names import suggest
+from regrow.config.sparsity import SparsitySection
+from regrow.runs.checkpoint import Checkpoint, checkpoints_of, is_checkpoint, read_checkpoint
+from regrow.sparse.stored import densify, describe, restore
+
+FOLDER = "hf/"
+CONFIG = f"{FOLDER}config.json"
+_SPARSE = "pretrained-sparse.json"
+_HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+_MEND = "Give a hub name, a folder that `save_pretrained` wrote with safetensors weights, or a run or checkpoint."
+
+log = logging.getLogger("regrow")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A hub name or a folder (`place`), another run's `checkpoint`, or only the `files` of this run's own."""
+
+    label: str
+    place: str | None = None
+    files: Mapping[str, bytes] = field(default_factory=dict, repr=False)
+    checkpoint: Checkpoint | None = None
+
+    @classmethod
+    def stored(cls, files: Mapping[str, bytes]) -> "Origin | None":
+        """What a checkpoint's `files` describe, if anything. It has no weights, since the engine loads those next."""
+        return cls("the checkpoint", files=files) if CONFIG in files else None
+
+    @classmethod
+    def named(cls, name: str, setting: str = "model.pretrained") -> "Origin":
+        path, label = Path(name).expanduser(), f"{setting} {name}"
+        if not os.path.lexists(path) and _HUB_NAME.fullmatch(name):
+            return cls(label, name)
+        if not os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises where it may not look)
+            raise InputError(f"{label} {'is a file' if os.path.lexists(path) else 'does not exist'}. {_MEND}")
+        if not (is_checkpoint(path) or checkpoints_of(path)):
+            return cls(label, str(path))
+        checkpoint = read_checkpoint(path, optimizer=False)
+        if CONFIG not in checkpoint.files:
+            raise InputError(f"{label} is a checkpoint, but not of a transformers model. {_MEND}")
+        return cls(label, files=checkpoint.files, checkpoint=checkpoint)
+
+    @property
+    def is_stored(self) -> bool:
+        return self.place is None and self.checkpoint is None
+
+    def load(self, kind: str, **options: Any) -> Any:
+        """A part other than the weights, by the name of its class, such as `AutoTokenizer`."""
+        with self._folder() as place:
+            return getattr(transformers(), kind).from_pretrained(place, trust_remote_code=False, **options)
+
+    def read(self, name: str) -> bytes | None:
+        """One of the model's files, such as `preprocessor_config.json`, if it has it."""
+        if self.place is None:
+            return self.files.get(FOLDER + name)
+        with self._folder() as place:
+            found = transformers().utils.cached_file(place, name, _raise_exceptions_for_missing_entries=False)
+            return Path(found).read_bytes() if found else None
+
+    def config(self, **changes: Any) -> Any:
+        """The model's config, with these fields of the `model` section set."""
+        if self.read("config.json") is None:
+            raise InputError(f"{self.label} has no config.json. {_MEND}")
+        config = self.load("AutoConfig")
+        for name, value in changes.items():
+            if not hasattr(config, name):
+                mend = suggest(name, config.to_diff_dict())
+                raise InputError(f"{self.label} is a {config.model_type} model, whose config has no {name}; {mend}")
+            setattr(config, name, value)
+        return config
+
+    def model(self, kind: str, config: Any, sparsity: SparsitySection | None = None) -> Any:
+        """The model in fp32, by the name of an auto class such as `AutoModelForQuestionAnswering`.
+
+        A head that the weights lack, or have in another size, is new. Sparse layers keep their pattern, unless
+        `sparsity` asks for a density: then they are filled with zeros, for the engine to prune anew.
+        """
+        if self.is_stored:
+            model = untrained(kind, config)
+            restore(model, json.loads(self.files.get(_SPARSE, b"{}")))
+            return model
+        model = self._with_weights(kind, config)
+        if self.checkpoint and not (sparsity and (sparsity.density or sparsity.layers)):
+            modules = dict(model.named_modules())
+            sparse = {name: layer for name, layer in self.checkpoint.sparse.items() if name in modules}
+            restore(model, sparse)
+            stored = self.checkpoint.model
+            model.load_state_dict({key: stored[key] for key in stored if key.rpartition(".")[0] in sparse}, False)
+        return model
+
+    def _with_weights(self, kind: str, config: Any) -> Any:
+        with torch.device("meta"):
+            model_class = type(untrained(kind, config))
+        stored = self.checkpoint and densify(self.checkpoint.model, self.checkpoint.sparse)
+        with self._explained():
+            model, found = model_class.from_pretrained(
+                self.place,
+                config=config,
+                state_dict=stored,
+                dtype=torch.float32,
+                use_safetensors=True,
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+            )
+        body = f"{model.base_model_prefix}."
+        for name, theirs, ours in sorted(found["mismatched_keys"]):
+            if name.startswith(body):
+                raise InputError(
+                    f"{self.label} has {name} in shape {list(theirs)}, and the `model` section makes it {list(ours)}; "
+                    "leave the sizes of a pretrained model as they are"
+                )
+        new = sorted([*found["missing_keys"], *(name for name, *_ in found["mismatched_keys"])])
+        if layers := list(dict.fromkeys(name.rpartition(".")[0] for name in new)):
+            expected = all(not name.startswith(body) or "pooler" in name for name in layers)
+            listed = ", ".join(layers[:4]) + (f" and {len(layers) - 4} more" if len(layers) > 4 else "")
+            log.log(logging.INFO if expected else logging.WARNING, "Not in %s, so untrained: %s.", self.label, listed)
+        for tensor in (*model.parameters(), *model.buffers()):
+            tensor.data = tensor.data.clone()  # it may map the file, at an address that changes a kernel's rounding
+        return model
+
+    @contextmanager
+    def _folder(self) -> Iterator[str]:
+        with tempfile.TemporaryDirectory() as scratch, self._explained():
+            for name, content in hub_files(self.files).items():
+                Path(scratch, name).write_bytes(content)
+            yield self.place or scratch
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        with quietly():
+            try:
+                yield
+            except Exception as error:  # the hub's client, the network and each loader raise errors of their own
+                raise InputError(f"cannot load {self.label}: {_first_line(error)}\n{_MEND}") from None
+
+
+def untrained(kind: str, config: Any) -> Any:
+    """A model in fp32 with its initial weights, by the name of an auto class."""
+    with quietly():
+        try:
+            return getattr(transformers(), kind).from_config(config, dtype=torch.float32, trust_remote_code=False)
+        except (ValueError, KeyError, AssertionError) as error:
+            raise InputError(f"cannot make a {config.model_type} model as {kind}: {_first_line(error)}") from None
+
+
+def files_of(model: nn.Module, *parts: Any) -> dict[str, bytes]:
+    """What `Origin.stored` needs, of a model as it was loaded and of `parts` that save themselves, as tokenizers do.
+
+    Take them before a tokenizer is used, since it saves the padding and truncation of its last call.
+    """
+    sparse = describe(model)
+    files = {CONFIG: config_file(model)} | ({_SPARSE: json.dumps(sparse).encode()} if sparse else {})
+    with tempfile.TemporaryDirectory() as scratch, quietly():
+        for part in parts:
+            part.save_pretrained(scratch)
+        saved = sorted(path for path in Path(scratch).iterdir() if path.is_file())
+        return files | {FOLDER + path.name: path.read_bytes() for path in saved}
+
+
+def config_file(model: Any) -> bytes:
+    """A transformers model's `config.json`, which names the nearest of its classes that transformers knows."""
+    known = next(cls for cls in type(model).__mro__ if cls.__module__.startswith("transformers."))
+    architecture = known if known.__module__.startswith("transformers.models.") else type(model)
+    fields = json.loads(model.config.to_json_string()) | {"architectures": [architecture.__name__]}
+    return json.dumps(fields, indent=2, sort_keys=True).encode() + b"\n"
+
+
+def hub_files(files: Mapping[str, bytes]) -> dict[str, bytes]:
+    """Those of a checkpoint's files that belong in a folder for `from_pretrained`, by their names there."""
+    names = {key: key.removeprefix(FOLDER) for key in files if key.startswith(FOLDER)}
+    return {name: files[key] for key, name in names.items() if "/" not in name}
+
+
+def transformers() -> Any:
+    try:
+        return importlib.import_module("transformers")
+    except ImportError:
+        raise InputError("this model needs the package transformers; run `pip install 'regrow[hub]'`") from None
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Without transformers' reports and progress bars, which every process would print."""
+    settings = transformers().utils.logging
+    level, bars = settings.get_verbosity(), settings.is_progress_bar_enabled()
+    settings.set_verbosity_error()
+    settings.disable_progress_bar()
+    try:
+        yield
+    finally:
+        settings.set_verbosity(level)
+        if bars:
+            settings.enable_progress_bar()
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
