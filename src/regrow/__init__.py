@@ -9,12 +9,15 @@ if TYPE_CHECKING:
     from regrow.base.errors import RunError as RunError
     from regrow.config.schema import Config as Config
     from regrow.engine.task import Task as Task
+    from regrow.jobs.average import average as average
     from regrow.jobs.compare import compare as compare
     from regrow.jobs.evaluate import evaluate as evaluate
     from regrow.jobs.export import export as export
     from regrow.jobs.plan import plan as plan
     from regrow.jobs.predict import predict as predict
+    from regrow.jobs.report import report as report
     from regrow.jobs.train import train as train
+    from regrow.sparse.conv import SparseConv2d as SparseConv2d
     from regrow.sparse.linear import SparseLinear as SparseLinear
     from regrow.sparse.regrower import Regrower as Regrower
     from regrow.sparse.rules import Rule as Rule
@@ -28,13 +31,16 @@ _HOMES = {
     "Regrower": "sparse.regrower",
     "Rule": "sparse.rules",
     "RunError": "base.errors",
+    "SparseConv2d": "sparse.conv",
     "SparseLinear": "sparse.linear",
     "Task": "engine.task",
+    "average": "jobs.average",
     "compare": "jobs.compare",
     "evaluate": "jobs.evaluate",
     "export": "jobs.export",
     "plan": "jobs.plan",
     "predict": "jobs.predict",
+    "report": "jobs.report",
     "sparsify": "sparse.sparsify",
     "train": "jobs.train",
 }

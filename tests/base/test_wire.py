@@ -51,3 +51,11 @@ def test_a_class_that_cannot_be_imported_travels():
 @pytest.mark.filterwarnings("ignore:Sparse")
 def test_a_sparse_tensor_travels():
     assert torch.equal(unpack(pack(torch.eye(3).to_sparse())).to_dense(), torch.eye(3))
+
+
+def test_images_that_lie_channels_last_arrive_so():
+    images = torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last)
+    arrived, plain = unpack(pack([images, images.transpose(2, 3)]))
+    assert arrived.equal(images)
+    assert arrived.stride() == images.stride()
+    assert plain.is_contiguous()

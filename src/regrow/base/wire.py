@@ -1,7 +1,7 @@
 """Any Python value as one buffer of bytes, for the trip between two processes of the same job.
 
 The value's structure is pickled, as in `torch.distributed`'s own object collectives, but its tensors travel as raw
-bytes: only the elements of a view, in contiguous order. They arrive on the CPU, in aligned parts of the buffer, and
+bytes: only the elements of a view, in its standard format. They arrive on the CPU, in aligned parts of the buffer, and
 keep `requires_grad`. Nothing that is read from disk ever comes through here.
 """
 
@@ -22,6 +22,12 @@ def aligned(size: int) -> int:
     return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
+def standard_format(tensor: Tensor) -> torch.memory_format:
+    """Channels-last for a batch of images that lies so, since convolutions are faster on it, and else contiguous."""
+    lies_so = tensor.ndim == 4 and tensor.is_contiguous(memory_format=torch.channels_last)
+    return torch.channels_last if lies_so and not tensor.is_contiguous() else torch.contiguous_format
+
+
 def pack(value: object) -> Tensor:
     """The bytes of `value`: the length of the tensors' part, that part, and the structure."""
     try:
@@ -40,8 +46,10 @@ def _pack(value: object, pickler: Any) -> Tensor:
             if not isinstance(item, Tensor) or item.layout != torch.strided:  # a sparse one pickles as dense parts
                 return None
             start, end = end, end + aligned(item.nbytes)
-            placed.append((start, item.detach()))
-            return start, item.dtype, tuple(item.shape), item.requires_grad
+            channels_last = standard_format(item) == torch.channels_last
+            stored = item.detach().movedim(1, -1) if channels_last else item.detach()
+            placed.append((start, stored))
+            return start, item.dtype, tuple(stored.shape), channels_last, item.requires_grad
 
     structure = io.BytesIO()
     Packer(structure).dump(value)
@@ -57,10 +65,11 @@ def unpack(buffer: Tensor) -> Any:
     """The value that `pack` was given. Bytes after its end are ignored."""
 
     class Unpacker(pickle.Unpickler):
-        def persistent_load(self, key: tuple[int, torch.dtype, tuple[int, ...], bool]) -> Tensor:
-            start, dtype, shape, requires_grad = key
+        def persistent_load(self, key: tuple[int, torch.dtype, tuple[int, ...], bool, bool]) -> Tensor:
+            start, dtype, shape, channels_last, requires_grad = key
+            stored = _view(buffer, start, dtype, shape)
             # As views they would share a version counter, and writing to one would spoil a backward that needs another.
-            return _view(buffer, start, dtype, shape).data.requires_grad_(requires_grad)
+            return (stored.movedim(-1, 1) if channels_last else stored).data.requires_grad_(requires_grad)
 
     end = int(_view(buffer, 0, torch.int64, ()))
     return Unpacker(io.BytesIO(buffer[end:].numpy().tobytes())).load()

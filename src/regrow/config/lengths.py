@@ -68,5 +68,20 @@ class Timeline:
 
     def steps(self, length: int | str) -> int:
         """The length in steps, rounded up."""
+        return ceil(self._exact(length))
+
+    def is_due(self, step: int, every: int | str | None, start: int | str | None = None) -> bool:
+        """Whether completing `step` passes `start`, or a whole number of intervals after it.
+
+        Only the moments are rounded up and never the interval, so every second half epoch is the end of an epoch.
+        """
+        first = self._exact(start or 0)
+        if every is None or step < ceil(first):
+            return start is not None and step == ceil(first)
+        interval = self._exact(every)
+        nearest = round((step - first) / interval)
+        return any(ceil(first + count * interval) == step for count in (nearest - 1, nearest) if count >= 0)
+
+    def _exact(self, length: int | str) -> float:
         amount, unit = _parse(length)
-        return ceil(amount * {"step": 1, "epoch": self.steps_per_epoch, "%": self.total_steps / 100}[unit])
+        return amount * {"step": 1, "epoch": self.steps_per_epoch, "%": self.total_steps / 100}[unit]

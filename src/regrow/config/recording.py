@@ -1,10 +1,10 @@
 """The sections that decide what a run records. None of them changes the weights."""
 
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import PositiveInt
+from pydantic import PositiveInt, model_validator
 
-from regrow.config.lengths import Interval, IntervalOrTime
+from regrow.config.lengths import Interval, IntervalOrTime, Length
 from regrow.config.section import Section
 
 
@@ -19,6 +19,8 @@ class LogSection(Section):
     """Compute the task's training metrics and write `metrics.jsonl`. Turn it off for peak throughput."""
     every: Interval = 10
     """How often a line of training metrics is written."""
+    start: Length | None = None
+    """When the first line is written, such as `2 epochs`. The interval counts from there."""
     window: PositiveInt = 10
     """A logged value is the mean over this many steps."""
     patterns: bool = False
@@ -27,6 +29,8 @@ class LogSection(Section):
     """Show a prediction beside its target with each line of metrics, where the task can decode one."""
     check_finite: bool = False
     """Stop at the first activation or gradient that is not finite, and name its block."""
+    mlperf: bool = False
+    """Write the run's events to `mlperf.log`, in MLPerf's format."""
 
 
 class EvalSection(Section):
@@ -36,8 +40,26 @@ class EvalSection(Section):
     """Score the validation data during the run and at its end."""
     every: Interval | None = None
     """How often. By default only at the end."""
+    start: Length | None = None
+    """When the first evaluation is. The interval counts from there."""
+    checkpoints: bool = False
+    """Score every checkpoint once training has ended. None is removed before that."""
     micro: PositiveInt | None = None
     """Samples scored at a time. By default as many as in a training micro-batch."""
+    metric: str | None = None
+    """The score that says which weights are best. By default the task's own, or else accuracy, or else the loss."""
+    target: float | None = None
+    """The value of that score to reach. The result names the first evaluation that does."""
+    stop: bool = False
+    """End the run at the first evaluation that reaches the target."""
+
+    @model_validator(mode="after")
+    def _keys_agree(self) -> Self:
+        if self.stop and (self.target is None or (self.every is None and self.start is None)):
+            raise ValueError("stopping at a target needs eval.target, and eval.every to check it on the way")
+        if not self.enabled and (self.stop or self.checkpoints):
+            raise ValueError(f"eval.{'stop' if self.stop else 'checkpoints'} needs eval.enabled")
+        return self
 
 
 class CheckpointSection(Section):
@@ -47,5 +69,7 @@ class CheckpointSection(Section):
     """Save at intervals and at the end. A run that is stopped early is saved all the same."""
     every: IntervalOrTime | None = "10 min"
     """How often: steps, epochs, a share of the run, or a time."""
-    keep: PositiveInt | None = 3
-    """How many of the newest checkpoints stay. `null` keeps them all."""
+    start: Length | None = None
+    """When the first checkpoint is saved. The interval counts from there."""
+    keep: PositiveInt | Literal["best"] | None = 3
+    """How many of the newest checkpoints stay. `null` keeps all, and `best` only the best once all are scored."""

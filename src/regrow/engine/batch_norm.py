@@ -47,16 +47,16 @@ class BatchNorms:
             self._tally = None
 
     @torch.no_grad()
-    def apply(self, total: Tally) -> None:
+    def apply(self, total: Tally, momentum: float | None = None) -> None:
         """Move the running statistics of the norms that this process holds towards those of the whole step."""
         for name, statistics in means(total, "statistics").items():
             norm: Any = self.modules[name]
             if not norm.running_mean.numel():
                 continue
             norm.num_batches_tracked += 1
-            momentum = 1 / int(norm.num_batches_tracked) if norm.momentum is None else norm.momentum
+            own = 1 / int(norm.num_batches_tracked) if norm.momentum is None else norm.momentum
             for running, new in zip((norm.running_mean, norm.running_var), statistics, strict=True):
-                running.copy_(running.double().lerp(new, momentum))
+                running.copy_(running.double().lerp(new, momentum or own))
 
     def _before(self, name: str, norm: Any, args: tuple[Tensor, ...], kwargs: Mapping[str, Tensor]) -> None:
         if not norm.training:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from regrow.base.errors import InputError
 from regrow.base.nest import map_tensors
 from regrow.base.seeding import seed_all, seed_torch
+from regrow.base.wire import standard_format
 from regrow.engine.task import Task
 from regrow.optim.precision import Precision
 
@@ -41,7 +42,7 @@ def standard_copy(tensor: Tensor) -> Tensor:
     Kernels choose their order of additions by strides and alignment. `.contiguous()` would keep both as they are for
     a view into a larger buffer, or where a dimension has size 1.
     """
-    return tensor.clone(memory_format=torch.contiguous_format) if tensor.layout == torch.strided else tensor
+    return tensor.clone(memory_format=standard_format(tensor)) if tensor.layout == torch.strided else tensor
 
 
 def cut(value: Any) -> tuple[Any, list[Tensor]]:

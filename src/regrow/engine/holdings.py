@@ -45,7 +45,8 @@ def share_out(network: Network, config: Config, replicas: int, micro_count: int)
         _refuse_shared_memory(network)
     glued = glued_blocks(network)
     split = given_split([block.name for block in network.blocks], layout)
-    split = split or choose_split(block_costs(network, config), layout, -(-micro_count // replicas), glued)
+    share = -(-micro_count // replicas)
+    split = split or choose_split(block_costs(network, config, replicas, share), layout, share, glued)
     for blocks in split:
         if blocks.start in glued:
             raise InputError(
@@ -78,13 +79,18 @@ def release_others(network: Network, holdings: Holdings, process: int) -> set[Te
     return others - mine
 
 
-def block_costs(network: Network, config: Config) -> list[BlockCost]:
+def block_costs(network: Network, config: Config, replicas: int = 1, share: int = 1) -> list[BlockCost]:
+    """`share` is the micro-batches that one replica has in a step."""
     recomputed = recomputed_blocks(network.blocks, config.layout)
-    state_bytes = bytes_per_weight(config.optimizer, config.precision)
+    # The ordered sum holds a gradient for each level of its tree, and about as many again on their way to the others.
+    copies = share.bit_length() * min(replicas, 2) if config.compute.exact else 1
+    state_bytes = bytes_per_weight(config.optimizer, config.precision) / (
+        replicas if config.layout.shard_optimizer else 1
+    )
 
     def memory(name: str, parameter: Tensor) -> int:
-        gradient_bytes = max(parameter.element_size(), 4)
-        return parameter.nbytes + (name in network.trainable) * parameter.numel() * (gradient_bytes + state_bytes)
+        training_bytes = copies * max(parameter.element_size(), 4) + state_bytes
+        return parameter.nbytes + round((name in network.trainable) * parameter.numel() * training_bytes)
 
     return [
         BlockCost(
@@ -148,9 +154,9 @@ def _refuse_shared_memory(network: Network) -> None:
     """Two parameters on one piece of memory would part company as soon as two processes updated them."""
     first: dict[int, str] = {}
     for name, parameter in network.task.model.named_parameters():
-        if parameter.numel() and (other := first.setdefault(parameter.data_ptr(), name)) != name:
-            if name in network.trainable or other in network.trainable:
-                raise InputError(
-                    f"{other} and {name} are two parameters on the same memory, which stages and shards cannot keep "
-                    "together; tie them by giving both modules the same Parameter"
-                )
+        other = first.setdefault(parameter.data_ptr(), name) if parameter.numel() else name
+        if other != name and (name in network.trainable or other in network.trainable):
+            raise InputError(
+                f"{other} and {name} are two parameters on the same memory, which stages and shards cannot keep "
+                "together; tie them by giving both modules the same Parameter"
+            )

@@ -16,12 +16,13 @@ class Journal:
 
     seconds: float = 0.0
     """Spent in training steps: without start-up, evaluation and saving."""
+    elapsed: float = 0.0
+    """Since the first step began, with evaluation and saving, but without the time that the run stood still."""
     samples: int = 0
     skipped: int = 0
     window: list[dict[str, Any]] = field(default_factory=list)
     """The `scores`, `items` and `seconds` of the last steps."""
-    val: dict[str, Any] | None = None
-    """The latest evaluation."""
+    evaluations: list[dict[str, Any]] = field(default_factory=list)
 
     def add(self, record: StepRecord, samples: int, window: int) -> None:
         self.seconds += record.seconds

@@ -56,6 +56,8 @@ class Network:
 
 
 def training_batches(task: Task, config: Config) -> tuple[Batches, Timeline]:
+    if task.train is None:
+        raise InputError("there is validation data, but nothing to train on; give training data as data.path")
     batch = config.batch
     batches = Batches(
         task.train,
@@ -69,8 +71,11 @@ def training_batches(task: Task, config: Config) -> tuple[Batches, Timeline]:
     return batches, Timeline(config.train.total_steps(batches.steps_per_epoch), batches.steps_per_epoch)
 
 
-def prepare(task: Task, config: Config, batches: Batches, timeline: Timeline) -> Network:
-    """Changes the task's model in place. What would go wrong hours into the run is refused here."""
+def prepare(task: Task, config: Config, batches: Batches, timeline: Timeline | None) -> Network:
+    """Changes the task's model in place. What would go wrong hours into the run is refused here.
+
+    Without a timeline the network will only be scored, so it is surveyed in eval mode.
+    """
     model = task.model
     if not isinstance(model, nn.Module):
         raise InputError(f"Task.model is a {type(model).__name__}; give an nn.Module")
@@ -81,15 +86,16 @@ def prepare(task: Task, config: Config, batches: Batches, timeline: Timeline) ->
     precision.cast_model(model)
     trainable = parameter_settings(model, config.optimizer)
     blocks = blocks_of(task)
-    if not model.training:  # as `from_pretrained` leaves it; a part that was put in eval mode on its own stays so
+    # `from_pretrained` leaves a whole model in eval mode, but a part that was put in it on its own stays so.
+    if timeline is None or not model.training:
         for module in (model, *(block.module for block in blocks)):
-            module.train()
+            module.train(timeline is not None)
 
     norms, first = BatchNorms(model), batches.fetch(0, 0)
     with norms.intercepted(), watching_state(model) as stateful:
         objective = Objective(task, shifts_labels(task, first, partial(call_chain, blocks, precision)))
         blocks, measures = _survey(blocks, objective, precision, first)
-        if norms.modules and (lone := _lone_row(batches, timeline)):
+        if timeline and norms.modules and (lone := _lone_row(batches, timeline)):
             call_chain(blocks, precision, lone.inputs)
         if task.blocks is not None:
             _compare_with_model(model, blocks, precision, first)

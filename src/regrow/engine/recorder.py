@@ -7,16 +7,17 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from regrow.config.lengths import to_seconds
-from regrow.engine.batches import Batches
-from regrow.engine.evaluation import evaluate
+from regrow.config.recording import EvalSection, LogSection
 from regrow.engine.journal import Journal
 from regrow.engine.keeper import Keeper
 from regrow.engine.loop import StepRecord
 from regrow.engine.machine import describe_machine
 from regrow.engine.snapshot import check_weights, collect_tensors
 from regrow.engine.trainer import Trainer
+from regrow.engine.validator import Validator
 from regrow.runs.checkpoint import Checkpoint
 from regrow.runs.folder import RunFolder
+from regrow.runs.mlperf import Events
 
 log = logging.getLogger("regrow")
 
@@ -29,10 +30,28 @@ class Recorder:
     keeper: Keeper
     folder: RunFolder
     journal: Journal
-    validation: Batches | None
+    validator: Validator | None
     identity: Mapping[str, Any]
     """The fingerprint of the data, and the checkpoint that the run started from."""
-    _saved_at: float = field(default_factory=time.monotonic)
+    events: Events = field(default_factory=Events)
+    _saved_at: float = 0.0
+    _read_at: float = 0.0
+
+    def begin(self, step: int) -> None:
+        """Start the clock."""
+        config, batches = self.trainer.config, self.trainer.batches
+        settings = {"seed": config.seed, "global_batch_size": config.batch.size, "train_samples": batches.samples}
+        settings |= {"opt_name": config.optimizer.name, "opt_base_learning_rate": config.optimizer.lr}
+        self.events.note(settings | ({"eval_samples": self.validator.batches.samples} if self.validator else {}))
+        self.events.start("run")
+        self.events.start("epoch", epoch_num=step // batches.steps_per_epoch + 1)
+        self._saved_at = self._read_at = time.monotonic()
+
+    def is_last(self, step: int) -> bool:
+        """Whether the run is complete after this step: at its end, or at a target that it was told to stop at."""
+        latest = self.journal.evaluations[-1:] if self.trainer.config.eval.stop else []
+        reached = self.validator and any(self.validator.goal(each).is_reached(each) for each in latest)
+        return step == self.trainer.timeline.total_steps or bool(reached)
 
     def record(self, record: StepRecord) -> None:
         """Write all that belongs to this step. It comes before the step's checkpoint, which a resume goes on from."""
@@ -40,7 +59,7 @@ class Recorder:
         self.journal.add(record, sum(self.trainer.batches.micro_rows(step - 1)), config.log.window)
         if record.skipped:
             log.debug("Step %d overflowed at loss scale %g, and its update is skipped.", step, record.loss_scale)
-        if self._is_due(config.log.every, step):
+        if self._is_due(step, config.log):
             self._write(step, self._training_line(record))
         if record.sample:
             log.info("Step %d, target:     %r", step, record.sample["target"])
@@ -49,17 +68,23 @@ class Recorder:
             log.debug("Step %d: %.1f%% of the connections moved.", step, 100 * regrown.moved)
             self._write(step, {"regrowth": asdict(regrown)})
             self.save_pattern(step)
-        if self.validation and self._is_due(config.eval.every, step):
-            val = self.journal.val = evaluate(self.trainer.pipeline, self.validation, config)
-            log.info("Step %d, validation: %s", step, in_words(val))
-            self._write(step, {"val": val})
+        epoch, into_next = divmod(step, self.trainer.timeline.steps_per_epoch)
+        if not into_next:
+            self.events.stop("epoch", epoch_num=epoch)
+        if self.validator and self._is_due(step, config.eval):
+            self._validate(self.validator, step)
+        if not into_next and not self.is_last(step):
+            self.events.start("epoch", epoch_num=epoch + 1)
+        self._read_clock()
 
     def wants_checkpoint(self, step: int) -> bool:
         """By this process's clock, where the interval is a time."""
-        section = self.trainer.config.checkpoint
-        if seconds := section.every and to_seconds(section.every):
-            return section.enabled and (self._is_due(None, step) or time.monotonic() - self._saved_at >= seconds)
-        return section.enabled and self._is_due(section.every, step)
+        section, timeline = self.trainer.config.checkpoint, self.trainer.timeline
+        seconds = to_seconds(section.every) if section.every else None
+        due = timeline.is_due(step, None if seconds else section.every, section.start)
+        if seconds and step >= timeline.steps(section.start or 0):
+            due |= time.monotonic() - self._saved_at >= seconds
+        return section.enabled and (due or self.is_last(step))
 
     def save(self, step: int) -> None:
         trainer, network = self.trainer, self.trainer.network
@@ -67,6 +92,7 @@ class Recorder:
         model, optimizer = collect_tensors(trainer, self.keeper)
         state = {
             **self.identity,
+            "epoch": step / trainer.timeline.steps_per_epoch,
             "machine": describe_machine(),
             "loss_scale": trainer.loss_scale.state_dict(),
             "journal": asdict(self.journal),
@@ -74,7 +100,8 @@ class Recorder:
         files = dict(network.task._extras.files)
         checkpoint = Checkpoint(step, trainer.config.plain(), model, optimizer, network.sparse, state, files)
         # While updates are being skipped the weights may be past saving, and must not push the good ones out.
-        keep = None if trainer.loss_scale.skips_in_a_row else trainer.config.checkpoint.keep
+        keep = trainer.config.checkpoint.keep
+        keep = None if keep == "best" or trainer.loss_scale.skips_in_a_row or self._scores_checkpoints else keep
         log.debug("Saved %s.", self.keeper.does(lambda: self.folder.save(checkpoint, keep)))
         self._saved_at = time.monotonic()
 
@@ -87,24 +114,60 @@ class Recorder:
         self.keeper.does(lambda: self.folder.save_pattern(step, positions, trainer.network.sparse))
 
     def result(self, step: int) -> dict[str, Any]:
-        """What `result.json` holds."""
+        """What the run has come to so far."""
         trainer, journal = self.trainer, self.journal
-        result = {
+        return {
             "step": step,
             "weights_sha256": check_weights(trainer, step),
             "train": journal.train(trainer.network.task._extras),
-            "val": journal.val,
+            **({"val": journal.evaluations[-1]["val"]} if journal.evaluations else {}),
             "seconds": journal.seconds,
+            "time_to_train": journal.elapsed,
             "nonzeros": _count_nonzeros(trainer),
             "flops": round(trainer.network.flops_per_sample * journal.samples),
             **self.identity,
         }
-        return {key: value for key, value in result.items() if value is not None}
 
-    def _is_due(self, interval: int | str | None, step: int) -> bool:
-        """At each multiple of the interval, and at the end of the run."""
+    def finish(self, step: int) -> dict[str, Any]:
+        """Score the checkpoints if that was asked for, write `result.json`, and only then remove any of them."""
+        result, evaluations, saved = self.result(step), self.journal.evaluations, []
+        if self.validator and self._scores_checkpoints:
+            saved = self.validator.score_checkpoints(self.keeper, self.folder.path, evaluations)
+            self._read_clock()
+            result |= {"time_to_train": self.journal.elapsed, "checkpoints": saved}
+            evaluations = evaluations + saved
+        goal = self.validator.goal(evaluations[-1]) if self.validator and evaluations else None
+        if goal and (len(evaluations) > 1 or goal.target is not None):
+            result["sweep"] = goal.summary(evaluations)
+        missed = goal and goal.target is not None and not any(map(goal.is_reached, evaluations))
+        self.events.stop("run", status="aborted" if missed else "success")
+        self.keeper.does(lambda: self.folder.write_result(result))
+
+        if goal and saved and (keep := self.trainer.config.checkpoint.keep):
+            kept = [max(saved, key=goal.merit)] if keep == "best" else saved[-keep:]
+            self.keeper.does(lambda: self.folder.remove_checkpoints(each["step"] for each in saved if each not in kept))
+        return result
+
+    @property
+    def _scores_checkpoints(self) -> bool:
+        return self.trainer.config.eval.checkpoints or self.trainer.config.checkpoint.keep == "best"
+
+    def _is_due(self, step: int, section: LogSection | EvalSection) -> bool:
         timeline = self.trainer.timeline
-        return step == timeline.total_steps or (interval is not None and step % timeline.steps(interval) == 0)
+        return step == timeline.total_steps or timeline.is_due(step, section.every, section.start)
+
+    def _validate(self, validator: Validator, step: int) -> None:
+        epoch = step / self.trainer.timeline.steps_per_epoch
+        self.events.start("eval", epoch_num=epoch)
+        evaluation = validator.score(step)
+        self.events.note({"eval_accuracy": evaluation["val"].get(validator.goal(evaluation).metric)}, epoch_num=epoch)
+        self.events.stop("eval", epoch_num=epoch)
+        self.journal.evaluations.append(evaluation)
+        self._write(step, evaluation)
+
+    def _read_clock(self) -> None:
+        before, self._read_at = self._read_at, time.monotonic()
+        self.journal.elapsed += self._read_at - before
 
     def _training_line(self, record: StepRecord) -> dict[str, Any]:
         extras = self.trainer.network.task._extras
@@ -122,10 +185,6 @@ class Recorder:
     def _write(self, step: int, line: Mapping[str, Any]) -> None:
         if self.keeper.here and self.trainer.config.log.metrics:
             self.folder.log({"step": step, "seconds": self.journal.seconds, **line})
-
-
-def in_words(scores: Mapping[str, float]) -> str:
-    return ", ".join(f"{name} {value:{',' if isinstance(value, int) else '.4g'}}" for name, value in scores.items())
 
 
 def _count_nonzeros(trainer: Trainer) -> int:

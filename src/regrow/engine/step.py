@@ -68,7 +68,7 @@ def forward_backward(trainer: Trainer, step: int, batch: Sequence[MicroBatch], *
         Learning(config.layout.schedule, step_counts, scale, trainer.sums.add, trainer.regrowth.collect),
         Inspector() if inspect else None,
         wants_metrics=config.log.metrics,
-        wants_sample=config.log.samples and (step + 1) % trainer.timeline.steps(config.log.every) == 0,
+        wants_sample=config.log.samples and trainer.timeline.is_due(step + 1, config.log.every, config.log.start),
     )
     work.run()
     gradients = _add_tied(trainer, trainer.sums.finish())

@@ -30,11 +30,13 @@ class Extras:
     """What a built-in task tells the engine beyond the public fields of `Task`."""
 
     from_scratch: bool = False
-    """The weights are untrained, so sparse layers start fresh. Layers left on the meta device are made afterwards."""
+    """The weights are untrained, so sparse layers start fresh."""
     dense: tuple[str, ...] = ()
     """Name patterns of layers that `sparsity` never applies to."""
     unit: str = "samples"
     """What the loss's count counts, for the throughput."""
+    score: str | None = None
+    """The validation metric that says which checkpoint is best. By default accuracy, or else the loss."""
     derive: Callable[[dict[str, float]], dict[str, float]] | None = None
     """Turns the means of the loss and metrics into what is reported, such as the perplexity."""
     decode: Callable[[Any, Any], dict[str, str]] | None = None

@@ -5,9 +5,11 @@ from typing import Any
 
 import torch
 
+from regrow.base.errors import InputError
 from regrow.base.seeding import seed_all
 from regrow.config.schema import Config
 from regrow.engine.task import Task
+from regrow.sparse.rules import Rule, find_rule
 from regrow.tasks.registry import import_named, make_task
 
 
@@ -18,3 +20,13 @@ def task_of(config: Config, files: Mapping[str, bytes], function: Callable[[Conf
     torch.set_num_threads(config.compute.threads or torch.get_num_threads())
     seed_all(config.seed, "task")
     return make_task(config, files, function)
+
+
+def rule_of(config: Config) -> Rule | None:
+    """How the pattern moves. None is a static one."""
+    method = config.sparsity.method if config.sparsity else "static"
+    if ":" not in method:
+        return find_rule(method)
+    if not isinstance(rule := import_named(method), Rule):
+        raise InputError(f"sparsity.method: {method} is a {type(rule).__name__}; give a regrow.Rule")
+    return rule

@@ -2,39 +2,84 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from regrow.jobs.recipes import resolve
+from regrow.base.errors import InputError
+from regrow.config.layers import built_in_recipes
+from regrow.config.schema import Config
+from regrow.jobs.recipes import Recipe, resolve
 from regrow.parallel.launch import run_on_layout
+
+if TYPE_CHECKING:
+    from regrow.parallel.topology import Topology
 
 _OWN_SECTIONS = ("layout", "compute", "log")
 
 
+@dataclass(frozen=True)
+class Request:
+    """What each process of an evaluation is told. `given` holds the layout and the logging."""
+
+    source: Path | Recipe
+    overrides: Mapping[str, Any]
+    given: Config
+    trust_code: bool
+    pooled: bool
+    to: Path | None
+
+
 def evaluate(
-    path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None, *, trust_code: bool = False
+    path: str | os.PathLike[str] | Config | Mapping[str, Any],
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    pool: int = 1,
+    to: str | os.PathLike[str] | None = None,
+    trust_code: bool = False,
 ) -> dict[str, Any]:
-    """Score a checkpoint, each checkpoint of a run, or each of a tree of runs.
+    """Score a checkpoint, each checkpoint of a run or of a tree of runs, or the pretrained weights of a recipe.
 
     Args:
-        path: The checkpoint, run or tree.
+        path: The checkpoint, run or tree; or a recipe, in any form that `train` takes.
         overrides: Settings to lay over each checkpoint's own, by dotted key: `{"layout.replicas": 2}`. The layout that
             it was trained on plays no part.
+        pool: How many processes score checkpoints side by side, each on its own.
+        to: A file to write the result to, as JSON.
         trust_code: Allow a checkpoint to name Python code, which is then run.
 
     Returns:
-        `{"results": [{"checkpoint": ..., "step": ..., "val": {...}}, ...]}`, run by run and in step order.
+        `results`, run by run and in step order, each with its `checkpoint`, `step`, `epoch` and `val`; the `damaged`
+        checkpoints; the `best` result by `metric`; and with `eval.target`, the `first_at_target` and the `score`.
     """
     overrides = dict(overrides or {})
-    # The processes start before any checkpoint is read, since only one of them may have it. Any task will do here.
-    own = {key: value for key, value in overrides.items() if key.partition(".")[0] in _OWN_SECTIONS}
-    given = resolve({"task": "any:task"}, own).config
-    job = partial(_in_each_process, Path(path).expanduser(), overrides, given, trust_code)
-    return run_on_layout(job, given.layout, given.compute.threads)
+    source: Path | Recipe
+    if isinstance(path, str | os.PathLike) and not _is_recipe(path):
+        # The processes start before any checkpoint is read, since only one of them may have it. Any task will do here.
+        own = {key: value for key, value in overrides.items() if key.partition(".")[0] in _OWN_SECTIONS}
+        source, given = Path(path).expanduser(), resolve({"task": "any:task"}, own).config
+    else:
+        source = resolve(path, overrides)
+        given = source.config
+    layout = given.layout
+    if pool < 1:
+        raise InputError(f"--pool is {pool}; give a number of processes")
+    if pool > 1 and isinstance(source, Path):
+        if (layout.replicas or 1) * layout.stage_count > 1:
+            raise InputError("a pool gives each checkpoint one process; leave out --pool, or replicas and stages")
+        layout = layout.model_copy(update={"replicas": pool})
+    if to is not None and not (to := Path(to).expanduser()).parent.is_dir():
+        raise InputError(f"--to {to}: there is no folder {to.parent}; make it first")
+    request = Request(source, overrides, given, trust_code, layout is not given.layout, to)
+    return run_on_layout(partial(_score, request), layout, given.compute.threads)
 
 
-def _in_each_process(*arguments: Any) -> dict[str, Any]:
+def _is_recipe(path: str | os.PathLike[str]) -> bool:
+    return Path(path).suffix.lower() in (".yaml", ".yml") or (path in built_in_recipes() and not Path(path).is_dir())
+
+
+def _score(request: Request, topology: "Topology") -> dict[str, Any]:
     from regrow.jobs.scoring import evaluate_here  # a process that only launches others need not load PyTorch
 
-    return evaluate_here(*arguments)
+    return evaluate_here(request, topology)

@@ -13,7 +13,7 @@ from regrow.sparse.stored import densify
 FORMATS = ("safetensors",)
 
 
-def export(path: str | Path, to: str | Path, *, format: str = "safetensors") -> Path:
+def export(path: str | Path, to: str | Path, *, format: str = "safetensors", trust_code: bool = False) -> Path:
     """Write one dense state dict that the plain PyTorch model loads strictly, and return where it is.
 
     `path` is a checkpoint, or a run, which means its last. `to` is a file, or a folder to put `model.safetensors` in.

@@ -17,7 +17,7 @@ from regrow.engine.batches import Batches
 from regrow.engine.holdings import Holdings, block_costs, share_out
 from regrow.engine.network import Network, prepare, training_batches
 from regrow.engine.trainer import assemble
-from regrow.jobs.building import task_of
+from regrow.jobs.building import rule_of, task_of
 from regrow.jobs.console import speaking
 from regrow.jobs.footprint import footprints
 from regrow.jobs.recipes import Recipe
@@ -74,7 +74,7 @@ def _plan(recipe: Recipe, start: Start, alone: Topology) -> dict[str, Any]:
         # A random seed is the run's to draw, unless it has begun.
         "config": config.plain() | ({} if start.checkpoint or start.result else {"seed": recipe.config.seed}),
     }
-    assemble(config, network, alone, holdings, batches, timeline, None)  # for its refusals; last, as it frees weights
+    assemble(config, network, alone, holdings, batches, timeline, rule_of(config))  # last, as it frees weights
     return result
 
 

@@ -1,6 +1,7 @@
 """An evaluation as each of its processes goes through it."""
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,42 +16,111 @@ from regrow.engine.evaluation import evaluate, validation_batches
 from regrow.engine.fingerprint import fingerprint
 from regrow.engine.holdings import share_out
 from regrow.engine.keeper import Keeper
-from regrow.engine.network import prepare, training_batches
+from regrow.engine.network import prepare
 from regrow.engine.pipeline import Pipeline
 from regrow.engine.snapshot import load_tensors, without_tensors
+from regrow.engine.sweep import Goal
 from regrow.jobs.building import task_of
 from regrow.jobs.console import speaking
-from regrow.jobs.recipes import stored_config
+from regrow.jobs.evaluate import Request
+from regrow.jobs.recipes import Recipe, stored_config
 from regrow.jobs.start import require_agreement
+from regrow.parallel.cores import advice
 from regrow.parallel.topology import Topology
+from regrow.runs import durable
 from regrow.runs.checkpoint import find_checkpoints, read_checkpoint
+from regrow.runs.folder import is_part_of_a_run
+from regrow.runs.metrics import strict_json
+from regrow.runs.state_file import Damaged
+from regrow.tasks.registry import BUILT_IN_TASKS
+
+Outcome = tuple[dict[str, Any], Goal | None]
+"""A checkpoint's result and what it is judged by, or how it is damaged and None."""
+
+log = logging.getLogger("regrow")
 
 
-def evaluate_here(
-    path: Path, overrides: Mapping[str, Any], given: Config, trust_code: bool, topology: Topology
-) -> dict[str, Any]:
-    keeper = Keeper.elect(topology.world, path.exists())
-    results, built_for = [], None
-    with speaking(given.log, aloud=keeper.here), keeping_generators(), torch.enable_grad():
-        for folder in keeper.does(lambda: find_checkpoints(path)):
+def evaluate_here(request: Request, topology: Topology) -> dict[str, Any]:
+    source, world = request.source, topology.world
+    keeper = Keeper.elect(world, isinstance(source, Path) and source.exists())
+    with speaking(request.given.log, aloud=keeper.here), keeping_generators(), torch.enable_grad():
+        keeper.does(lambda: _check_destination(request.to))
+        if isinstance(source, Recipe):
+            outcomes = [_score_pretrained(source, topology)]
+        elif not request.pooled:
+            outcomes = _score_checkpoints(keeper.does(lambda: find_checkpoints(source)), request, topology, keeper)
+        else:
+            folders, alone = keeper.does(lambda: find_checkpoints(source)), Topology()
+            mine = [folders[index] for index in topology.share(len(folders))]  # neighbours, which share a model
+            parts = world.gather(_score_checkpoints(mine, request, alone, Keeper(alone.world, 0)))
+            outcomes = [outcome for part in parts for outcome in part]
+        if world.size > 1 and (hint := advice(torch.get_num_threads(), topology.local_size)):
+            log.info("%s.", hint)
+        result = _summary(outcomes)
+        if to := request.to:
+            keeper.does(lambda: durable.write_text(to, strict_json(result, indent=2)))
+    return result
+
+
+def _score_checkpoints(folders: Sequence[Path], request: Request, topology: Topology, keeper: Keeper) -> list[Outcome]:
+    """The model and the data are made anew only where the config changes."""
+    outcomes: list[Outcome] = []
+    built_for = None
+    for folder in folders:
+        try:
             checkpoint = keeper.does(partial(read_checkpoint, folder, optimizer=False), without_tensors)
-            plain = {key: value for key, value in checkpoint.config.items() if key not in ("layout", "log")}
-            config = stored_config(plain, overrides, trust_code=trust_code)
-            if built_for != (config, checkpoint.files):
-                built_for = config, checkpoint.files
-                pipeline, batches = _build(config, checkpoint.files, topology)
-            load_tensors(pipeline, keeper, checkpoint)
-            val = evaluate(pipeline, batches, config)
-            results.append({"checkpoint": str(folder), "step": checkpoint.step, "val": val})
-    return {"results": results}
+        except Damaged as damage:
+            outcomes.append(({"checkpoint": str(folder), "error": str(damage)}, None))
+            continue
+        plain = {key: value for key, value in checkpoint.config.items() if key not in ("layout", "log", "out")}
+        config = stored_config(plain, request.overrides, trust_code=request.trust_code)
+        if built_for != (config, checkpoint.files):
+            built_for = config, checkpoint.files
+            pipeline, batches = _build(config, checkpoint.files, None, topology)
+        load_tensors(pipeline, keeper, checkpoint)
+        where = {"checkpoint": str(folder), "step": checkpoint.step, "epoch": checkpoint.state["epoch"]}
+        outcomes.append(_score(where, pipeline, batches, config))
+    return outcomes
 
 
-def _build(config: Config, files: Mapping[str, bytes], topology: Topology) -> tuple[Pipeline, Batches]:
-    task = task_of(config, files)
+def _score_pretrained(recipe: Recipe, topology: Topology) -> Outcome:
+    config = recipe.config.model_copy(update={"seed": 0}) if recipe.config.seed == "random" else recipe.config
+    pretrained = getattr(config.model, "pretrained", None)
+    if not pretrained and config.task in BUILT_IN_TASKS:
+        raise InputError(f"the recipe {recipe.name} has no trained weights; give its run, or model.pretrained")
+    where = {"checkpoint": str(pretrained or config.task), "step": 0, "epoch": 0.0}
+    return _score(where, *_build(config, {}, recipe.make_task, topology), config)
+
+
+def _build(
+    config: Config, files: Mapping[str, bytes], function: Callable[[Config], Any] | None, topology: Topology
+) -> tuple[Pipeline, Batches]:
+    task = task_of(config, files, function)
     if task.val is None:
         raise InputError(f"the task {config.task} has no validation data; give it some, as Task.val or data.val_path")
     if topology.world.size > 1:
-        require_agreement(topology.world, "data", {"val": fingerprint(task.val)}, "give every host the same files")
-    network = prepare(task, config, *training_batches(task, config))
+        data = {"val": fingerprint(task.val, "Task.val")}
+        require_agreement(topology.world, "data", data, "give every host the same files")
+    network = prepare(task, config, Batches(task.val, task.collate, size=2, micro=2, purpose="val"), None)
     holdings = share_out(network, config, replicas=1, micro_count=1)  # replicas that only score share no state
     return Pipeline(network, holdings, topology), validation_batches(task, config)
+
+
+def _score(where: dict[str, Any], pipeline: Pipeline, batches: Batches, config: Config) -> Outcome:
+    val = evaluate(pipeline, batches, config)
+    return where | {"val": val}, Goal.of(config.eval, pipeline.network.task._extras.score, val)
+
+
+def _summary(outcomes: Sequence[Outcome]) -> dict[str, Any]:
+    results, damaged = [each for each, goal in outcomes if goal], [each for each, goal in outcomes if not goal]
+    if not results:
+        raise InputError("\n".join(each["error"] for each in damaged))
+    for each in damaged:
+        log.warning("%s", each["error"])
+    first_goal = next(goal for _, goal in outcomes if goal)
+    return {"results": results, "damaged": damaged, **first_goal.summary(results)}
+
+
+def _check_destination(to: Path | None) -> None:
+    if to and (to.is_dir() or is_part_of_a_run(to)):
+        raise InputError(f"--to {to} is a folder, or belongs to a run; give the name of another file")

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from regrow.config.lengths import Timeline
 from regrow.config.schema import Config
@@ -53,11 +54,15 @@ def cautions(config: Config, network: Network, replicas: int, micro_count: int, 
             f"a step has {micro_count} micro-batch{'es' * (micro_count > 1)}, too few to keep {replicas} x {stages} "
             f"(replicas x stages) busy; lower batch.micro to {max(config.batch.size // (replicas * stages), 1)} or less"
         )
+    if config.batch.micro_size == 1 and any(isinstance(norm, _BatchNorm) for norm in network.norms.modules.values()):
+        found.append(
+            "batch norm sees one sample at a time, and evaluation will not; raise batch.micro, or use group norm"
+        )
     if config.sparsity and not network.sparse:
         found.append("sparsity is set, but no layer of the model is sparse")
     elif config.sparsity and config.sparsity.method != "static":
         floor, last = floor_step(config.schedule, timeline), regrowth_schedule(config.sparsity, timeline).last_step
-        if floor is not None and floor <= last > 0:
+        if floor is not None and 0 < floor <= last:
             found.append(
                 f"the learning rate reaches its floor at step {floor:,}, but regrowth moves weights until step "
                 f"{last:,}, and those will hardly be trained; lower sparsity.until, or lengthen the schedule"

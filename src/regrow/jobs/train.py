@@ -21,6 +21,8 @@ def train(
     *,
     stop_at: int | None = None,
     from_checkpoint: str | os.PathLike[str] | None = None,
+    each: str | os.PathLike[str] | None = None,
+    data_only: bool = False,
 ) -> dict[str, Any]:
     """Train a run to its end, going on from its last checkpoint if its folder has one.
 
@@ -30,6 +32,9 @@ def train(
         overrides: Settings to lay over it, by dotted key: `{"optimizer.lr": 0.01, "out": "runs/mine"}`.
         stop_at: Save and stop once this many steps are complete.
         from_checkpoint: A checkpoint, or a run, whose step, weights and optimiser state a new run goes on from.
+        each: A folder of checkpoints. Each becomes `model.pretrained` in a run of its own, under `out`, and the results
+            come back as `runs`.
+        data_only: Run the input pipeline alone, for an epoch or until `stop_at`, and return its throughput.
 
     Returns:
         What `result.json` holds, with the run's folder as `out`, and `finished`, which is false after `stop_at`.
@@ -41,13 +46,31 @@ def train(
     """
     if stop_at is not None and (not isinstance(stop_at, int) or stop_at < 0):
         raise InputError(f"--stop-at is {stop_at!r}; give a number of steps")
-    recipe = resolve(config, overrides)
+    if (from_checkpoint is not None) + (each is not None) + data_only > 1:
+        raise InputError("give only one of --from, --each and --data-only")
     source = None if from_checkpoint is None else Path(from_checkpoint).expanduser()
-    job = partial(_in_each_process, recipe, stop_at, source)
-    return run_on_layout(job, recipe.config.layout, recipe.config.compute.threads)
+
+    def run(recipe: Recipe) -> dict[str, Any]:
+        job = partial(_load_only, recipe, stop_at) if data_only else partial(_train, recipe, stop_at, source)
+        return run_on_layout(job, recipe.config.layout, recipe.config.compute.threads)
+
+    if each is None:
+        return run(resolve(config, overrides))
+    from regrow.jobs.each import train_each
+
+    return train_each(Path(each), lambda more: resolve(config, {**(overrides or {}), **more}), run)
 
 
-def _in_each_process(recipe: Recipe, stop_at: int | None, source: Path | None, topology: "Topology") -> dict[str, Any]:
-    from regrow.jobs.training import train_here  # a process that only launches others need not load PyTorch
+# These import their work only when they run: a process that just launches others need not load PyTorch.
+
+
+def _train(recipe: Recipe, stop_at: int | None, source: Path | None, topology: "Topology") -> dict[str, Any]:
+    from regrow.jobs.training import train_here
 
     return train_here(recipe, stop_at, source, topology)
+
+
+def _load_only(recipe: Recipe, stop_at: int | None, topology: "Topology") -> dict[str, Any]:
+    from regrow.jobs.data_rate import load_only
+
+    return load_only(recipe, stop_at, topology)

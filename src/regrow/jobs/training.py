@@ -24,17 +24,17 @@ from regrow.engine.recorder import Recorder
 from regrow.engine.snapshot import load_tensors
 from regrow.engine.task import Task
 from regrow.engine.trainer import Trainer, assemble
-from regrow.jobs.building import task_of
+from regrow.engine.validator import Validator
+from regrow.jobs.building import rule_of, task_of
 from regrow.jobs.console import showing_progress, speaking
 from regrow.jobs.recipes import Recipe
 from regrow.jobs.start import Start, default_out, find_start, require_agreement, shared_settings, warn_of_unlike_hosts
 from regrow.jobs.summary import announce
 from regrow.parallel.signals import on_stop_signals
 from regrow.parallel.topology import Topology
+from regrow.runs import mlperf
 from regrow.runs.digests import tensor_digests
 from regrow.runs.folder import RunFolder, newest_step
-from regrow.sparse.rules import Rule, find_rule
-from regrow.tasks.registry import import_named
 
 log = logging.getLogger("regrow")
 
@@ -52,7 +52,8 @@ def train_here(recipe: Recipe, stop_at: int | None, source: Path | None, topolog
         start = keeper.does(lambda: find_start(given, stack.enter_context(folder), source), Start.without_tensors)
         config = start.settle(given, topology)
         task = task_of(config, start.checkpoint.files if start.checkpoint else {}, recipe.make_task)
-        data = {part: fingerprint(getattr(task, part)) for part in ("train", "val") if getattr(task, part) is not None}
+        parts = {"train": task.train, "val": task.val}
+        data = {name: fingerprint(part, f"Task.{name}") for name, part in parts.items() if part is not None}
         require_agreement(world, "data", data, "give every host the same files")
         start.check_data(data)
         if start.result:
@@ -60,27 +61,29 @@ def train_here(recipe: Recipe, stop_at: int | None, source: Path | None, topolog
             return start.result | {"out": str(folder.path), "finished": True}
 
         trainer = _make_trainer(config, task, topology)
-        validation = validation_batches(task, config) if config.eval.enabled and task.val is not None else None
         identity = {"data": data} | ({"from": start.origin} if start.origin else {})
-        recorder = Recorder(trainer, keeper, folder, Journal(), validation, identity)
+        recorder = Recorder(trainer, keeper, folder, Journal(), _make_validator(trainer), identity)
         first = _go_to(start, recorder)
         start = start.without_tensors()
+        if config.log.mlperf and keeper.here:
+            stack.enter_context(recorder.events.writing(folder.path))
 
         total = trainer.timeline.total_steps
-        last = total if stop_at is None else min(max(stop_at, first), total)
+        steps = range(first, first if recorder.is_last(first) else total if stop_at is None else min(stop_at, total))
         with trainer.network.norms.intercepted(), _noting_signals(alone=world.size == 1) as signals:
-            _listen(recorder, range(first, last), signals, console)
-            if first == last and not start.resumed:
-                recorder.save(last)
-            result = recorder.result(last)
-            if last == total:
-                keeper.does(lambda: folder.write_result(result))
-        log.info("%s at step %d: %s", "Finished" if last == total else "Stopped", last, folder.path)
-        return result | {"out": str(folder.path), "finished": last == total}
+            step = _listen(recorder, steps, signals, console)
+        if not steps and not start.resumed:
+            recorder.save(step)
+        finished = recorder.is_last(step)
+        result = recorder.finish(step) if finished else recorder.result(step)
+        log.info("%s at step %d: %s", "Finished" if finished else "Stopped", step, folder.path)
+        return result | {"out": str(folder.path), "finished": finished}
 
 
 def _make_trainer(config: Config, task: Task, topology: Topology) -> Trainer:
-    rule = _rule_of(config)
+    rule = rule_of(config)
+    if config.log.mlperf:
+        mlperf.library()
     batches, timeline = training_batches(task, config)
     network = prepare(task, config, batches, timeline)
     if topology.world.size > 1:
@@ -92,13 +95,15 @@ def _make_trainer(config: Config, task: Task, topology: Topology) -> Trainer:
     return assemble(config, network, topology, holdings, batches, timeline, rule)
 
 
-def _rule_of(config: Config) -> Rule | None:
-    method = config.sparsity.method if config.sparsity else "static"
-    if ":" not in method:
-        return find_rule(method)
-    if not isinstance(rule := import_named(method), Rule):
-        raise InputError(f"sparsity.method: {method} is a {type(rule).__name__}; give a regrow.Rule")
-    return rule
+def _make_validator(trainer: Trainer) -> Validator | None:
+    task, config = trainer.network.task, trainer.config
+    if task.val is not None and config.eval.enabled:
+        return Validator(trainer, validation_batches(task, config))
+    needs = {"eval.stop": config.eval.stop, "eval.checkpoints": config.eval.checkpoints}
+    for setting, wanted in (needs | {"checkpoint.keep: best": config.checkpoint.keep == "best"}).items():
+        if wanted:
+            raise InputError(f"{setting} needs {'eval.enabled' if task.val is not None else 'validation data'}")
+    return None
 
 
 def _go_to(start: Start, recorder: Recorder) -> int:
@@ -116,14 +121,15 @@ def _go_to(start: Start, recorder: Recorder) -> int:
         if start.resumed:
             recorder.journal = Journal(**checkpoint.state["journal"])
         log.info("%s step %d, from %s.", "Resuming at" if start.resumed else "Starting at", step, checkpoint.path)
-    keeper.does(lambda: folder.write_config(trainer.config.plain()))
     keeper.does(lambda: folder.rewind(step))
+    keeper.does(lambda: folder.write_config(trainer.config.plain()))
     if not start.resumed:
         recorder.save_pattern(step)
     return step
 
 
-def _listen(recorder: Recorder, steps: range, signals: list[int], console: Console) -> None:
+def _listen(recorder: Recorder, steps: range, signals: list[int], console: Console) -> int:
+    """Train through `steps`, or until the run is complete, and return the step that it has come to."""
     trainer, journal = recorder.trainer, recorder.journal
     total, extras = trainer.timeline.total_steps, trainer.network.task._extras
 
@@ -131,6 +137,8 @@ def _listen(recorder: Recorder, steps: range, signals: list[int], console: Conso
         loss = journal.train(extras).get("loss")
         return f"loss {'-' if loss is None else f'{loss:.4f}'}  {journal.throughput():,.0f} {extras.unit}/s"
 
+    step = steps.start
+    recorder.begin(step)
     shown = trainer.config.log.progress and recorder.keeper.here
     with (
         closing(train_steps(trainer, steps)) as records,
@@ -144,12 +152,16 @@ def _listen(recorder: Recorder, steps: range, signals: list[int], console: Conso
             due, heard = zip(
                 *trainer.topology.world.gather((recorder.wants_checkpoint(step), signals[:1])), strict=True
             )
-            stopped_by = next((numbers[0] for numbers in heard if numbers and step < steps.stop), None)
-            if any(due) or stopped_by or steps.stop == step < total:
+            complete, paused = recorder.is_last(step), step == steps.stop
+            stopped_by = None if complete or paused else next((numbers[0] for numbers in heard if numbers), None)
+            if any(due) or stopped_by or (paused and not complete):
                 recorder.save(step)
             if stopped_by:
                 name = signal.Signals(stopped_by).name
                 raise Interrupted(f"stopped by {name} and saved at step {step}; the same command resumes")
+            if complete:
+                break
+    return step
 
 
 @contextmanager

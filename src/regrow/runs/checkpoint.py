@@ -18,6 +18,7 @@ from regrow.runs.durable import atomically, write_tensors
 from regrow.runs.state_file import STATE, Damaged, read_state, write_state
 
 CHECKPOINTS = "checkpoints"
+AVERAGES = "averages"
 SET_ASIDE = ".damaged"
 _MODEL = "model.safetensors"
 _OPTIMIZER = "optimizer.safetensors"
@@ -179,7 +180,7 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
         seen.add(real)  # links may form a loop
         inside = [path for path in folder.iterdir() if path.is_dir() and not path.name.startswith(".")]
         for path in sorted(inside, key=lambda path: in_natural_order(path.name)):
-            if not path.name.endswith(SET_ASIDE):
+            if not (path.name.endswith(SET_ASIDE) or (path.name == AVERAGES and checkpoints_of(folder))):
                 yield from _walk(path, seen)
 
 

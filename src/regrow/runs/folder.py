@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from itertools import count
 from pathlib import Path
@@ -134,6 +134,11 @@ class RunFolder:
             for old in up_to_now[:-keep] if keep else []:
                 durable.remove(old)
         return folder
+
+    def remove_checkpoints(self, steps: Iterable[int]) -> None:
+        with durable.explaining_failure(self._checkpoints):
+            for step in steps:
+                durable.remove(self._checkpoints / step_name(step))
 
     def log(self, record: Mapping[str, Any]) -> None:
         """Add a line to the metrics. Its `step` is the number of completed steps."""

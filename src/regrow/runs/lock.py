@@ -8,6 +8,7 @@ it for a dead run, so forks close it.
 import fcntl
 import logging
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,6 +16,7 @@ from pathlib import Path
 from regrow.base.errors import InputError
 
 LOCK = ".lock"
+_SECONDS_TO_DIE = 2  # a killed process keeps its lock until the system has taken back all its memory
 
 logger = logging.getLogger("regrow")
 
@@ -38,12 +40,17 @@ def locking(folder: Path) -> Iterator[None]:
 
 
 def _take(descriptor: int, folder: Path) -> None:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise InputError(f"{folder} is in use by a run that is still going; stop it, or give another --out") from None
-    except OSError as error:
-        logger.warning(f"{folder} cannot be locked ({error.strerror}), so nothing keeps a second run out of it")
+    deadline = time.monotonic() + _SECONDS_TO_DIE
+    while time.monotonic() < deadline:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            time.sleep(0.05)
+            continue
+        except OSError as error:
+            logger.warning(f"{folder} cannot be locked ({error.strerror}), so nothing keeps a second run out of it")
+        return
+    raise InputError(f"{folder} is in use by a run that is still going; stop it, or give another --out")
 
 
 def _close_in_fork() -> None:

@@ -10,6 +10,8 @@ class CustomModelSection(ModelSection):
 
     model_config = ConfigDict(extra="forbid")
 
+    pretrained: str | None = None
+    """A hub name, a folder or a checkpoint for your function to start from. `--each` sets it."""
     args: dict[str, JsonValue] = Field(default_factory=dict)
     """Any keys of your own, which your function finds in `config.model.args`."""
 

@@ -1,0 +1,59 @@
+"""What a series of evaluations comes to: the best of them, and the first to reach the target."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from regrow.base.errors import InputError
+from regrow.base.names import suggest
+from regrow.config.recording import EvalSection
+
+Evaluation = Mapping[str, Any]
+"""It has a `step`, an `epoch` and the scores as `val`."""
+
+_LOWER_IS_BETTER = ("loss", "perplexity", "bits_per_byte", "error")
+_NEAR_MISS = 0.02
+
+
+@dataclass(frozen=True)
+class Goal:
+    """The validation metric that judges a run, and the value to reach."""
+
+    metric: str
+    target: float | None
+
+    @classmethod
+    def of(cls, section: EvalSection, preferred: str | None, val: Mapping[str, float]) -> "Goal":
+        """`val` is any evaluation's scores, which show what metrics the task has."""
+        if section.metric and section.metric not in val:
+            raise InputError(f"eval.metric is {section.metric!r}, which is not scored; {suggest(section.metric, val)}")
+        return cls(section.metric or preferred or ("accuracy" if "accuracy" in val else "loss"), section.target)
+
+    def merit(self, evaluation: Evaluation) -> float:
+        """Higher is better, and a score that is missing or NaN is the worst."""
+        value = evaluation["val"].get(self.metric, math.nan)
+        return -math.inf if math.isnan(value) else self._sign * value
+
+    def is_reached(self, evaluation: Evaluation) -> bool:
+        return self.target is not None and self.merit(evaluation) >= self._sign * self.target
+
+    def summary(self, evaluations: Sequence[Evaluation]) -> dict[str, Any]:
+        """Of equals, the earliest is the best.
+
+        The `score` serves hyperparameter searches. It is one over the epochs that it took to reach the target, and if
+        none did, it is that of the best, shrunk by how far short it fell.
+        """
+        ordered = sorted(evaluations, key=lambda evaluation: evaluation["step"])
+        best = max(ordered, key=self.merit)
+        if self.target is None:
+            return {"metric": self.metric, "best": best}
+        first = next(filter(self.is_reached, ordered), None)
+        miss = min(self.merit(first or best) - self._sign * self.target, 0) / _NEAR_MISS
+        epoch = (first or best).get("epoch")
+        score = math.exp(-miss * miss / 2) / epoch if epoch else None
+        return {"metric": self.metric, "best": best, "target": self.target, "first_at_target": first, "score": score}
+
+    @property
+    def _sign(self) -> int:
+        return -1 if self.metric.endswith(_LOWER_IS_BETTER) else 1

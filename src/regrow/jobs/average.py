@@ -1,0 +1,86 @@
+"""Averaging a run's checkpoints into a new one: `regrow average` and `regrow.average`."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from regrow.base.errors import InputError
+from regrow.base.seeding import keeping_generators
+from regrow.config.layout import LayoutSection
+from regrow.config.schema import Config
+from regrow.engine.holdings import share_out
+from regrow.engine.network import prepare, training_batches
+from regrow.engine.pipeline import Pipeline
+from regrow.engine.statistics import recompute_statistics
+from regrow.jobs.building import task_of
+from regrow.jobs.recipes import stored_config
+from regrow.parallel.topology import Topology
+from regrow.parallel.world import run_alone
+from regrow.runs import durable
+from regrow.runs.averaging import average_weights, shares
+from regrow.runs.checkpoint import AVERAGES, Checkpoint, checkpoints_of, read_checkpoint, write_checkpoint
+
+
+def average(
+    run: str | os.PathLike[str],
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    last: int | None = None,
+    decay: float | None = None,
+    to: str | os.PathLike[str] | None = None,
+    trust_code: bool = False,
+) -> Path:
+    """Write the average of a run's checkpoints as an ordinary checkpoint, and return its folder.
+
+    Batch norms' statistics are measured anew on the training data, since those of other weights do not fit the average.
+
+    Args:
+        run: The run's folder.
+        overrides: Settings to lay over the run's own for that, such as where its data lies now.
+        last: Average only so many of the newest checkpoints.
+        decay: Make it an exponential average, which keeps this share of what it has at each newer checkpoint.
+        to: A folder that does not exist yet. By default one under `averages` in the run's.
+        trust_code: Allow the run to name Python code, which is run if there are statistics to measure.
+    """
+    if last is not None and last < 1:
+        raise InputError(f"--last is {last}; give 1 or more")
+    if decay is not None and not 0 <= decay < 1:
+        raise InputError(f"--decay is {decay}; give a fraction below 1, such as 0.9")
+    run = Path(run).expanduser()
+    if not (found := checkpoints_of(run)):
+        raise InputError(f"{run} is not a run with checkpoints; give a run's own folder")
+    if last is not None and last > len(found):
+        raise InputError(f"--last is {last}, but {run} has {len(found)}; a run keeps more with checkpoint.keep")
+    steps = list(found)[-(last or 0) :]
+    name = f"{'mean' if decay is None else f'decay-{decay:g}'}-{steps[0]}-to-{steps[-1]}"
+    folder = Path(to).expanduser() if to else run / AVERAGES / name
+    if to and os.path.lexists(folder):
+        raise InputError(f"{folder} exists already; give a new folder as --to")
+
+    newest = read_checkpoint(found[steps[-1]])
+    each = (read_checkpoint(found[step], optimizer=False) for step in steps)
+    model = average_weights(each, shares(len(steps), decay), newest)
+    if any(key.endswith("running_mean") for key in model):
+        config = stored_config(newest.config | {"layout": {}}, overrides, trust_code=trust_code)
+        weights = replace(newest, model=model)
+        model = run_alone(lambda alone: _with_new_statistics(config, weights, alone), LayoutSection(), 1)
+    if folder.exists():
+        durable.remove(folder)
+    write_checkpoint(folder, replace(newest, model=model, state=newest.state | {"average_of": steps}))
+    return folder
+
+
+def _with_new_statistics(config: Config, checkpoint: Checkpoint, alone: Topology) -> dict[str, Tensor]:
+    with keeping_generators():
+        task = task_of(config, checkpoint.files)
+        batches, timeline = training_batches(task, config)
+        network = prepare(task, config, batches, timeline)
+        task.model.load_state_dict(checkpoint.model)
+        pipeline = Pipeline(network, share_out(network, config, replicas=1, micro_count=1), alone)
+        recompute_statistics(pipeline, batches)
+    measured = pipeline.state()
+    return checkpoint.model | {key: measured[key] for key in measured if key.endswith(("running_mean", "running_var"))}

@@ -1,0 +1,35 @@
+"""The input pipeline on its own, to see whether it can keep up: `regrow train --data-only`."""
+
+import time
+from typing import Any
+
+from regrow.base.seeding import keeping_generators
+from regrow.engine.loading import Loader
+from regrow.engine.network import training_batches
+from regrow.jobs.building import task_of
+from regrow.jobs.console import showing_progress, speaking
+from regrow.jobs.recipes import Recipe
+from regrow.parallel.topology import Topology
+
+
+def load_only(recipe: Recipe, stop_at: int | None, topology: Topology) -> dict[str, Any]:
+    """Fetch the batches of the first epoch, or of `stop_at` steps, as a run would. Nothing is trained or written."""
+    config, layout = recipe.config, recipe.config.layout
+    config = config.model_copy(update={"seed": 0}) if config.seed == "random" else config
+    with speaking(config.log, aloud=topology.world.rank == 0) as console, keeping_generators():
+        batches, timeline = training_batches(task_of(config, {}, recipe.make_task), config)
+        steps = range(min(stop_at or timeline.steps_per_epoch, timeline.total_steps))
+        shown = config.log.progress and topology.world.rank == 0
+        workers = {"workers": layout.workers, "prefetch": layout.prefetch, "start": layout.worker_start}
+        topology.world.gather(None)  # so that the clocks start together
+        started = time.perf_counter()
+        with (
+            Loader(batches, topology.share, steps if topology.pipeline.rank == 0 else range(0), **workers) as loader,
+            showing_progress(console, steps, len(steps), lambda: "loading only", enabled=shown) as advance,
+        ):
+            for step in steps if topology.pipeline.rank == 0 else ():
+                loader.at(step)
+                advance(step + 1)
+        seconds = max(topology.world.gather(time.perf_counter() - started))
+    samples = sum(sum(batches.micro_rows(step)) for step in steps)
+    return {"steps": len(steps), "samples": samples, "seconds": seconds, "samples_per_second": samples / seconds}
