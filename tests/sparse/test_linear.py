@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from regrow import InputError, SparseLinear
-from regrow.sparse import linear
+from regrow.sparse import layer as layer_module
 
 
 @pytest.fixture(autouse=True)
@@ -134,8 +134,8 @@ def test_the_pattern_travels(carry):
 
 
 def test_the_plan_is_rebuilt_when_the_pattern_changes_and_only_then(monkeypatch):
-    built, plan = [], linear.Plan
-    monkeypatch.setattr(linear, "Plan", lambda *arguments: built.append(arguments) or plan(*arguments))
+    built, plan = [], layer_module.Plan
+    monkeypatch.setattr(layer_module, "Plan", lambda *arguments: built.append(arguments) or plan(*arguments))
     layer = SparseLinear(20, 12, density=0.3)
     assert_computes_its_matrix(layer)
     layer.positions.copy_(layer.positions.clone())  # as DDP does before every forward

@@ -32,7 +32,7 @@ class SparsitySection(Section):
 
     density: Density | None = None
     """The share of weights kept. Without it, only the layers in `layers` and those already sparse are sparse."""
-    block: Literal[1, 4, 8, 16] = 1
+    block: Literal[1, 4, 8, 16, 32, 64] = 1
     """Weights are kept in square blocks of this side."""
     distribution: Literal["uniform", "erk"] = "uniform"
     """How `density` is shared out: the same for every layer, or more for the small ones."""

@@ -6,31 +6,40 @@ ordered sum. It makes no difference to the bits who does a part of that, or when
 and output gradients while they are the smaller, and a small layer's sums once they are not.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from regrow.base.ordered_sum import OrderedSum, Subtree, finish
+from regrow.sparse.kernels.conv import Geometry
 from regrow.sparse.pattern import Grid
 
 _FOLD_LIMIT = 2**24  # entries; a larger layer never holds anything of its dense size
 
 
 class Call(NamedTuple):
-    """One call of a layer, as copies in at least fp32, one row a sample, with zeros up to whole blocks."""
+    """One call of a layer, as copies in at least fp32, with the features last and zeros up to whole blocks."""
 
     inputs: Tensor
     gradients: Tensor
+    geometry: Geometry | None = None
+    """That of a convolution, whose tensors are `[batch, height, width, channels]`."""
 
 
 Recorder = Callable[[Call], None]
 
 
-def recorded(output: Tensor, inputs: Tensor, values: Tensor, recorder: Recorder) -> Tensor:
-    """A layer's `output`, such that each backward pass from there to its `values` hands the call to `recorder`."""
-    return output + _Listener.apply(values, _as_rows(inputs, values.shape[-1]), output.detach(), recorder)
+def recorded(
+    output: Tensor, inputs: Tensor, values: Tensor, recorder: Recorder | None, geometry: Geometry | None = None
+) -> Tensor:
+    """A layer's `output`, such that each backward pass from there to its `values` hands the call to any `recorder`."""
+    if recorder is None or not output.requires_grad:
+        return output
+    inputs = _features_last(inputs, values.shape[-1], geometry)
+    return output + _Listener.apply(values, inputs, output.detach(), recorder, geometry)
 
 
 class _Listener(torch.autograd.Function):
@@ -41,24 +50,48 @@ class _Listener(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, values: Tensor, inputs: Tensor, output: Tensor, recorder: Recorder) -> Tensor:
+    def forward(
+        ctx: Any, values: Tensor, inputs: Tensor, output: Tensor, recorder: Recorder, geometry: Geometry | None
+    ) -> Tensor:
         ctx.save_for_backward(inputs)
-        ctx.block, ctx.recorder = values.shape[-1], recorder
+        ctx.block, ctx.recorder, ctx.geometry = values.shape[-1], recorder, geometry
         return output.new_full((), -0.0).expand_as(output)  # adding +0 would change the bits of -0
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, ...]:
-        ctx.recorder(Call(ctx.saved_tensors[0], _as_rows(gradient, ctx.block)))
-        return None, None, None, None
+        ctx.recorder(Call(ctx.saved_tensors[0], _features_last(gradient, ctx.block, ctx.geometry), ctx.geometry))
+        return (None,) * 5
 
 
-def _as_rows(tensor: Tensor, block: int) -> Tensor:
+def _features_last(tensor: Tensor, block: int, geometry: Geometry | None) -> Tensor:
+    tensor = tensor.detach() if geometry is None else tensor.detach().movedim(-3, -1)
     features = tensor.shape[-1]
     dtype = torch.promote_types(tensor.dtype, torch.float32)
-    rows = tensor.new_empty((*tensor.shape[:-1], features + -features % block), dtype=dtype)
-    rows[..., :features] = tensor.detach()
-    rows[..., features:] = 0
-    return rows.view(-1, rows.shape[-1])
+    copy = tensor.new_empty((*tensor.shape[:-1], features + -features % block), dtype=dtype)
+    copy[..., :features] = tensor
+    copy[..., features:] = 0
+    return copy
+
+
+def _product(call: Call, outputs: slice, device: torch.device) -> Tensor:
+    """One call's part of the gradient of these rows of the matrix. A convolution is unfolded one tap at a time."""
+    inputs, gradients = call.inputs.to(device), _rows(call.gradients)[:, outputs].to(device).T
+    with torch.autocast(device.type, enabled=False):
+        if call.geometry is None:
+            return gradients @ _rows(inputs)
+        return torch.cat([gradients @ _rows(seen) for seen in _taps(inputs, call.geometry)], dim=1)
+
+
+def _taps(images: Tensor, geometry: Geometry) -> Iterator[Tensor]:
+    """For each tap of the kernel, a view of the pixel that it meets at each place of the output."""
+    windows = F.pad(images, (0, 0, *geometry.padding))
+    for axis in range(2):
+        windows = windows.unfold(1 + axis, geometry.reach[axis], geometry.stride[axis])[..., :: geometry.dilation[axis]]
+    return (tap for row in windows.unbind(-2) for tap in row.unbind(-1))
+
+
+def _rows(tensor: Tensor) -> Tensor:
+    return tensor.reshape(-1, tensor.shape[-1])
 
 
 class _TileSum:
@@ -68,25 +101,22 @@ class _TileSum:
         self._outputs = slice(band.start * block, band.stop * block)
         self._device = device
         self._micro, first = calls[0]
-        self._newest = self._product(first)
+        self._newest = _product(first, self._outputs, device)
         self._earlier = OrderedSum[Tensor](Tensor.add_, start=self._micro)
         for micro, call in calls[1:]:
             self.add(micro, call)
 
     def add(self, micro: int, call: Call) -> None:
+        product = _product(call, self._outputs, self._device)
         if micro == self._micro:
-            self._newest += self._product(call)
+            self._newest += product
         else:
             self._earlier.push(self._micro, self._newest)
-            self._micro, self._newest = micro, self._product(call)
+            self._micro, self._newest = micro, product
 
     @property
     def subtrees(self) -> list[Subtree[Tensor]]:
         return [*self._earlier.subtrees, Subtree(self._micro, 1, self._newest)]
-
-    def _product(self, call: Call) -> Tensor:
-        with torch.autocast(self._device.type, enabled=False):
-            return call.gradients[:, self._outputs].to(self._device).T @ call.inputs.to(self._device)
 
 
 class Evidence:
@@ -109,7 +139,7 @@ class Evidence:
             return
         self._calls.append((micro, call))
         self._entries += call.inputs.numel() + call.gradients.numel()
-        if self._grid.out_features * self._grid.in_features <= min(self._entries, _FOLD_LIMIT):
+        if self._grid.shape.numel() <= min(self._entries, _FOLD_LIMIT):
             self._sums = {band: self._sum(band, call.inputs.device) for band in self._grid.tiles()}
             self._calls = []
 

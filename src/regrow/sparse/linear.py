@@ -1,40 +1,19 @@
 """A linear layer that stores only its non-zero weights."""
 
-import math
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, NoReturn, Self
+from typing import Self
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from regrow.base.errors import InputError
-from regrow.sparse.evidence import Recorder, recorded
-from regrow.sparse.kernels import Plan, sparse_linear
-from regrow.sparse.pattern import Grid, draw_positions
-
-_NO_WEIGHT = (
-    "a SparseLinear has no dense `weight`; call the layer, read `.dense_weight()` for a copy, change `.values`, "
-    "or keep this layer dense with sparsify's `exclude`"
-)
+from regrow.sparse.evidence import recorded
+from regrow.sparse.kernels import sparse_linear
+from regrow.sparse.layer import SparseLayer
+from regrow.sparse.pattern import Grid
 
 
-class SparseLinear(nn.Module):
-    """`nn.Linear` with `density` of its weights, kept in square blocks of side `block`, at random positions.
-
-    Attributes:
-        values: The weights, `[N, block, block]`, in the order of `positions`.
-        positions: A buffer of the N active blocks' sorted indices, `block_row * ceil(in_features / block) + column`.
-        bias: Dense, or None.
-    """
-
-    values: nn.Parameter
-    bias: nn.Parameter | None
-    positions: Tensor
-    _transposed = False  # whether the dense layer that this one replaced stored its weight as [in, out]
-    _recorder: Recorder | None = None
-    _planned: Plan | None = None
+class SparseLinear(SparseLayer):
+    """`nn.Linear` with `density` of its weights, kept in square blocks of side `block`, at random positions."""
 
     def __init__(
         self,
@@ -47,18 +26,11 @@ class SparseLinear(nn.Module):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__()
-        grid = Grid(out_features, in_features, block)
-        values = torch.empty(grid.count(density), block, block, device=device, dtype=dtype)
-        positions = values.new_empty(len(values), dtype=grid.index_dtype)
-        self._hold(
-            grid, positions, nn.Parameter(values), nn.Parameter(values.new_empty(out_features)) if bias else None
-        )
-        self.reset_parameters()
+        super().__init__(Grid(out_features, in_features, block), density, bias, device, dtype)
 
     @classmethod
     def from_mask(
-        cls, mask: Tensor, weight: Tensor | None = None, *, block: int = 1, bias: bool | Tensor = True
+        cls, mask: Tensor, weight: Tensor | None = None, *, block: int = 1, bias: bool | Tensor | None = True
     ) -> Self:
         """A layer whose connections are the non-zeros of `mask`, `[out_features, in_features]`, in whole blocks.
 
@@ -66,158 +38,15 @@ class SparseLinear(nn.Module):
         """
         if mask.dim() != 2:
             raise InputError(f"mask has shape {list(mask.shape)}; give one of [out_features, in_features]")
-        for name, given, shape in (("weight", weight, mask.shape), ("bias", bias, mask.shape[:1])):
-            if isinstance(given, Tensor) and given.shape != shape:
-                raise InputError(f"{name} has shape {list(given.shape)}, but the mask needs {list(shape)}")
-        grid = Grid(mask.shape[0], mask.shape[1], block)
-        positions = grid.as_blocks(mask != 0).any((2, 3)).flatten().nonzero()[:, 0].to(grid.index_dtype)
-        if not len(positions):
-            raise InputError("mask is all zeros; a layer needs at least one weight")
-        if not torch.equal(grid.take(mask != 0, positions), grid.inside(positions)):
-            raise InputError(f"mask holds part of a {block} x {block} block; fill its blocks, or give a smaller block")
-
-        if weight is None:
-            values = fresh_values(grid, positions.cpu(), None, torch.get_default_dtype()).to(mask.device)
-        else:
-            values = grid.take(weight.detach(), positions.to(weight.device))
-        if bias is True:
-            bias = fresh_bias(grid, None, values.dtype)
-        own_bias = nn.Parameter(bias.detach().to(values, copy=True)) if isinstance(bias, Tensor) else None
-        layer = cls.__new__(cls)
-        nn.Module.__init__(layer)
-        layer._hold(grid, positions.to(values.device), nn.Parameter(values), own_bias)
-        return layer
-
-    def _hold(self, grid: Grid, positions: Tensor, values: nn.Parameter, bias: nn.Parameter | None) -> None:
-        self._grid = grid
-        self.in_features, self.out_features, self.block = grid.in_features, grid.out_features, grid.block
-        self.values = values
-        self.register_parameter("bias", bias)
-        self.register_buffer("positions", positions)
-        self._planned = None
-
-    @torch.no_grad()
-    def reset_parameters(self) -> None:
-        """Draw a new pattern, weights and bias from PyTorch's global CPU generator."""
-        if self.values.is_meta:
-            return
-        positions = draw_positions(self._grid, len(self.positions), None)
-        self.positions.copy_(positions)
-        self.values.copy_(fresh_values(self._grid, positions, None, self.values.dtype))
-        if self.bias is not None:
-            self.bias.copy_(fresh_bias(self._grid, None, self.bias.dtype))
-
-    def forward(self, input: Tensor) -> Tensor:
-        if torch.compiler.is_dynamo_compiling():  # a graph would be compiled anew for every pattern
-            return torch.compiler.disable(SparseLinear.forward)(self, input)
-        output = sparse_linear(input, self.values, self.bias, self._plan())
-        if self._recorder is not None and output.requires_grad:
-            return recorded(output, input, self.values, self._recorder)
-        return output
-
-    def dense_weight(self) -> Tensor:
-        """The weights as a new `[out_features, in_features]` matrix. Gradients flow through it to `values`."""
-        return self._grid.to_dense(self.values, self.positions)
-
-    def mask(self) -> Tensor:
-        """Which entries of `dense_weight()` are connections, as booleans. A connection's weight may be 0."""
-        return self._grid.to_dense(torch.ones_like(self.values, dtype=torch.bool), self.positions)
-
-    @property
-    def nonzeros(self) -> int:
-        """The number of connections."""
-        if self._grid.clipped and not self.positions.is_meta:
-            return int(self._grid.inside(self.positions).count_nonzero())
-        return self.values.numel()
-
-    @property
-    def weight(self) -> "NoDenseWeight":
-        return NoDenseWeight(torch.Size([self.out_features, self.in_features]), self.values.dtype, self.values.device)
+        return cls._masked(mask, weight, block, bias)
 
     def extra_repr(self) -> str:
-        sizes = f"in_features={self.in_features}, out_features={self.out_features}"
-        density = len(self.positions) / self._grid.size
-        return f"{sizes}, density={density:.3g}, block={self.block}, bias={self.bias is not None}"
+        return f"in_features={self.in_features}, out_features={self.out_features}, {super().extra_repr()}"
 
-    def _plan(self) -> Plan:
-        """The kernels' form of the pattern, built from a checked copy of `positions`.
+    def _hold(self, grid: Grid, positions: Tensor, values: nn.Parameter, bias: nn.Parameter | None) -> None:
+        super()._hold(grid, positions, values, bias)
+        self.in_features, self.out_features = grid.in_features, grid.out_features
 
-        Only the content tells whether it is stale: DDP rewrites every buffer at every step, and a write through `.data`
-        or by a collective leaves a tensor's version as it was.
-        """
-        if self._planned is None or not _same(self._planned.positions, self.positions):
-            self._grid.check(self.positions, len(self.values), "SparseLinear.positions")
-            with torch.inference_mode(False):  # the plan may outlive this mode
-                positions = self.positions.to(self._grid.index_dtype)
-                self._planned = Plan(positions, self.out_features, self.in_features, self.block)
-        return self._planned
-
-    def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        # PyTorch copies what it can before it reports a fault, which would leave values in another pattern's places.
-        if f"{prefix}positions" in state_dict:
-            self._grid.check(state_dict[f"{prefix}positions"], len(self.values), f"{prefix}positions")
-        if f"{prefix}values" in state_dict:
-            check_values(state_dict[f"{prefix}values"], len(self.values), self.block, f"{prefix}values")
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_planned": None, "_recorder": None}
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "weight":
-            raise InputError(_NO_WEIGHT)
-        super().__setattr__(name, value)
-
-
-@dataclass(frozen=True)
-class NoDenseWeight:
-    """What code that reads a sparse layer's `weight` gets: its shape, dtype and device, and an error for all else.
-
-    PyTorch's fused transformer path also takes it as the sign to call the layer instead of reading its weight.
-    """
-
-    shape: torch.Size
-    dtype: torch.dtype
-    device: torch.device
-
-    def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(_NO_WEIGHT)
-
-    @classmethod
-    def __torch_function__(cls, *args: object, **kwargs: object) -> NoReturn:
-        raise InputError(_NO_WEIGHT)
-
-    __getitem__ = __mul__ = __rmul__ = __matmul__ = __pow__ = __torch_function__
-
-
-def fresh_values(grid: Grid, positions: Tensor, generator: torch.Generator | None, dtype: torch.dtype) -> Tensor:
-    """`nn.Linear`'s initial weights, widened so that the outputs vary as much as its do. On the CPU."""
-    bound = 1 / math.sqrt(grid.in_features * len(positions) / grid.size)
-    return grid.clip(_uniform((len(positions), grid.block, grid.block), bound, generator, dtype), positions)
-
-
-def fresh_bias(grid: Grid, generator: torch.Generator | None, dtype: torch.dtype) -> Tensor:
-    """`nn.Linear`'s initial bias, on the CPU."""
-    return _uniform((grid.out_features,), 1 / math.sqrt(grid.in_features), generator, dtype)
-
-
-def check_values(values: object, count: int, block: int, name: str) -> None:
-    if not isinstance(values, Tensor) or values.shape != (count, block, block):
-        found = f"has shape {list(values.shape)}" if isinstance(values, Tensor) else "is not a tensor"
-        raise InputError(
-            f"{name} {found}, but the layer needs {[count, block, block]}; "
-            "it is damaged, or from a layer of another size, density or block"
-        )
-
-
-def _uniform(shape: tuple[int, ...], bound: float, generator: torch.Generator | None, dtype: torch.dtype) -> Tensor:
-    """Drawn in fp32, so that one seed starts every precision from the same weights."""
-    return torch.empty(shape, dtype=torch.float32, device="cpu").uniform_(-bound, bound, generator=generator).to(dtype)
-
-
-def _same(planned: Tensor, positions: Tensor) -> bool:
-    if planned.device != positions.device:
-        return False
-    if planned.is_cpu:
-        return np.array_equal(planned.numpy(), positions.numpy())  # vectorised, unlike `torch.equal`
-    return planned.is_meta or torch.equal(planned, positions)
+    def _compute(self, input: Tensor) -> Tensor:
+        output = sparse_linear(input, self.values, self.bias, self._plan())
+        return recorded(output, input, self.values, self._recorder)

@@ -2,10 +2,16 @@
 
 A pattern is `positions`: sorted, distinct indices `block_row * columns + block_column` into a `Grid`. The weights are
 `values`, of shape `[len(positions), block, block]`, and are zero where a block reaches past the matrix's edge.
+
+A convolution's matrix has the input channels of the kernel's first tap as its first columns, then those of the second,
+and so on, row by row through the kernel. Each tap is padded to whole blocks, so that no block spans two.
 """
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
+from typing import Self
 
 import numpy as np
 import torch
@@ -16,7 +22,7 @@ from torch import Tensor
 from regrow.base.errors import InputError
 from regrow.base.rounding import ceil
 
-BLOCKS = (1, 4, 8, 16)
+BLOCKS = (1, 4, 8, 16, 32, 64)
 _TILE_ENTRIES = 2**22  # a tile's shape decides how its product rounds, so a change here changes patterns
 
 
@@ -36,17 +42,37 @@ def is_whole(value: object, least: int = 1) -> bool:
 
 @dataclass(frozen=True)
 class Grid:
-    """An `[out_features, in_features]` matrix cut into square blocks, which its edges may clip."""
+    """A weight of `[out_features, in_features, *kernel]` as a matrix of square blocks, which its edges may clip."""
 
     out_features: int
     in_features: int
     block: int
+    kernel: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         require_block(self.block)
-        for name in ("in_features", "out_features"):
-            if not is_whole(getattr(self, name)):
-                raise InputError(f"{name} is {getattr(self, name)!r}; give a whole number above 0")
+        unit = "channels" if self.kernel else "features"
+        for side, size in ("in", self.in_features), ("out", self.out_features):
+            if not is_whole(size):
+                raise InputError(f"{side}_{unit} is {size!r}; give a whole number above 0")
+
+    @classmethod
+    def of(cls, shape: Sequence[int], block: int) -> Self:
+        return cls(shape[0], shape[1], block, tuple(shape[2:]))
+
+    @property
+    def shape(self) -> torch.Size:
+        """That of the dense weight."""
+        return torch.Size([self.out_features, self.in_features, *self.kernel])
+
+    @property
+    def taps(self) -> int:
+        return math.prod(self.kernel)
+
+    @property
+    def width(self) -> int:
+        """The columns of the matrix, as the kernels count them."""
+        return self.columns * self.block if self.kernel else self.in_features
 
     @property
     def rows(self) -> int:
@@ -54,7 +80,7 @@ class Grid:
 
     @property
     def columns(self) -> int:
-        return -(-self.in_features // self.block)
+        return -(-self.in_features // self.block) * self.taps
 
     @property
     def size(self) -> int:
@@ -82,7 +108,7 @@ class Grid:
         """For each entry of these blocks, whether it lies within the matrix: `[*positions.shape, block, block]`."""
         offsets = torch.arange(self.block, device=positions.device)
         rows = (positions // self.columns).long()[..., None] * self.block + offsets
-        columns = (positions % self.columns).long()[..., None] * self.block + offsets
+        columns = (positions % (self.columns // self.taps)).long()[..., None] * self.block + offsets
         return (rows < self.out_features)[..., :, None] & (columns < self.in_features)[..., None, :]
 
     def clip(self, values: Tensor, positions: Tensor) -> Tensor:
@@ -90,20 +116,23 @@ class Grid:
         return values.masked_fill(~self.inside(positions), 0) if self.clipped else values
 
     def as_blocks(self, dense: Tensor) -> Tensor:
-        """The matrix, or a band of it, as `[block rows, columns, block, block]`: a view, unless it needs padding."""
+        """A band of the weight or its matrix as `[block rows, columns, block, block]`. It may be a view."""
+        if dense.ndim > 2:
+            dense = F.pad(dense.movedim(1, -1), (0, -self.in_features % self.block)).flatten(1)
         height, width = dense.shape
         if height % self.block or width % self.block:
             dense = F.pad(dense, (0, -width % self.block, 0, -height % self.block))
         return dense.unflatten(1, (-1, self.block)).unflatten(0, (-1, self.block)).transpose(1, 2)
 
     def take(self, dense: Tensor, positions: Tensor) -> Tensor:
-        """The blocks of a dense matrix at these positions."""
+        """The blocks of a dense weight at these positions."""
         return self.as_blocks(dense)[positions // self.columns, positions % self.columns].contiguous()
 
     def to_dense(self, values: Tensor, positions: Tensor) -> Tensor:
         blocks = values.new_zeros(self.size, self.block, self.block).index_copy(0, positions.long(), values)
         padded = blocks.unflatten(0, (self.rows, self.columns)).transpose(1, 2).reshape(self.rows * self.block, -1)
-        return padded[: self.out_features, : self.in_features].contiguous()
+        weight = padded.unflatten(1, (*self.kernel, -1)).movedim(-1, 1)[: self.out_features, : self.in_features]
+        return weight.contiguous()
 
     def check(self, positions: Tensor, count: int, name: str) -> None:
         """Refuse anything but a pattern of `count` blocks. The kernels index memory by it, without looking."""

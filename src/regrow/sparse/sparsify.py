@@ -12,7 +12,8 @@ from regrow.base.names import matches, matches_any, require_matches
 from regrow.base.seeding import generator_at
 from regrow.sparse.conversion import convert, is_linear, keep_inputs_padded, matrix_of, module_names, obstacles
 from regrow.sparse.densities import require_distribution, share_density
-from regrow.sparse.linear import SparseLinear, fresh_bias, fresh_values
+from regrow.sparse.layer import fresh_bias, fresh_values
+from regrow.sparse.linear import SparseLinear
 from regrow.sparse.pattern import Grid, draw_positions, require_block, require_density
 from regrow.sparse.selection import RunningBest, all_finite, best_positions
 

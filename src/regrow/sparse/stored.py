@@ -25,7 +25,8 @@ from regrow.sparse.conversion import (
     module_names,
     obstacles,
 )
-from regrow.sparse.linear import SparseLinear, check_values
+from regrow.sparse.layer import check_values
+from regrow.sparse.linear import SparseLinear
 from regrow.sparse.pattern import Grid, is_whole
 
 Descriptions = Mapping[str, Mapping[str, Any]]

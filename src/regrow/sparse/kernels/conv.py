@@ -1,0 +1,209 @@
+"""`F.conv2d` for a sparse weight, as PyTorch operators with autocast and derivatives of any order.
+
+The plan is that of a matrix `[out_channels, taps * padded]`, where `padded` is the input channels rounded up to whole
+blocks. Column `(row * kernel_width + column) * padded + channel` holds that tap's weights for that channel.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Size, Tensor
+from torch.utils.flop_counter import register_flop_formula
+
+from regrow.base.errors import InputError
+from regrow.base.wire import standard_format
+from regrow.sparse.kernels.plan import Plan, plan_of
+from regrow.sparse.pattern import Grid
+
+Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]  # of the input, the values and the bias
+
+
+class Geometry(NamedTuple):
+    """How a kernel slides over an image. Pairs are (height, width), and `padding` is (left, right, top, bottom)."""
+
+    in_channels: int
+    kernel: Sequence[int]
+    stride: Sequence[int]
+    padding: Sequence[int]
+    dilation: Sequence[int]
+
+    @property
+    def reach(self) -> list[int]:
+        """The pixels from the kernel's first tap to its last."""
+        return [gap * (size - 1) + 1 for gap, size in zip(self.dilation, self.kernel, strict=True)]
+
+    def output_size(self, height: int, width: int) -> list[int]:
+        left, right, top, bottom = self.padding
+        padded = top + height + bottom, left + width + right
+        return [(size - reach) // step + 1 for size, reach, step in zip(padded, self.reach, self.stride, strict=True)]
+
+
+def sparse_conv2d(x: Tensor, values: Tensor, bias: Tensor | None, plan: Plan, geometry: Geometry) -> Tensor:
+    """The convolution of a batch of images. The result and the input's gradient are channels-last if `x` is."""
+    if not x.is_meta and torch.is_autocast_enabled(x.device.type):
+        dtype = torch.get_autocast_dtype(x.device.type)
+        x, values, bias = _cast(x, dtype), _cast(values, dtype), bias if bias is None else _cast(bias, dtype)
+    _check(x, values, bias, plan, geometry)
+    return _Convolution.apply(x, values, bias, plan, geometry)
+
+
+def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor.to(dtype) if tensor.is_floating_point() and tensor.dtype != torch.float64 else tensor
+
+
+def _check(x: Tensor, values: Tensor, bias: Tensor | None, plan: Plan, geometry: Geometry) -> None:
+    if x.ndim != 4 or x.shape[1] != geometry.in_channels:
+        raise InputError(
+            f"a sparse convolution got an input of shape {list(x.shape)}; "
+            f"it needs [batch, {geometry.in_channels}, height, width]"
+        )
+    if min(*x.shape[2:], *geometry.output_size(*x.shape[2:])) < 1:
+        raise InputError(
+            f"a sparse convolution whose kernel spans {geometry.reach} got images of {list(x.shape[2:])}; "
+            "give larger ones, or more padding"
+        )
+    for name, tensor, shape in ("values", values, plan.values_shape), ("bias", bias, (plan.out_features,)):
+        if tensor is not None and tensor.shape != shape:
+            raise InputError(
+                f"a sparse layer has {name} of shape {list(tensor.shape)}; its pattern needs {list(shape)}"
+            )
+        if tensor is not None and (tensor.dtype != x.dtype or tensor.device != x.device):
+            raise InputError(
+                f"a sparse layer has {name} in {tensor.dtype} on {tensor.device}, but got an input in {x.dtype} on "
+                f"{x.device}; convert one of them with .to()"
+            )
+
+
+class _Convolution(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, values: Tensor, bias: Tensor | None, plan: Plan, geometry: Geometry) -> Tensor:
+        ctx.save_for_backward(x, values)
+        ctx.layer = plan, geometry
+        return forward(x, values, bias, plan.ticket, plan.out_features, *geometry)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return *_Gradients.apply(grad, *ctx.saved_tensors, ctx.needs_input_grad[:3], *ctx.layer), None, None
+
+
+class _Gradients(torch.autograd.Function):
+    """The backward pass as a function to differentiate. It is bilinear, so the same two operators serve again."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, grad: Tensor, x: Tensor, values: Tensor, needed: Sequence[bool], plan: Plan, geometry: Geometry
+    ) -> Gradients:
+        ctx.save_for_backward(grad, x, values)
+        ctx.layer = plan, geometry
+        ctx.set_materialize_grads(False)
+        return backward(grad, x, values, plan.ticket, needed, *geometry)
+
+    @staticmethod
+    def backward(
+        ctx: Any, dx: Tensor | None, dvalues: Tensor | None, dbias: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
+        grad, x, values = ctx.saved_tensors
+        dx = torch.zeros_like(x) if dx is None else dx
+        dvalues = torch.zeros_like(values) if dvalues is None else dvalues
+        of_grad = _Convolution.apply(dx, values, dbias, *ctx.layer) + _Convolution.apply(x, dvalues, None, *ctx.layer)
+        of_x, of_values, _ = _Gradients.apply(grad, dx, dvalues, (True, True, False), *ctx.layer)
+        return of_grad, of_x, of_values, None, None, None
+
+
+_GEOMETRY = "int in_channels, int[2] kernel, int[2] stride, int[4] padding, int[2] dilation"
+_library = torch.library.Library("regrow", "FRAGMENT")
+_library.define(
+    f"sparse_conv2d(Tensor x, Tensor values, Tensor? bias, Tensor ticket, int out_channels, {_GEOMETRY}) -> Tensor"
+)
+_library.define(
+    f"sparse_conv2d_backward(Tensor grad, Tensor x, Tensor values, Tensor ticket, bool[3] needed, {_GEOMETRY})"
+    " -> (Tensor?, Tensor?, Tensor?)"
+)
+forward = torch.ops.regrow.sparse_conv2d.default
+backward = torch.ops.regrow.sparse_conv2d_backward.default
+
+
+def _forward(x: Tensor, values: Tensor, bias: Tensor | None, ticket: Tensor, out_channels: int, *sizes: Any) -> Tensor:
+    return _expanded_forward(x, values, bias, plan_of(ticket), Geometry(*sizes))
+
+
+def _backward(
+    grad: Tensor, x: Tensor, values: Tensor, ticket: Tensor, needed: Sequence[bool], *sizes: Any
+) -> Gradients:
+    return _expanded_backward(grad, x, values, plan_of(ticket), Geometry(*sizes), needed)
+
+
+_library.impl("sparse_conv2d", _forward, "CompositeExplicitAutograd")
+_library.impl("sparse_conv2d_backward", _backward, "CompositeExplicitAutograd")
+
+
+@torch.library.register_fake(forward, lib=_library)
+def _forward_shape(
+    x: Tensor, values: Tensor, bias: Tensor | None, ticket: Tensor, out_channels: int, *sizes: Any
+) -> Tensor:
+    return _empty_like(x, (x.shape[0], out_channels, *Geometry(*sizes).output_size(*x.shape[2:])))
+
+
+@torch.library.register_fake(backward, lib=_library)
+def _backward_shapes(
+    grad: Tensor, x: Tensor, values: Tensor, ticket: Tensor, needed: Sequence[bool], *sizes: Any
+) -> Gradients:
+    return (
+        _empty_like(x, x.shape) if needed[0] else None,
+        x.new_empty(values.shape) if needed[1] else None,
+        x.new_empty(grad.shape[1]) if needed[2] else None,
+    )
+
+
+def _empty_like(x: Tensor, shape: Sequence[int]) -> Tensor:
+    return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=standard_format(x))
+
+
+@register_flop_formula(torch.ops.regrow.sparse_conv2d)
+def _forward_flops(x: Size, values: Size, *_: object, out_shape: Size, **__: object) -> int:
+    return 2 * out_shape[0] * math.prod(out_shape[2:]) * math.prod(values)
+
+
+@register_flop_formula(torch.ops.regrow.sparse_conv2d_backward)
+def _backward_flops(
+    grad: Size, x: Size, values: Size, ticket: Size, needed: Sequence[bool], *_: object, **__: object
+) -> int:
+    return 2 * grad[0] * math.prod(grad[2:]) * math.prod(values) * (needed[0] + needed[1])
+
+
+def _expanded_forward(x: Tensor, values: Tensor, bias: Tensor | None, plan: Plan, geometry: Geometry) -> Tensor:
+    """For any device and dtype: the dense convolution, on a weight that lives only during the call."""
+    weight = _grid(plan, geometry).to_dense(values, plan.positions)
+    images, padding = _evenly_padded(x, geometry)
+    with torch.autocast(x.device.type, enabled=False):
+        y = F.conv2d(images, weight, bias, geometry.stride, padding, geometry.dilation)
+    return y.contiguous(memory_format=standard_format(x))
+
+
+def _expanded_backward(
+    grad: Tensor, x: Tensor, values: Tensor, plan: Plan, geometry: Geometry, needed: Sequence[bool]
+) -> Gradients:
+    grid = _grid(plan, geometry)
+    weight = grid.to_dense(values, plan.positions)
+    images, padding = _evenly_padded(x, geometry)
+    grad_x, grad_weight, grad_bias = torch.ops.aten.convolution_backward(
+        grad, images, weight, [plan.out_features], geometry.stride, padding, geometry.dilation, False, [0, 0], 1, needed
+    )
+    return (
+        grad_x[..., : x.shape[2], : x.shape[3]].contiguous(memory_format=standard_format(x)) if needed[0] else None,
+        grid.take(grad_weight, plan.positions) if needed[1] else None,
+        grad_bias if needed[2] else None,
+    )
+
+
+def _grid(plan: Plan, geometry: Geometry) -> Grid:
+    return Grid(plan.out_features, geometry.in_channels, plan.block, tuple(geometry.kernel))
+
+
+def _evenly_padded(x: Tensor, geometry: Geometry) -> tuple[Tensor, list[int]]:
+    """`x` with the padding that its far sides have over its near ones, and the padding that is left for both."""
+    left, right, top, bottom = geometry.padding
+    return x if (left, top) == (right, bottom) else F.pad(x, (0, right - left, 0, bottom - top)), [top, left]

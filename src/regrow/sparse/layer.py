@@ -1,0 +1,204 @@
+"""What all sparse layers share: a pattern, its weights, and the kernels' form of it."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NoReturn, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from regrow.base.errors import InputError
+from regrow.sparse.evidence import Recorder
+from regrow.sparse.kernels import Plan
+from regrow.sparse.pattern import Grid, draw_positions
+
+_NO_WEIGHT = (
+    "a sparse layer has no dense `weight`; call the layer, read `.dense_weight()` for a copy, change `.values`, "
+    "or keep this layer dense with sparsify's `exclude`"
+)
+
+
+class SparseLayer(nn.Module):
+    """A layer that stores only some square blocks of its weight.
+
+    Attributes:
+        values: The weights, `[N, block, block]`, in the order of `positions`.
+        positions: A buffer of the N active blocks' sorted indices, counted row by row.
+        bias: Dense, or None.
+    """
+
+    values: nn.Parameter
+    bias: nn.Parameter | None
+    positions: Tensor
+    _transposed = False  # whether the dense layer that this one replaced stored its weight as [in, out]
+    _recorder: Recorder | None = None
+    _planned: Plan | None = None
+
+    def __init__(
+        self, grid: Grid, density: float, bias: bool, device: torch.device | str | None, dtype: torch.dtype | None
+    ) -> None:
+        super().__init__()
+        values = torch.empty(grid.count(density), grid.block, grid.block, device=device, dtype=dtype)
+        positions = values.new_empty(len(values), dtype=grid.index_dtype)
+        own_bias = nn.Parameter(values.new_empty(grid.out_features)) if bias else None
+        self._hold(grid, positions, nn.Parameter(values), own_bias)
+        self.reset_parameters()
+
+    @classmethod
+    def _masked(cls, mask: Tensor, weight: Tensor | None, block: int, bias: bool | Tensor | None) -> Self:
+        for name, given, shape in (("weight", weight, mask.shape), ("bias", bias, mask.shape[:1])):
+            if isinstance(given, Tensor) and given.shape != shape:
+                raise InputError(f"{name} has shape {list(given.shape)}, but the mask needs {list(shape)}")
+        grid = Grid.of(mask.shape, block)
+        positions = grid.as_blocks(mask != 0).any((2, 3)).flatten().nonzero()[:, 0].to(grid.index_dtype)
+        if not len(positions):
+            raise InputError("mask is all zeros; a layer needs at least one weight")
+        if not torch.equal(grid.take(mask != 0, positions), grid.inside(positions)):
+            raise InputError(f"mask holds part of a {block} x {block} block; fill its blocks, or give a smaller block")
+
+        if weight is None:
+            values = fresh_values(grid, positions.cpu(), None, torch.get_default_dtype()).to(mask.device)
+        else:
+            values = grid.take(weight.detach(), positions.to(weight.device))
+        if bias is True:
+            bias = fresh_bias(grid, None, values.dtype)
+        own_bias = nn.Parameter(bias.detach().to(values, copy=True)) if isinstance(bias, Tensor) else None
+        layer = cls.__new__(cls)
+        nn.Module.__init__(layer)
+        layer._hold(grid, positions.to(values.device), nn.Parameter(values), own_bias)
+        return layer
+
+    def _hold(self, grid: Grid, positions: Tensor, values: nn.Parameter, bias: nn.Parameter | None) -> None:
+        self._grid = grid
+        self.block = grid.block
+        self.values = values
+        self.register_parameter("bias", bias)
+        self.register_buffer("positions", positions)
+        self._planned = None
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Draw a new pattern, weights and bias from PyTorch's global CPU generator."""
+        if self.values.is_meta:
+            return
+        positions = draw_positions(self._grid, len(self.positions), None)
+        self.positions.copy_(positions)
+        self.values.copy_(fresh_values(self._grid, positions, None, self.values.dtype))
+        if self.bias is not None:
+            self.bias.copy_(fresh_bias(self._grid, None, self.bias.dtype))
+
+    def forward(self, input: Tensor) -> Tensor:
+        if torch.compiler.is_dynamo_compiling():  # a graph would be compiled anew for every pattern
+            return torch.compiler.disable(type(self)._compute)(self, input)
+        return self._compute(input)
+
+    def _compute(self, input: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def dense_weight(self) -> Tensor:
+        """The weights as a new tensor of the dense layer's shape. Gradients flow through it to `values`."""
+        return self._grid.to_dense(self.values, self.positions)
+
+    def mask(self) -> Tensor:
+        """Which entries of `dense_weight()` are connections, as booleans. A connection's weight may be 0."""
+        return self._grid.to_dense(torch.ones_like(self.values, dtype=torch.bool), self.positions)
+
+    @property
+    def nonzeros(self) -> int:
+        """The number of connections."""
+        if self._grid.clipped and not self.positions.is_meta:
+            return int(self._grid.inside(self.positions).count_nonzero())
+        return self.values.numel()
+
+    @property
+    def weight(self) -> "NoDenseWeight":
+        return NoDenseWeight(self._grid.shape, self.values.dtype, self.values.device)
+
+    def extra_repr(self) -> str:
+        density = len(self.positions) / self._grid.size
+        return f"density={density:.3g}, block={self.block}, bias={self.bias is not None}"
+
+    def _plan(self) -> Plan:
+        """The kernels' form of the pattern, built from a checked copy of `positions`.
+
+        Only the content tells whether it is stale: DDP rewrites every buffer at every step, and a write through `.data`
+        or by a collective leaves a tensor's version as it was.
+        """
+        if self._planned is None or not _same(self._planned.positions, self.positions):
+            self._grid.check(self.positions, len(self.values), f"{type(self).__name__}.positions")
+            with torch.inference_mode(False):  # the plan may outlive this mode
+                positions = self.positions.to(self._grid.index_dtype)
+                self._planned = Plan(positions, self._grid.out_features, self._grid.width, self.block)
+        return self._planned
+
+    def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        # PyTorch copies what it can before it reports a fault, which would leave values in another pattern's places.
+        if f"{prefix}positions" in state_dict:
+            self._grid.check(state_dict[f"{prefix}positions"], len(self.values), f"{prefix}positions")
+        if f"{prefix}values" in state_dict:
+            check_values(state_dict[f"{prefix}values"], len(self.values), self.block, f"{prefix}values")
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_planned": None, "_recorder": None}
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            raise InputError(_NO_WEIGHT)
+        super().__setattr__(name, value)
+
+
+@dataclass(frozen=True)
+class NoDenseWeight:
+    """What code that reads a sparse layer's `weight` gets: its shape, dtype and device, and an error for all else.
+
+    PyTorch's fused transformer path also takes it as the sign to call the layer instead of reading its weight.
+    """
+
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(_NO_WEIGHT)
+
+    @classmethod
+    def __torch_function__(cls, *args: object, **kwargs: object) -> NoReturn:
+        raise InputError(_NO_WEIGHT)
+
+    __getitem__ = __mul__ = __rmul__ = __matmul__ = __pow__ = __torch_function__
+
+
+def fresh_values(grid: Grid, positions: Tensor, generator: torch.Generator | None, dtype: torch.dtype) -> Tensor:
+    """The dense layer's initial weights, widened so that the outputs vary as much as its do. On the CPU."""
+    bound = 1 / math.sqrt(grid.in_features * grid.taps * len(positions) / grid.size)
+    return grid.clip(_uniform((len(positions), grid.block, grid.block), bound, generator, dtype), positions)
+
+
+def fresh_bias(grid: Grid, generator: torch.Generator | None, dtype: torch.dtype) -> Tensor:
+    """The dense layer's initial bias, on the CPU."""
+    return _uniform((grid.out_features,), 1 / math.sqrt(grid.in_features * grid.taps), generator, dtype)
+
+
+def check_values(values: object, count: int, block: int, name: str) -> None:
+    if not isinstance(values, Tensor) or values.shape != (count, block, block):
+        found = f"has shape {list(values.shape)}" if isinstance(values, Tensor) else "is not a tensor"
+        raise InputError(
+            f"{name} {found}, but the layer needs {[count, block, block]}; "
+            "it is damaged, or from a layer of another size, density or block"
+        )
+
+
+def _uniform(shape: tuple[int, ...], bound: float, generator: torch.Generator | None, dtype: torch.dtype) -> Tensor:
+    """Drawn in fp32, so that one seed starts every precision from the same weights."""
+    return torch.empty(shape, dtype=torch.float32, device="cpu").uniform_(-bound, bound, generator=generator).to(dtype)
+
+
+def _same(planned: Tensor, positions: Tensor) -> bool:
+    if planned.device != positions.device:
+        return False
+    if planned.is_cpu:
+        return np.array_equal(planned.numpy(), positions.numpy())  # vectorised, unlike `torch.equal`
+    return planned.is_meta or torch.equal(planned, positions)

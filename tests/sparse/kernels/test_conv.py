@@ -1,0 +1,127 @@
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from kernel_problems import dense_weight
+from torch.utils.flop_counter import FlopCounterMode
+
+from regrow import InputError
+from regrow.sparse.kernels import Plan, conv
+from regrow.sparse.kernels.conv import Geometry, sparse_conv2d
+
+GEOMETRIES = {
+    "3x3": Geometry(19, (3, 3), (1, 1), (1, 1, 1, 1), (1, 1)),
+    "1x1": Geometry(32, (1, 1), (1, 1), (0, 0, 0, 0), (1, 1)),
+    "1x1 strided": Geometry(5, (1, 1), (2, 2), (0, 0, 0, 0), (1, 1)),
+    "stem": Geometry(3, (7, 7), (2, 2), (3, 3, 3, 3), (1, 1)),
+    "uneven": Geometry(6, (2, 4), (1, 1), (1, 2, 0, 1), (1, 1)),
+    "everything": Geometry(9, (3, 2), (2, 3), (4, 4, 1, 1), (2, 3)),
+}
+
+
+def problem(geometry, block, dtype=torch.float32, images=(2, 9, 11), out_channels=21):
+    """A plan, and the input, values and bias. Values past the edge are not zero, and must not count."""
+    generator = torch.Generator().manual_seed(0)
+    columns = math.prod(geometry.kernel) * -(-geometry.in_channels // block)
+    kept = torch.rand(-(-out_channels // block) * columns, generator=generator) < 0.3
+    kept[-1] = True
+    plan = Plan(kept.nonzero().flatten().int(), out_channels, columns * block, block)
+    shapes = (images[0], geometry.in_channels, *images[1:]), plan.values_shape, (out_channels,)
+    return plan, [torch.randn(shape, generator=generator).to(dtype).requires_grad_() for shape in shapes]
+
+
+def dense_conv2d(x, values, bias, plan, geometry):
+    weight = dense_weight(values, plan).unflatten(1, (*geometry.kernel, -1)).permute(0, 3, 1, 2)
+    weight = weight[:, : geometry.in_channels]
+    return F.conv2d(F.pad(x, geometry.padding), weight, bias, geometry.stride, 0, geometry.dilation)
+
+
+def assert_matches_dense(plan, leaves, geometry, **tolerance):
+    exact = [leaf.detach().double().requires_grad_() for leaf in leaves]
+    y, expected = sparse_conv2d(*leaves, plan, geometry), dense_conv2d(*exact, plan, geometry)
+    grad = torch.randn(y.shape, generator=torch.Generator().manual_seed(1)).to(y.dtype)
+    results = y, *torch.autograd.grad(y, leaves, grad)
+    for got, wanted in zip(results, (expected, *torch.autograd.grad(expected, exact, grad.double())), strict=True):
+        assert got.dtype == leaves[0].dtype
+        torch.testing.assert_close(got.double(), wanted, **{"rtol": 1e-5, "atol": 3e-4} | tolerance)
+    return results
+
+
+@pytest.mark.parametrize("block", [1, 4, 8, 16, 32, 64])
+@pytest.mark.parametrize("name", GEOMETRIES)
+def test_the_output_and_gradients_are_those_of_the_dense_convolution(name, block, backend):
+    assert_matches_dense(*problem(GEOMETRIES[name], block), GEOMETRIES[name])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
+def test_other_dtypes_agree_to_their_rounding(dtype, backend):
+    eps = torch.finfo(dtype).eps
+    assert_matches_dense(*problem(GEOMETRIES["3x3"], 4, dtype), GEOMETRIES["3x3"], rtol=eps, atol=max(30 * eps, 1e-12))
+
+
+@pytest.mark.parametrize("images", [(0, 4, 4), (1, 1, 1), (70, 2, 1), (1, 3, 70)])
+def test_awkward_batches_work(images, backend):
+    assert_matches_dense(*problem(GEOMETRIES["3x3"], 4, images=images), GEOMETRIES["3x3"])
+
+
+@pytest.mark.parametrize("name", ["3x3", "1x1", "uneven"])
+@pytest.mark.parametrize("form", [torch.contiguous_format, torch.channels_last])
+def test_the_memory_format_follows_the_input(name, form, backend):
+    plan, (x, values, bias) = problem(GEOMETRIES[name], 1)
+    y, grad_x, *_ = assert_matches_dense(plan, [x.contiguous(memory_format=form), values, bias], GEOMETRIES[name])
+    assert y.is_contiguous(memory_format=form)
+    assert grad_x.is_contiguous(memory_format=form)
+
+
+def test_a_strided_view_is_taken(backend):
+    plan, (x, values, bias) = problem(GEOMETRIES["3x3"], 4)
+    assert_matches_dense(plan, [x.mT[:, :, ::2], values, bias], GEOMETRIES["3x3"])
+
+
+def test_second_derivatives_are_right():
+    geometry = Geometry(3, (2, 2), (2, 1), (0, 1, 1, 1), (1, 1))
+    plan, leaves = problem(geometry, 1, torch.float64, images=(1, 3, 2), out_channels=2)
+    assert torch.autograd.gradgradcheck(lambda *leaves: sparse_conv2d(*leaves, plan, geometry), leaves)
+
+
+def test_autocast_gives_the_dtype_of_a_dense_convolution_and_fp32_gradients():
+    plan, leaves = problem(geometry := GEOMETRIES["3x3"], 4)
+    with torch.autocast("cpu", torch.bfloat16):
+        y, expected = sparse_conv2d(*leaves, plan, geometry), dense_conv2d(*leaves, plan, geometry)
+    torch.testing.assert_close(y, expected, rtol=0.02, atol=0.1)
+    assert {grad.dtype for grad in torch.autograd.grad(y.sum(), leaves)} == {torch.float32}
+
+
+@pytest.mark.parametrize("form", [torch.contiguous_format, torch.channels_last])
+def test_the_operators_keep_pytorchs_rules_and_their_fakes_agree(form):
+    plan, leaves = problem(geometry := GEOMETRIES["everything"], 4)
+    x, values, bias = (leaf.detach() for leaf in leaves)
+    x, checks = x.contiguous(memory_format=form), ("test_schema", "test_faketensor")
+    arguments = x, values, bias, plan.ticket, plan.out_features, *geometry
+    torch.library.opcheck(conv.forward, arguments, test_utils=checks)
+    arguments = conv.forward(*arguments), x, values, plan.ticket, [True, True, True], *geometry
+    torch.library.opcheck(conv.backward, arguments, test_utils=checks)
+
+
+@pytest.mark.parametrize(("input_gradient", "passes"), [(True, 3), (False, 2)])
+def test_flops_are_counted_by_the_non_zeros(input_gradient, passes):
+    plan, (x, values, bias) = problem(geometry := GEOMETRIES["stem"], 1)
+    with FlopCounterMode(display=False) as counter:
+        sparse_conv2d(x.requires_grad_(input_gradient), values, bias, plan, geometry).sum().backward()
+    assert counter.get_total_flops() == passes * 2 * (2 * 5 * 6) * len(values)
+
+
+@pytest.mark.parametrize(
+    ("x", "message"),
+    [
+        (torch.ones(2, 4, 8, 8), r"needs \[batch, 9, height, width\]"),
+        (torch.ones(9, 8), r"shape \[9, 8\]"),
+        (torch.ones(1, 9, 2, 8), r"spans \[5, 4\] got images of \[2, 8\]"),
+        (torch.ones(1, 9, 8, 8).double(), "float64"),
+    ],
+)
+def test_an_input_that_does_not_fit_is_explained(x, message):
+    plan, (_, values, bias) = problem(geometry := GEOMETRIES["everything"], 4)
+    with pytest.raises(InputError, match=message):
+        sparse_conv2d(x, values, bias, plan, geometry)
