@@ -1,33 +1,18 @@
 """Results as JSON, CSV and plain tables. Names come from users and their files, so none is read as markup."""
 
-import csv
-import io
 import json
-import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
+from regrow.base.plain_text import Rows
+from regrow.base.plain_text import as_csv as as_csv
+from regrow.base.plain_text import printable as printable
 from regrow.runs.state_file import map_non_finite
-
-Rows = Sequence[Sequence[Any]]
-
-
-def printable(text: str) -> str:
-    """The text with its control characters spelled out, but for line ends and tabs, so that a terminal obeys none."""
-    text = text.replace("\r\n", "\n")
-    return "".join(ascii(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cs") and c not in "\n\t" else c for c in text)
 
 
 def as_json(result: Any) -> str:
     """Strict JSON, which has no way to write a number that is not finite but null."""
     return json.dumps(map_non_finite(lambda _: None, result), indent=2)
-
-
-def as_csv(rows: Rows) -> str:
-    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
-    out = io.StringIO()
-    csv.writer(out, lineterminator="\n").writerows([_inert(cell) for cell in row] for row in rows)
-    return out.getvalue().removesuffix("\n")
 
 
 def as_table(rows: Rows) -> str:
@@ -67,7 +52,3 @@ def comparison(result: Mapping[str, Any]) -> str:
         count = f"{tensor['tensors_differing']} of {tensor['tensors']} tensors differ"
         lines.append(f"At step {tensor['step']}, {count}. The first is {tensor['name']}: {tensor['difference']}.")
     return "\n".join([*lines, "Likely causes:", *(f"  {cause}" for cause in result["causes"])])
-
-
-def _inert(cell: Any) -> Any:
-    return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell

@@ -4,7 +4,7 @@ import hashlib
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
@@ -105,11 +105,15 @@ def last_whole_checkpoint(run: Path, *, optimizer: bool = True) -> Checkpoint | 
 
 def find_checkpoints(path: str | Path) -> list[Path]:
     """The checkpoints at or under `path`: run by run, and in step order within each. They are not verified."""
-    path = _existing_folder(path)
-    found = list(_walk(path, set()))
+    found = find_folders(path, is_checkpoint)
     if not found:
         raise InputError(f"{path} holds no checkpoint; give a run that has saved one, or a folder with {STATE} in it")
     return found
+
+
+def find_folders(path: str | Path, is_wanted: Callable[[Path], bool]) -> list[Path]:
+    """The wanted folders at or under `path`, in natural order. Nothing is looked for inside one of them."""
+    return list(_walk(_existing_folder(path), is_wanted, set()))
 
 
 def checkpoints_of(run: Path) -> dict[int, Path]:
@@ -139,6 +143,12 @@ def verify(folder: Path) -> dict[str, Any]:
     return content
 
 
+def read_some_tensors(folder: Path, names: Iterable[str]) -> dict[str, Tensor]:
+    """Those of these that the model of a verified checkpoint has. The rest of it is not loaded."""
+    with _reading(folder):
+        return _read_tensors(folder / _MODEL, set(names))
+
+
 def _load(folder: Path, with_optimizer: bool) -> Checkpoint:
     content = verify(folder)
     optimizer: dict[str, dict[str, Tensor]] = {}
@@ -154,10 +164,11 @@ def _load(folder: Path, with_optimizer: bool) -> Checkpoint:
     )
 
 
-def _read_tensors(path: Path) -> dict[str, Tensor]:
+def _read_tensors(path: Path, only: set[str] | None = None) -> dict[str, Tensor]:
     """Copies, since the reader's tensors map the file, and lie at addresses that could change a kernel's rounding."""
     with safe_open(path, "pt") as file:
-        return {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118 (it is not a mapping)
+        names = file.keys()
+        return {name: file.get_tensor(name).clone() for name in names if only is None or name in only}
 
 
 @contextmanager
@@ -173,15 +184,15 @@ def _reading(folder: Path) -> Iterator[None]:
         raise InputError(f"cannot read {error.filename or folder}: {error.strerror}; check its permissions") from None
 
 
-def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
-    if is_checkpoint(folder):
+def _walk(folder: Path, is_wanted: Callable[[Path], bool], seen: set[Path]) -> Iterator[Path]:
+    if is_wanted(folder):
         yield folder
     elif (real := folder.resolve()) not in seen and os.access(folder, os.R_OK | os.X_OK):
         seen.add(real)  # links may form a loop
         inside = [path for path in folder.iterdir() if path.is_dir() and not path.name.startswith(".")]
         for path in sorted(inside, key=lambda path: in_natural_order(path.name)):
             if not (path.name.endswith(SET_ASIDE) or (path.name == AVERAGES and checkpoints_of(folder))):
-                yield from _walk(path, seen)
+                yield from _walk(path, is_wanted, seen)
 
 
 def _existing_folder(path: str | Path) -> Path:

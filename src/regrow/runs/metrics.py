@@ -24,7 +24,12 @@ def append_record(run: Path, record: Mapping[str, Any]) -> None:
 
 def read_records(run: Path) -> list[dict[str, Any]]:
     """The whole lines. A crash may have torn the last."""
-    return [record for record, _ in _records_and_ends(run / METRICS)]
+    return list(stream_records(run))
+
+
+def stream_records(run: Path) -> Iterator[dict[str, Any]]:
+    """The same, one at a time."""
+    return (record for record, _ in _records_and_ends(run / METRICS))
 
 
 def drop_records_after(run: Path, step: int) -> None:
@@ -42,7 +47,7 @@ def _records_and_ends(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
         for line in file:
             try:
                 record = json.loads(line)
-            except ValueError:
+            except (ValueError, RecursionError):
                 continue
             if line.endswith(b"\n") and isinstance(record, dict) and isinstance(record.get("step"), int):
                 yield record, file.tell()

@@ -1,0 +1,72 @@
+"""Runs that differ only in seed, and the settings that tell such groups apart."""
+
+import json
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from regrow.jobs.report.runs import Run
+
+_RECORDING = ("out", "log", "checkpoint")
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    name: str
+    runs: list[Run]
+
+    def setting(self, key: str) -> str:
+        """Its value as text, or its several values. That is empty where the runs have no such key."""
+        return ", ".join(dict.fromkeys(_show(run.settings[key]) for run in self.runs if key in run.settings))
+
+
+def group_by_seed(runs: Sequence[Run]) -> list[Group]:
+    """A run that repeats a seed stays out of that seed's group, where it would make the spread look smaller."""
+    by_seed: dict[tuple[str, int], dict[str, Run]] = {}
+    for run in runs:
+        shared = {key: value for key, value in run.settings.items() if key != "seed" and not _only_records(key)}
+        alike, seed, repeat = json.dumps(shared, sort_keys=True), _show(run.settings.get("seed")), 0
+        while seed in by_seed.setdefault((alike, repeat), {}):
+            repeat += 1
+        by_seed[alike, repeat][seed] = run
+    members = [list(group.values()) for group in by_seed.values()]
+    return [Group(_name(group, runs), group) for group in members]
+
+
+def split_settings(groups: Sequence[Group]) -> tuple[dict[str, list[str]], dict[str, str]]:
+    """The settings that differ between runs, with their value in each group; and those that all runs share."""
+    runs = [run for group in groups for run in group.runs]
+    differing, shared = {}, {}
+    for key in {key: None for run in runs for key in run.settings if key != "out"}:
+        if all(key in run.settings and run.settings[key] == runs[0].settings[key] for run in runs):
+            shared[key] = groups[0].setting(key)
+        else:
+            differing[key] = [group.setting(key) for group in groups]
+    return differing, shared
+
+
+def telling_settings(differing: dict[str, list[str]], most: int = 3) -> list[str]:
+    """The keys to show beside a group's name: all that set groups apart, if they are few."""
+    keys = [key for key, values in differing.items() if len(set(values)) > 1 and key != "seed"]
+    keys = [key for key in keys if not _only_records(key)]
+    return keys if len(keys) <= most else []
+
+
+def _name(members: Sequence[Run], runs: Sequence[Run]) -> str:
+    """A pattern such as `rigl-*`, where there is one that no other run matches."""
+    if len(members) == 1:
+        return members[0].name
+    start = re.sub(r"[0-9]+$", "", os.path.commonprefix([run.name for run in members]))
+    if start and sum(run.name.startswith(start) for run in runs) == len(members):
+        return f"{start}*"
+    return f"{members[0].name} and {len(members) - 1} more"
+
+
+def _only_records(key: str) -> bool:
+    return key.partition(".")[0] in _RECORDING
+
+
+def _show(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

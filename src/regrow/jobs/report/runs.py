@@ -1,0 +1,89 @@
+"""Finding the runs, and reading what each has recorded so far."""
+
+import math
+import os
+import sys
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from regrow.base.errors import InputError
+from regrow.runs.checkpoint import find_folders
+from regrow.runs.folder import RunFolder, is_run, newest_step
+from regrow.runs.metrics import stream_records
+
+Series = NDArray[np.float64]
+"""A row for each reading: its step, its seconds and its value, which is NaN where it was not finite."""
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    """Settings, results and series are all by dotted key, such as `val.loss`."""
+
+    path: Path
+    name: str
+    settings: dict[str, Any]
+    result: dict[str, float]
+    """Empty until the run has finished."""
+    series: dict[str, Series]
+
+    @property
+    def latest(self) -> dict[str, float]:
+        """The last known value of everything."""
+        last = {key: float(series[-1, 2]) for key, series in self.series.items()}
+        return {"step": float(newest_step(self.path) or 0)} | last | self.result
+
+
+def read_runs(paths: Iterable[str | Path]) -> list[Run]:
+    """The runs at or under these paths, each once, and named by as much of its path as tells it from the others."""
+    folders: dict[Path, Path] = {}
+    for path in paths:
+        found = find_folders(path, is_run)
+        if not found:
+            above = next(filter(is_run, Path(path).absolute().parents), None)
+            mend = f"give the run that it is part of, {above}" if above else "give a folder that `regrow train` wrote"
+            raise InputError(f"{path} holds no run; {mend}")
+        for folder in found:
+            folders.setdefault(folder.resolve(), Path(os.path.abspath(folder)))  # noqa: PTH100 (a link keeps its name)
+    if not folders:
+        raise InputError("a report needs a run; give at least one")
+    root = os.path.commonpath([folder.parent for folder in folders.values()])
+    return [_read(real, str(shown.relative_to(root))) for real, shown in folders.items()]
+
+
+def _read(path: Path, name: str) -> Run:
+    folder = RunFolder(path)  # never entered, so it takes no lock
+    result = _numbers(folder.result() or {})  # before the metrics: if it is there, they are complete
+    readings: defaultdict[str, array[float]] = defaultdict(lambda: array("d"))
+    try:
+        for record in stream_records(path):
+            numbers = _numbers(record)
+            when = numbers["step"], numbers.get("seconds", math.nan)
+            for key, value in numbers.items():
+                readings[key].extend((*when, value))
+    except OSError as error:
+        raise InputError(f"cannot read {error.filename or path}: {error.strerror}; check its permissions") from None
+    series = {key: np.frombuffer(values).reshape(-1, 3) for key, values in readings.items()}
+    return Run(path, name, dict(_leaves(folder.stored_config() or {})), result, series)
+
+
+def _numbers(record: Mapping[str, Any]) -> dict[str, float]:
+    return {
+        key: float(value) if value is not None and abs(value) <= sys.float_info.max else math.nan
+        for key, value in _leaves(record)
+        if value is None or isinstance(value, int | float)
+    }
+
+
+def _leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in tree.items():
+        if isinstance(value, dict) and value:
+            yield from _leaves(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value

@@ -1,0 +1,79 @@
+"""The table of where each group has got to, as mean and spread over its seeds."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from regrow.base.plain_text import Rows
+from regrow.jobs.report.curves import is_score
+from regrow.jobs.report.groups import Group
+from regrow.jobs.report.runs import Run
+
+
+@dataclass(frozen=True)
+class Figure:
+    mean: float
+    spread: float | None
+    """The sample standard deviation, which one run does not have."""
+
+
+@dataclass(frozen=True)
+class Row:
+    group: Group
+    counted: list[Run]
+    """The group's finished runs. Only while it has none do the others count."""
+    figures: dict[str, Figure]
+
+
+def summarize(groups: Sequence[Group]) -> tuple[list[str], list[Row]]:
+    """The columns, and a row for each group."""
+    latest = {run: run.latest for group in groups for run in group.runs}
+    known = {key: None for values in latest.values() for key in values}
+    scores = [key for key in known if is_score(key) and key.startswith("val.")]
+    rates = [key for key in known if key.endswith("_per_second")]
+    wanted = ["step", *scores, "train.loss", "seconds", *rates, "memory", "device_memory", "nonzeros", "flops"]
+    columns = [key for key in wanted if key in known]
+    rows = []
+    for group in groups:
+        counted = [run for run in group.runs if run.result] or group.runs
+        values = {key: [latest[run][key] for run in counted if key in latest[run]] for key in columns}
+        rows.append(Row(group, counted, {key: _figure(each) for key, each in values.items() if each}))
+    return columns, rows
+
+
+def spreadsheet(columns: Sequence[str], rows: Sequence[Row], settings: Sequence[str]) -> Rows:
+    """The same with every digit, and with a column for each of these settings."""
+    table: list[list[object]] = [["name", "runs", "finished", *settings]]
+    table[0] += [name for key in columns for name in (key, f"{key}.std")]
+    for row in rows:
+        cells: list[object] = [row.group.name, len(row.group.runs), sum(bool(run.result) for run in row.group.runs)]
+        cells += map(row.group.setting, settings)
+        for figure in map(row.figures.get, columns):
+            cells += (_whole_if_it_is(figure.mean), figure.spread) if figure else (None, None)
+        table.append(cells)
+    return table
+
+
+def show_figure(key: str, figure: Figure) -> tuple[str, str]:
+    """The mean and the spread as the page shows them."""
+    if not math.isfinite(figure.mean):
+        return "not finite", ""
+    scale, unit = (2**-20, " MiB") if key.endswith("memory") else (1, "")
+    mean, spread = figure.mean * scale, (figure.spread or 0) * scale
+    return _show(mean, 4) + unit, f"± {_show(spread, 2)}" if spread else ""
+
+
+def _figure(values: Sequence[float]) -> Figure:
+    if len(set(values)) == 1:  # the mean of equal numbers may round to another
+        return Figure(values[0], 0.0 if len(values) > 1 else None)
+    return Figure(float(np.mean(values)), float(np.std(values, ddof=1)))
+
+
+def _show(value: float, digits: int) -> str:
+    return f"{value:,.0f}" if 10 ** (digits - 1) <= abs(value) < 1e9 else f"{value:.{digits}g}"
+
+
+def _whole_if_it_is(value: float) -> float:
+    return int(value) if value.is_integer() else value
