@@ -46,7 +46,7 @@ def charts(groups: Sequence[Group]) -> list[dict[str, Any]]:
             each = {name: _plain(thin(series[:, [0, 1, 2, 2, 2]], most)) for name, series in logged.items()}
             mean = _plain(thin(across_seeds(list(logged.values())), most)) if len(logged) > 1 else None
             curves.append({"runs": each, "mean": mean})
-        drawn.append({"key": key, "title": title, "unit": unit, "groups": curves})
+        drawn.append({"key": key, "title": title, "unit": unit, "from_zero": not is_score(key), "groups": curves})
     return drawn
 
 

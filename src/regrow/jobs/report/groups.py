@@ -58,7 +58,7 @@ def _name(members: Sequence[Run], runs: Sequence[Run]) -> str:
     """A pattern such as `rigl-*`, where there is one that no other run matches."""
     if len(members) == 1:
         return members[0].name
-    start = re.sub(r"[0-9]+$", "", os.path.commonprefix([run.name for run in members]))
+    start = re.sub(r"[0-9]+$", "", os.path.commonprefix([run.name for run in members]))  # noqa: RUF071 (not a path)
     if start and sum(run.name.startswith(start) for run in runs) == len(members):
         return f"{start}*"
     return f"{members[0].name} and {len(members) - 1} more"

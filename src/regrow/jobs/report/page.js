@@ -84,6 +84,7 @@ function draw(figure, chart, view) {
   const svg = add(figure, "svg", { role: "img", "aria-label": `${chart.title} against ${view.get("axis")}` });
   const { width, height } = svg.getBoundingClientRect();
   const [right, bottom] = [width - MARGIN.right, height - MARGIN.bottom];
+  if (right <= MARGIN.left) return;
   const column = view.get("axis") === "steps" ? 0 : 1;
   const isLog = view.get("scale") === "log";
   const fits = (value) => value !== null && (!isLog || value > 0);
@@ -92,8 +93,9 @@ function draw(figure, chart, view) {
   const curves = curvesOf(chart, view);
   const all = curves.flatMap((curve) => curve.points);
   if (!all.some(canDraw)) return add(svg, "text", { x: width / 2, y: height / 2, "text-anchor": "middle" }, "Nothing to draw");
-  const x = axis([0, ...all.map((point) => point[column] ?? 0)], MARGIN.left, right, false, width / 90);
-  const y = axis(all.filter(canDraw).flatMap((point) => point.slice(2).filter(fits)), bottom, MARGIN.top, isLog, 6);
+  const x = axis([0, ...all.map((point) => point[column] ?? 0)], MARGIN.left, right, false, width / 70);
+  const values = all.filter(canDraw).flatMap((point) => point.slice(2).filter(fits));
+  const y = axis(chart.from_zero && !isLog ? [0, ...values] : values, bottom, MARGIN.top, isLog, 7);
   const xOf = (point) => x.at(point[column]);
 
   for (const tick of y.ticks) {

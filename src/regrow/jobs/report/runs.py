@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from regrow.base.errors import InputError
 from regrow.runs.checkpoint import find_folders
-from regrow.runs.folder import RunFolder, is_run, newest_step
+from regrow.runs.folder import RunFolder, is_run
 from regrow.runs.metrics import stream_records
 
 Series = NDArray[np.float64]
@@ -32,12 +32,6 @@ class Run:
     result: dict[str, float]
     """Empty until the run has finished."""
     series: dict[str, Series]
-
-    @property
-    def latest(self) -> dict[str, float]:
-        """The last known value of everything."""
-        last = {key: float(series[-1, 2]) for key, series in self.series.items()}
-        return {"step": float(newest_step(self.path) or 0)} | last | self.result
 
 
 def read_runs(paths: Iterable[str | Path]) -> list[Run]:

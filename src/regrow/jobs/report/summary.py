@@ -10,6 +10,9 @@ from regrow.base.plain_text import Rows
 from regrow.jobs.report.curves import is_score
 from regrow.jobs.report.groups import Group
 from regrow.jobs.report.runs import Run
+from regrow.runs.folder import newest_step
+
+_RATE = "_per_second"
 
 
 @dataclass(frozen=True)
@@ -29,10 +32,10 @@ class Row:
 
 def summarize(groups: Sequence[Group]) -> tuple[list[str], list[Row]]:
     """The columns, and a row for each group."""
-    latest = {run: run.latest for group in groups for run in group.runs}
+    latest = {run: _latest(run) for group in groups for run in group.runs}
     known = {key: None for values in latest.values() for key in values}
     scores = [key for key in known if is_score(key) and key.startswith("val.")]
-    rates = [key for key in known if key.endswith("_per_second")]
+    rates = [key for key in known if key.endswith(_RATE)]
     wanted = ["step", *scores, "train.loss", "seconds", *rates, "memory", "device_memory", "nonzeros", "flops"]
     columns = [key for key in wanted if key in known]
     rows = []
@@ -65,6 +68,15 @@ def show_figure(key: str, figure: Figure) -> tuple[str, str]:
     return _show(mean, 4) + unit, f"± {_show(spread, 2)}" if spread else ""
 
 
+def _latest(run: Run) -> dict[str, float]:
+    """The last known value of everything but the throughput, whose median says more."""
+    read = {
+        key: float(np.median(series[:, 2]) if key.endswith(_RATE) else series[-1, 2])
+        for key, series in run.series.items()
+    }
+    return {"step": float(newest_step(run.path) or 0)} | read | run.result
+
+
 def _figure(values: Sequence[float]) -> Figure:
     if len(set(values)) == 1:  # the mean of equal numbers may round to another
         return Figure(values[0], 0.0 if len(values) > 1 else None)
@@ -72,7 +84,7 @@ def _figure(values: Sequence[float]) -> Figure:
 
 
 def _show(value: float, digits: int) -> str:
-    return f"{value:,.0f}" if 10 ** (digits - 1) <= abs(value) < 1e9 else f"{value:.{digits}g}"
+    return f"{value:,.0f}" if 10 ** (digits - 1) <= abs(value) < 1e8 else f"{value:.{digits}g}"
 
 
 def _whole_if_it_is(value: float) -> float:
