@@ -1,0 +1,63 @@
+"""The back end on Triton kernels, for NVIDIA GPUs. Triton is imported only when one of them is called.
+
+No kernel uses atomics: each result is written once, by a program that sums in a fixed order, so bits repeat.
+"""
+
+import importlib.util
+import logging
+import os
+import shutil
+from collections.abc import Sequence
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from regrow.sparse.kernels.plan import Plan
+
+DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16})
+
+
+@cache
+def available() -> bool:
+    """Whether the kernels can run here. If there is a GPU and they cannot, it warns once of what is missing."""
+    if not torch.cuda.is_available():
+        return False
+    if torch.version.hip or torch.cuda.get_device_capability() < (8, 0):
+        missing = "an NVIDIA GPU of compute capability 8.0 or later"
+    elif importlib.util.find_spec("triton") is None:
+        missing = "Triton: pip install 'regrow[gpu]'"
+    elif not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        missing = "a C compiler for Triton: install gcc, or set CC"
+    else:
+        return True
+    logging.getLogger("regrow").warning("Sparse layers run slowly on this GPU. Their kernels need %s.", missing)
+    return False
+
+
+def forward(x: Tensor, values: Tensor, bias: Tensor | None, plan: Plan) -> Tensor:
+    from regrow.sparse.kernels.gpu import layer
+
+    with torch.cuda.device_of(x):  # Triton launches on the current device, wherever the tensors are
+        return layer.forward(x, values, bias, plan)
+
+
+def backward(
+    grad: Tensor, x: Tensor, values: Tensor, plan: Plan, needed: Sequence[bool]
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    from regrow.sparse.kernels.gpu import layer
+
+    with torch.cuda.device_of(x):
+        return layer.backward(grad, x, values, plan, needed)
+
+
+def growth_scores(inputs: Tensor, gradients: Tensor, block: int, pooling: str) -> Tensor:
+    """RigL's score of each block of `gradients.T @ inputs`, which is never stored: `[block rows, block columns]`.
+
+    Both are `[rows, features]` without padding, and may be views. For a band of block rows, slice `gradients`.
+    Scores are in fp32, and a block that holds anything not finite gets one that is not finite.
+    """
+    from regrow.sparse.kernels.gpu import scores
+
+    with torch.cuda.device_of(inputs):
+        return scores.pooled_magnitudes(inputs, gradients, block, pooling)

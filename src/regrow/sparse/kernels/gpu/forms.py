@@ -1,0 +1,62 @@
+"""The forms of a pattern that the kernels walk. Each is built on the pattern's device at first use, and kept."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from regrow.sparse.kernels.plan import Plan
+
+
+class Lines(NamedTuple):
+    """The weight matrix or its transpose, a row of blocks at a time.
+
+    Line `n` has the entries `starts[n]` to `starts[n + 1]`. An entry multiplies the block of features `sources[entry]`
+    by `values[entry]`, or in the transpose by `values[slots[entry]].T`.
+    """
+
+    starts: Tensor
+    sources: Tensor
+    slots: Tensor | None
+
+
+def block_columns(plan: Plan) -> int:
+    return -(-plan.in_features // plan.block)
+
+
+def lines(plan: Plan, *, transposed: bool) -> Lines:
+    key = "triton columns" if transposed else "triton rows"
+    if key not in plan.forms:
+        rows, columns = _coordinates(plan)
+        if transposed:
+            columns, order = columns.sort(stable=True)
+            form = Lines(_starts(columns, plan.in_features, plan), rows[order], _as_indices(order, plan))
+        else:
+            form = Lines(_starts(rows, plan.out_features, plan), columns, None)
+        plan.forms[key] = form
+    return plan.forms[key]
+
+
+def groups(plan: Plan, size: int) -> Tensor:
+    """The bounds, in `positions`, of runs of up to `size` blocks that lie in one row. Building it waits for the GPU."""
+    key = f"triton groups of {size}"
+    if key not in plan.forms:
+        rows, _ = _coordinates(plan)
+        ranks = torch.arange(len(rows), device=rows.device) - torch.searchsorted(rows, rows)
+        firsts = (ranks % size == 0).nonzero().flatten()
+        plan.forms[key] = _as_indices(torch.cat([firsts, firsts.new_full((1,), len(rows))]), plan)
+    return plan.forms[key]
+
+
+def _coordinates(plan: Plan) -> tuple[Tensor, Tensor]:
+    return (plan.positions // block_columns(plan)).int(), (plan.positions % block_columns(plan)).int()
+
+
+def _starts(targets: Tensor, features: int, plan: Plan) -> Tensor:
+    bounds = torch.arange(-(-features // plan.block) + 1, dtype=targets.dtype, device=targets.device)
+    return _as_indices(torch.searchsorted(targets, bounds), plan)
+
+
+def _as_indices(indices: Tensor, plan: Plan) -> Tensor:
+    """In 32 bits where that leaves a kernel room to count past the last block."""
+    return indices.int() if plan.values_shape[0] < 2**30 else indices
