@@ -193,10 +193,15 @@ def hub_files(files: Mapping[str, bytes]) -> dict[str, bytes]:
 
 
 def transformers() -> Any:
+    return library("transformers")
+
+
+def library(module: str) -> Any:
+    """A module that comes with the extra `hub`."""
     try:
-        return importlib.import_module("transformers")
+        return importlib.import_module(module)
     except ImportError:
-        raise InputError("this model needs the package transformers; run `pip install 'regrow[hub]'`") from None
+        raise InputError(f"this needs {module}, which is not installed; run `pip install 'regrow[hub]'`") from None
 
 
 @contextmanager

@@ -32,7 +32,7 @@ class Embeddings(nn.Module):
         **rest: Any,
     ) -> Encoded:
         hidden = self.embeddings(input_ids=input_ids, token_type_ids=token_type_ids, position_ids=position_ids)
-        if attention_mask is None or attention_mask.all():
+        if attention_mask is None:
             return Encoded(hidden, None, rest)
         visible = attention_mask.bool()
         return Encoded(hidden, visible[:, None, None] if visible.ndim == 2 else visible, rest)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from regrow.base.nest import map_tensors
 from regrow.tasks.language.model import Head
 
 IGNORED = -100
@@ -14,23 +15,24 @@ _LOGITS_IN_A_CHUNK = 2**24
 
 @dataclass
 class LazyLogits:
-    """Stands for `features @ weight.T`, which is computed in `dtype` although the engine widens both."""
+    """Stands for `features @ weight.T + bias`, which is computed in `dtype` although the engine widens all three."""
 
     features: Tensor
     weight: Tensor
     dtype: torch.dtype
     chunks: int | None = None
+    bias: Tensor | None = None
     likeliest: Tensor | None = None
     """The best token at each position, kept from the loss's pass so that metrics need no pass of their own."""
 
     def cross_entropy(self, targets: Tensor) -> Tensor:
         """The mean over the targets that are not `IGNORED`, in fp32 or wider."""
-        features, weight = self.features.flatten(0, -2).to(self.dtype), self.weight
+        features, weight, bias = self.features.flatten(0, -2).to(self.dtype), self.weight, self.bias
         if not torch.is_grad_enabled():
-            features, weight = features.detach(), weight.detach()
-        chunks = self.chunks or -(-len(features) * len(weight) // _LOGITS_IN_A_CHUNK)
+            features, weight, bias = map_tensors(Tensor.detach, (features, weight, bias))
+        chunks = self.chunks or -(-len(features) * len(weight) // _LOGITS_IN_A_CHUNK) or 1
         with torch.autocast(features.device.type, enabled=False):
-            loss, likeliest = _ChunkedCrossEntropy.apply(features, weight, targets.flatten(), chunks)
+            loss, likeliest = _ChunkedCrossEntropy.apply(features, weight, bias, targets.flatten(), chunks)
         self.likeliest = likeliest.view(targets.shape)
         return loss
 
@@ -51,9 +53,14 @@ class LazyHead(nn.Module):
         self.chunks = chunks
 
     def forward(self, x: Tensor) -> LazyLogits:
-        features, device = self.head.features(x), x.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else features.dtype
-        return LazyLogits(features, self.head.weight, dtype, self.chunks)
+        features = self.head.features(x)
+        return LazyLogits(features, self.head.weight, product_dtype(features), self.chunks)
+
+
+def product_dtype(features: Tensor) -> torch.dtype:
+    """The type in which a linear layer would multiply `features` here."""
+    device = features.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else features.dtype
 
 
 class _ChunkedCrossEntropy(torch.autograd.Function):
@@ -63,33 +70,40 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, features: Tensor, weight: Tensor, targets: Tensor, chunks: int) -> tuple[Tensor, Tensor]:
+    def forward(
+        ctx: Any, features: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, chunks: int
+    ) -> tuple[Tensor, Tensor]:
         wide = torch.promote_types(features.dtype, torch.float32)
         to_features = torch.empty_like(features) if ctx.needs_input_grad[0] else None
         to_weight = torch.zeros_like(weight, dtype=wide) if ctx.needs_input_grad[1] else None
+        to_bias = weight.new_zeros(len(weight), dtype=wide) if ctx.needs_input_grad[2] else None
         weight = weight.to(features.dtype)
         counted = (targets != IGNORED)[:, None]
         targets = targets.clamp(min=0)[:, None]
         losses = features.new_empty(targets.shape, dtype=wide)
         likeliest = torch.empty_like(targets)
 
-        size = -(-len(features) // chunks)
+        size = -(-len(features) // chunks) or 1
         for start in range(0, len(features), size):
             rows = slice(start, start + size)
             scores = (features[rows] @ weight.T).to(wide)
+            if bias is not None:
+                scores += bias
             likeliest[rows] = scores.argmax(1, keepdim=True)
             scores = scores.log_softmax(1)
             losses[rows] = -scores.gather(1, targets[rows])
-            if to_features is None and to_weight is None:
+            if not any(ctx.needs_input_grad):
                 continue
             scores.exp_().scatter_add_(1, targets[rows], scores.new_full((len(scores), 1), -1)).mul_(counted[rows])
             if to_features is not None:
                 torch.mm(scores.to(weight.dtype), weight, out=to_features[rows])
             if to_weight is not None:  # a sum over all rows, which fp16 could not hold under any loss scale
                 torch.addmm(to_weight, scores.T, features[rows].to(wide), out=to_weight)
+            if to_bias is not None:
+                to_bias += scores.sum(0)
 
         count = counted.sum().clamp(min=1)
-        ctx.save_for_backward(to_features, to_weight, count)
+        ctx.save_for_backward(to_features, to_weight, to_bias, count)
         ctx.mark_non_differentiable(likeliest)
         return losses.where(counted, 0).sum() / count, likeliest
 

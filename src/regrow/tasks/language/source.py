@@ -52,7 +52,13 @@ class Source:
         )
 
     def pieces(self, purpose: str) -> Iterator[Piece]:
-        """One pass over the text, which tells the user its `purpose` and progress if it is long."""
+        """One pass over the text."""
+        with self.reading(purpose) as advance:
+            yield from read_pieces(self.files, self.text_key, advance)
+
+    @contextmanager
+    def reading(self, purpose: str) -> Iterator[Callable[[int], object]]:
+        """Tells the user the `purpose` of a long pass over the files, and its progress, which it takes in bytes."""
         total = sum(file.stat().st_size for file in self.files)
         if long := total > _WORTH_ANNOUNCING:
             log.info("%s, once: %s (%.0f MB)", purpose, self.label, total / 1e6)
@@ -61,7 +67,7 @@ class Source:
         hidden = not (long and self.show_progress and console.is_terminal)
         with Progress(*columns, console=console, transient=True, disable=hidden) as progress:
             bar = progress.add_task(purpose, total=total)
-            yield from read_pieces(self.files, self.text_key, lambda amount: progress.advance(bar, amount))
+            yield lambda amount: progress.advance(bar, amount)
 
     def cached(self, name: str, write: Callable[[Path], object]) -> Path:
         """The folder that `write` fills from this version of the text."""

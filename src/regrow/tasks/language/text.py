@@ -7,12 +7,15 @@ import json
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
 from regrow.base.errors import InputError
 from regrow.base.names import suggest
+
+Binary = io.BufferedReader | gzip.GzipFile
 
 _PIECE = 8192
 _LONGEST_RECORD = 2**25
@@ -33,6 +36,7 @@ class Piece(NamedTuple):
 
     text: str
     opens_document: bool
+    in_record: bool
 
 
 def find_files(paths: Sequence[Path], setting: str) -> list[Path]:
@@ -67,35 +71,44 @@ def find_files(paths: Sequence[Path], setting: str) -> list[Path]:
 def read_pieces(files: Iterable[Path], text_key: str, advance: Callable[[int], object]) -> Iterator[Piece]:
     """The text of `files`, with Unix line ends. `advance` hears how many more bytes of the files have been read."""
     for path in files:
+        records = path.name.lower().removesuffix(".gz").endswith(_JSON_SUFFIXES)
         try:
-            with path.open("rb") as raw, _as_text(raw) as stream:
-                told = 0
-                for document in _documents(stream, path, text_key):
+            with opened(path, advance) as (content, report), io.TextIOWrapper(content, _encoding(content)) as stream:
+                for document in _records(stream, path, text_key) if records else [_plain_parts(stream, path)]:
                     for index, text in enumerate(_cut(document)):
-                        yield Piece(text, index == 0)
-                        if (position := raw.tell()) > told:
-                            advance(position - told)
-                            told = position
+                        yield Piece(text, index == 0, records)
+                        report()
         except UnicodeDecodeError as error:
             near = error.object[max(error.start - 20, 0) : error.end + 20]
             raise InputError(
                 f"{path} is not {error.encoding.upper()} text near {near!r}; if it is text, save it as UTF-8, "
                 "for example with `iconv -f WINDOWS-1252 -t UTF-8`"
             ) from None
-        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-            raise InputError(f"{path} is a damaged gzip file ({error}); copy or download it again") from None
-        except OSError as error:
-            raise InputError(f"cannot read {path}: {error.strerror}") from None
 
 
-def _as_text(raw: io.BufferedReader) -> TextIO:
-    stream = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
-    head = stream.read(4096)
-    stream.seek(0)
-    return io.TextIOWrapper(stream, _encoding(head))
+@contextmanager
+def opened(path: Path, advance: Callable[[int], object] = int) -> Iterator[tuple[Binary, Callable[[], None]]]:
+    """A file's content, unzipped if need be, and a function that tells `advance` how much more of it has been read."""
+    told = 0
+
+    def report() -> None:
+        nonlocal told
+        if (position := raw.tell()) > told:
+            advance(position - told)
+            told = position
+
+    try:
+        with path.open("rb") as raw:
+            yield gzip.GzipFile(fileobj=raw) if raw.peek(3).startswith(b"\x1f\x8b\x08") else raw, report
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise InputError(f"{path} is a damaged gzip file ({error}); copy or download it again") from None
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
 
 
-def _encoding(head: bytes) -> str:
+def _encoding(content: Binary) -> str:
+    head = content.read(4096)
+    content.seek(0)
     for mark, encoding in _MARKS.items():
         if head.startswith(mark):
             return encoding
@@ -106,14 +119,11 @@ def _encoding(head: bytes) -> str:
     return "utf-8-sig"
 
 
-def _documents(stream: TextIO, path: Path, text_key: str) -> Iterator[Iterable[str]]:
-    """Each document, as parts of at most `_PIECE` characters."""
-    if path.name.lower().removesuffix(".gz").endswith(_JSON_SUFFIXES):
-        for number, line in enumerate(iter(partial(stream.readline, _LONGEST_RECORD), ""), start=1):
-            text = _record_text(line, text_key, where=f"{path}, line {number}")
-            yield (text[start : start + _PIECE] for start in range(0, len(text), _PIECE))
-    else:
-        yield _plain_parts(stream, path)
+def _records(stream: TextIO, path: Path, text_key: str) -> Iterator[Iterable[str]]:
+    """Each record's text, as parts of at most `_PIECE` characters."""
+    for number, line in enumerate(iter(partial(stream.readline, _LONGEST_RECORD), ""), start=1):
+        text = _record_text(line, text_key, where=f"{path}, line {number}")
+        yield (text[start : start + _PIECE] for start in range(0, len(text), _PIECE))
 
 
 def _plain_parts(stream: TextIO, path: Path) -> Iterator[str]:

@@ -1,7 +1,6 @@
 """Turning text into tokens and back: as bytes, or by any tokenizer of the `tokenizers` library."""
 
 import heapq
-import importlib
 import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from regrow.base.errors import InputError
+from regrow.tasks.hub import library
 
 Integers = NDArray[np.integer[Any]]
 
@@ -46,9 +46,9 @@ class SubwordTokenizer:
     """A tokenizer of the `tokenizers` library, whose `tokenizer.json` is all that a checkpoint needs of it."""
 
     def __init__(self, definition: bytes, origin: str) -> None:
-        library = _import("tokenizers")
+        tokenizers = library("tokenizers")
         try:
-            self._backend = library.Tokenizer.from_buffer(definition)
+            self._backend = tokenizers.Tokenizer.from_buffer(definition)
         except ValueError as error:
             raise InputError(f"{origin} is not a tokenizer.json of the tokenizers library: {error}") from None
         self._backend.no_truncation()
@@ -89,7 +89,7 @@ def named_tokenizer(name: str) -> SubwordTokenizer:
         return SubwordTokenizer(path.read_bytes(), f"data.tokenizer: {path}")
     if path.suffix == ".json":
         raise InputError(f"data.tokenizer: {path} does not exist")
-    auto = _import("transformers").AutoTokenizer
+    auto = library("transformers").AutoTokenizer
     try:
         backend = auto.from_pretrained(path if path.is_dir() else name, trust_remote_code=False).backend_tokenizer
     except Exception as error:  # the hub's client, the network and each model's loader raise errors of their own
@@ -103,22 +103,22 @@ def named_tokenizer(name: str) -> SubwordTokenizer:
 
 def train_bpe(texts: Iterable[str], vocab_size: int) -> bytes:
     """The `tokenizer.json` of a byte-level BPE. The same texts always give the same file."""
-    library = _import("tokenizers")
-    byte_level = library.pre_tokenizers.ByteLevel
-    tokenizer = library.Tokenizer(library.models.BPE())
+    tokenizers = library("tokenizers")
+    byte_level = tokenizers.pre_tokenizers.ByteLevel
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
     tokenizer.pre_tokenizer = byte_level(add_prefix_space=False)
-    tokenizer.decoder = library.decoders.ByteLevel()
-    trainer = library.trainers.BpeTrainer(
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    trainer = tokenizers.trainers.BpeTrainer(
         vocab_size=vocab_size,
         special_tokens=[_BOUNDARIES[0]],
         initial_alphabet=byte_level.alphabet(),
         show_progress=False,
     )
-    tokenizer.train_from_iterator(_sample(texts), trainer)
+    tokenizer.train_from_iterator(even_sample(texts), trainer)
     return tokenizer.to_str().encode()
 
 
-def _sample(texts: Iterable[str]) -> list[str]:
+def even_sample(texts: Iterable[str]) -> list[str]:
     """An even sample of `texts` that the trainer can hold: its memory is a large multiple of the distinct words."""
     draw = random.Random(0).random
     reservoir: list[tuple[float, str]] = []
@@ -140,10 +140,3 @@ def _sample(texts: Iterable[str]) -> list[str]:
         if distinct_bytes > _SAMPLE_DISTINCT_BYTES:
             break
     return sample
-
-
-def _import(package: str) -> Any:
-    try:
-        return importlib.import_module(package)
-    except ImportError:
-        raise InputError(f"this tokenizer needs the package {package}; run `pip install 'regrow[hub]'`") from None

@@ -1,0 +1,58 @@
+"""Named arrays in a folder of the cache, written as a stream and read through memory maps."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from regrow.base.errors import InputError
+from regrow.tasks.language.source import digest
+from regrow.tasks.language.tokenizer import Integers
+
+_ABOUT = "about.json"
+
+
+class Arrays:
+    """Only the folder's name travels to a loader worker."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        try:
+            about = json.loads((folder / _ABOUT).read_bytes())
+            self._arrays = {name: _mapped(folder / name, *form) for name, form in about["arrays"].items()}
+        except (OSError, ValueError) as error:
+            raise InputError(f"the cache {folder} is damaged ({error}); delete it, and it is made again") from None
+        self.digest: str = about["digest"]
+
+    def __getitem__(self, name: str) -> Integers:
+        return self._arrays[name]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Arrays, (self._folder,)
+
+
+def write_arrays(folder: Path, dtypes: Mapping[str, DTypeLike], parts: Iterable[Mapping[str, ArrayLike]]) -> None:
+    """Each part adds to the ends of the arrays that it names."""
+    contents, counts = {name: hashlib.sha256() for name in dtypes}, dict.fromkeys(dtypes, 0)
+    with ExitStack() as stack:
+        files = {name: stack.enter_context((folder / name).open("wb")) for name in dtypes}
+        for part in parts:
+            for name, values in part.items():
+                array = np.ascontiguousarray(values, dtypes[name])
+                files[name].write(array.data)
+                contents[name].update(array.data)
+                counts[name] += array.size
+    about = {
+        "arrays": {name: (np.dtype(dtype).str, counts[name]) for name, dtype in dtypes.items()},
+        "digest": digest([content.hexdigest() for content in contents.values()]),
+    }
+    (folder / _ABOUT).write_text(json.dumps(about))
+
+
+def _mapped(path: Path, dtype: str, count: int) -> Integers:
+    return np.asarray(np.memmap(path, dtype, "r", shape=count)) if count else np.empty(0, dtype)

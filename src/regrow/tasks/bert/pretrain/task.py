@@ -1,0 +1,100 @@
+"""From a config to the task `bert-pretrain`: its model, data, two losses and reports."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from regrow.base.errors import InputError
+from regrow.engine.task import Extras, Number, Task
+from regrow.tasks.bert.blocks import encoder_blocks, is_bert
+from regrow.tasks.bert.model import dense_layers, load_model, load_tokenizer, origin_of
+from regrow.tasks.bert.pretrain.config import PretrainConfig
+from regrow.tasks.bert.pretrain.data import data_sets, find_sources, holds_text
+from regrow.tasks.bert.pretrain.head import Heads, Predictions
+from regrow.tasks.bert.pretrain.rows import Targets
+from regrow.tasks.bert.pretrain.wordpiece import trained_tokenizer
+from regrow.tasks.hub import Origin, files_of
+from regrow.tasks.language.source import Source
+
+_TRAINED_VOCABULARY = 8192
+_TOKENIZER_FILES = ("tokenizer.json", "vocab.txt")
+_TOKENS_SHOWN = 20
+
+
+def make(config: PretrainConfig, files: Mapping[str, bytes]) -> Task:
+    source, val_source = find_sources(config)
+    origin = origin_of(config.model, files)
+    tokenizer = _tokenizer(config, origin, source)
+    model = load_model("AutoModelForPreTraining", config.model, origin, tokenizer, config.sparsity)
+    _check_fit(model, config.data.length)
+    files = files or files_of(model, *([] if tokenizer is None else [tokenizer]))
+    train, val = data_sets(config, source, val_source, tokenizer, model.config)
+    return Task(
+        model=model,
+        train=train,
+        val=val,
+        loss=_loss,
+        count=_count,
+        metrics=_metrics,
+        blocks=encoder_blocks(model) | {"head": Heads(model, config.model.vocab_chunks)},
+        _extras=Extras(
+            from_scratch=not config.model.pretrained,
+            dense=dense_layers(model),
+            score="loss",
+            decode=partial(_decode, tokenizer),
+            files=files,
+        ),
+    )
+
+
+def _tokenizer(config: PretrainConfig, origin: Origin | None, source: Source | None) -> Any:
+    """Data that is tokens already can do without one."""
+    name, needed = config.data.tokenizer, source is not None and holds_text(source)
+    if name or (origin and (needed or any(map(origin.read, _TOKENIZER_FILES)))):
+        return load_tokenizer(name, origin)
+    return trained_tokenizer(source, config.model.vocab_size or _TRAINED_VOCABULARY) if source and needed else None
+
+
+def _check_fit(model: Any, length: int) -> None:
+    config = model.config
+    if not is_bert(model):
+        raise InputError(f"model.pretrained is a {config.model_type} model, and this task trains only BERT encoders")
+    if length > config.max_position_embeddings:
+        raise InputError(
+            f"data.length is {length}, and the model has {config.max_position_embeddings} positions; give a shorter "
+            "length, or start from scratch with a larger model.max_position_embeddings"
+        )
+    if config.type_vocab_size < 2:
+        raise InputError(f"model.type_vocab_size is {config.type_vocab_size}, and a pair of texts needs 2")
+
+
+def _loss(predictions: Predictions, targets: Targets) -> dict[str, Tensor]:
+    return {
+        "mlm": predictions.tokens.cross_entropy(targets.tokens),
+        "nsp": F.cross_entropy(predictions.unrelated, targets.unrelated),
+    }
+
+
+def _count(targets: Targets) -> dict[str, Number]:
+    return {"mlm": len(targets.tokens), "nsp": len(targets.unrelated)}
+
+
+def _metrics(predictions: Predictions, targets: Targets) -> dict[str, tuple[Number, Number]]:
+    return {
+        "mlm_accuracy": ((predictions.tokens.argmax() == targets.tokens).sum(), len(targets.tokens)),
+        "nsp_accuracy": ((predictions.unrelated.argmax(1) == targets.unrelated).sum(), len(targets.unrelated)),
+    }
+
+
+def _decode(tokenizer: Any, predictions: Predictions, targets: Targets) -> dict[str, str]:
+    """The first masked tokens, which are numbers without a tokenizer, and the first sequence's relation."""
+
+    def show(tokens: Tensor, unrelated: Tensor) -> str:
+        numbers = tokens[:_TOKENS_SHOWN].tolist()
+        pieces = numbers if tokenizer is None else tokenizer.convert_ids_to_tokens(numbers)
+        return f"{' '.join(map(str, pieces))} ({'unrelated' if unrelated[0] else 'next'})"
+
+    return {"prediction": show(predictions.tokens.argmax(), predictions.unrelated.argmax(1)), "target": show(*targets)}
