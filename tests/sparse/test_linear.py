@@ -40,7 +40,7 @@ INPUTS = {
 }
 
 
-@pytest.mark.parametrize("block", [1, 4, 8, 16])
+@pytest.mark.parametrize("block", [1, 4, 8, 16, 32, 64])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("kind", INPUTS)
 def test_a_layer_called_twice_is_a_linear_layer_of_its_matrix(block, dtype, kind):
@@ -64,7 +64,7 @@ def test_autocast_gives_the_dtype_and_values_of_a_linear_layer():
     assert layer.values.grad.dtype == torch.float32
 
 
-@pytest.mark.parametrize("block", [1, 4, 16])
+@pytest.mark.parametrize("block", [1, 4, 16, 32])
 def test_the_dense_weight_mask_and_count_agree_and_nothing_lies_past_the_edge(block):
     layer = SparseLinear(37, 18, density=0.7, block=block, bias=False)
     optimizer = torch.optim.AdamW(layer.parameters())
@@ -144,6 +144,16 @@ def test_the_plan_is_rebuilt_when_the_pattern_changes_and_only_then(monkeypatch)
     layer.positions.data.copy_(torch.arange(72))
     assert_computes_its_matrix(layer)
     assert len(built) == 2
+
+
+def test_off_the_cpu_the_pattern_is_read_only_after_a_write(monkeypatch):
+    reads, same = [], layer_module._same
+    monkeypatch.setattr(layer_module, "_same", lambda *both: reads.append(both) or same(*both))
+    layer, x = SparseLinear(20, 12, density=0.3, device="meta"), torch.ones(20, device="meta")
+    for writes, write in enumerate([lambda: None, layer.positions.zero_, lambda: layer.to_empty(device="meta")]):
+        write()
+        layer(x), layer(x)
+        assert len(reads) == writes
 
 
 def test_a_layer_trains_after_its_first_call_was_in_inference_mode():

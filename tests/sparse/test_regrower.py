@@ -12,9 +12,11 @@ from torch import nn, optim
 from regrow import InputError, Regrower, Rule, SparseLinear, sparsify
 
 
-def network(tied=False):
+def network(tied=False, convolutional=False):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(12, 16), nn.Tanh(), nn.Linear(16, 6))
+    if convolutional:
+        model[2] = nn.Sequential(nn.Unflatten(1, (2, 2, 4)), nn.Conv2d(2, 3, (2, 3)), nn.Flatten())
     sparsify(model, 0.3, init="fresh")
     if tied:
         model[0].values.data.sign_()
@@ -33,8 +35,17 @@ def plain_step(model, optimizer, regrower, step):
     optimizer.zero_grad()
 
 
-def trained(take_step=plain_step, *, make=optim.SGD, wrap=lambda model: model, tied=False, lr=0.1, **options):
-    model = network(tied)
+def trained(
+    take_step=plain_step,
+    *,
+    make=optim.SGD,
+    wrap=lambda model: model,
+    tied=False,
+    convolutional=False,
+    lr=0.1,
+    **options,
+):
+    model = network(tied, convolutional)
     wrapped, optimizer = wrap(model), make(model.parameters(), lr=lr)
     regrower = Regrower(wrapped, optimizer, total_steps=10, every=2, **options)
     for step in range(7):
@@ -246,6 +257,7 @@ DDP_CASES = {
     "rigl": {},
     "set": {"method": "set"},
     "by size": {"method": BY_SIZE},
+    "convolution": {"convolutional": True, "method": BY_SIZE},
     "tied magnitudes": {"tied": True, "lr": 0},
 }
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from regrow import InputError, Rule, SparseLinear
+from regrow import InputError, Rule, SparseConv2d, SparseLinear
 from regrow.base.wire import pack, unpack
 from regrow.sparse import evidence, pattern
 from regrow.sparse.regrowth import Regrowth
@@ -102,6 +102,28 @@ def test_rigl_in_tiles_equals_rigl_on_a_masked_dense_layer(block, rows, monkeypa
     assert torch.equal(layer.mask(), mask)
     assert torch.equal(layer.dense_weight(), weight * mask)
     torch.testing.assert_close(layer(x), F.linear(x, weight * mask, layer.bias))
+
+
+@pytest.mark.parametrize("block", [1, 4])
+@pytest.mark.parametrize("shape", [(10, 5, 7), (6, 10, 9, 8)])  # the second is large enough to be folded
+@pytest.mark.parametrize(
+    "window", [{}, {"stride": (2, 3), "padding": (1, 2)}, {"padding": "same"}, {"dilation": (2, 3), "stride": 2}]
+)
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_a_convolution_grows_where_the_dense_ones_gradient_is_largest(window, shape, block, monkeypatch):
+    monkeypatch.setattr(pattern, "_TILE_ENTRIES", 300)
+    layer = SparseConv2d(10, 15, (3, 2), **window, density=0.25, block=block, dtype=torch.float64)
+    weight, x = layer.dense_weight().detach().requires_grad_(), torch.randn(shape, dtype=torch.float64)
+    F.conv2d(x, weight, layer.bias, **window).sin().sum().backward()
+
+    def pooled(kernel):
+        return F.avg_pool2d(kernel.detach().abs().permute(2, 3, 0, 1), block, ceil_mode=True, divisor_override=1)
+
+    before, count = pooled(layer.mask().double()) > 0, -(-3 * len(layer.values) // 10)
+    scores = pooled(weight.grad).masked_fill(before, -1)
+    regrow(layer, lambda: layer(x).sin().sum().backward())
+    assert torch.equal((pooled(layer.mask().double()) > 0) & ~before, scores >= scores.flatten().topk(count).values[-1])
+    assert torch.equal(layer.dense_weight(), weight * layer.mask())
 
 
 def test_ties_go_to_the_lowest_positions():
@@ -309,16 +331,17 @@ def on_replicas(model, micros, shares, rule, *, sharded=False, gradient=torch.on
         return list(pool.map(replica, range(len(shares))))
 
 
-def two_layers():
+def three_layers():
     shared = SparseLinear(30, 30, density=0.3, block=4)
-    return nn.Sequential(SparseLinear(41, 30, density=0.2), nn.Tanh(), shared, nn.Tanh(), shared)
+    conv = nn.Unflatten(1, (5, 2, 3)), SparseConv2d(5, 7, 3, padding=1, density=0.3, block=4)
+    return nn.Sequential(SparseLinear(41, 30, density=0.2), nn.Tanh(), shared, nn.Tanh(), shared, *conv)
 
 
 @pytest.mark.parametrize("shares", [(7,), (4, 3), (1, 5, 1), (3, 0, 4), (1, 1, 1, 1, 1, 1, 1, 0)])
 @pytest.mark.parametrize("sharded", [False, True])
 def test_the_bits_do_not_depend_on_how_micro_batches_are_shared(shares, sharded, monkeypatch):
     monkeypatch.setattr(pattern, "_TILE_ENTRIES", 400)
-    model = two_layers()
+    model = three_layers()
     # Some micro-batches have several backward passes and one has none. A replica with four or so folds its evidence.
     micros = [
         [torch.randn(rows, 41) for rows in passes] for passes in ([3, 2, 2], [5], [], [4, 0], [1, 2, 1], [6], [2])
@@ -335,13 +358,13 @@ def test_the_bits_do_not_depend_on_how_micro_batches_are_shared(shares, sharded,
         assert not torch.equal(expected["0.positions"], model[0].positions)
         for state in on_replicas(model, micros, shares, rule, sharded=sharded):
             torch.testing.assert_close(state, expected, rtol=0, atol=0)
-    assert len(tiles) == 7
+    assert len(tiles) == 9
     torch.testing.assert_close(tiles, expected_tiles, rtol=0, atol=0)
 
 
 def test_every_replica_skips_when_one_meets_a_score_that_is_not_finite(monkeypatch):
     monkeypatch.setattr(pattern, "_TILE_ENTRIES", 400)
-    model, micros = two_layers(), [[torch.randn(2, 41)], [torch.randn(2, 41)]]
+    model, micros = three_layers(), [[torch.randn(2, 41)], [torch.randn(2, 41)]]
     in_one_tile = Rule(grow=lambda tile: 1 / (tile.rows - 10))
     assert on_replicas(model, micros, (1, 1), in_one_tile) == [None, None]
     assert on_replicas(model, micros, (1, 1), SET, sharded=True, gradient=lambda values: values / 0) == [None, None]

@@ -7,7 +7,9 @@ from regrow.sparse.selection import RunningBest, best_positions, lowest
 @pytest.mark.parametrize("levels", [1, 3, 10_000])
 @pytest.mark.parametrize("count", [1, 40, 150, 700])
 @pytest.mark.parametrize("trend", [-1, 0, 1])
-def test_the_best_are_those_of_a_stable_sort_however_the_runs_are_shared(levels, count, trend):
+@pytest.mark.parametrize("shortlist", [RunningBest._shortlist, RunningBest._shortlist_on_device])
+def test_the_best_are_those_of_a_stable_sort_however_the_runs_are_shared(levels, count, trend, shortlist, monkeypatch):
+    monkeypatch.setattr(RunningBest, "_shortlist", shortlist)
     generator = torch.Generator().manual_seed(0)
     scores = torch.randint(levels, (1000,), generator=generator).float() + trend * (torch.arange(1000) // 200)
     barred = torch.randperm(1000, generator=generator)[:300].sort().values

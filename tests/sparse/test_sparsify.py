@@ -30,7 +30,7 @@ def masked_twin(model, *arguments, **options):
     sparsify(model, *arguments, **options)
     for name, layer in sparse_layers(model).items():
         dense = twin.get_submodule(name)
-        dense.weight.data *= layer.mask() if isinstance(dense, nn.Linear) else layer.mask().T
+        dense.weight.data *= layer.mask() if isinstance(dense, nn.Linear | nn.Conv2d) else layer.mask().T
     return twin
 
 
@@ -69,6 +69,36 @@ def test_a_layer_that_erk_fills_stays_dense_and_is_named(caplog):
     sparsify(model := mlp(), 0.5, distribution="erk")
     assert counts(model) == {"body.0": 1043, "body.2": 1158}  # 2,300 less the head's 100, as 90 : 100
     assert "head (erk" in caplog.text
+
+
+def test_erk_counts_the_sizes_of_a_kernel():
+    model = nn.Sequential(nn.Conv2d(16, 32, 1), nn.Conv2d(32, 32, 3), nn.Conv2d(16, 32, 3))
+    sparsify(model, 0.2, distribution="erk")
+    assert type(model[0]) is nn.Conv2d  # all of its 512
+    assert counts(model) == pytest.approx({"1": 1329, "2": 1026}, abs=1)
+
+
+@pytest.mark.parametrize("block", [1, 4])
+def test_a_convolution_keeps_its_largest_blocks_of_channels_at_each_tap(block, monkeypatch):
+    monkeypatch.setattr(pattern, "_TILE_ENTRIES", 300)
+    model = nn.Conv2d(10, 15, (3, 2))
+    taps = model.weight.detach().clone().permute(2, 3, 0, 1)
+    sparsify(model, 0.25, block=block)
+    sums = F.avg_pool2d(taps.abs(), block, ceil_mode=True, divisor_override=1)
+    kept = sums >= sums.flatten().topk(sums.numel() // 4).values[-1]
+    mask = kept.repeat_interleave(block, 2).repeat_interleave(block, 3)[..., :15, :10]
+    assert torch.equal(model.dense_weight(), (taps * mask).permute(2, 3, 0, 1))
+
+
+@pytest.mark.parametrize("init", ["magnitude", "fresh"])
+def test_convolutions_keep_their_strides_padding_and_dilation(init):
+    model = nn.Sequential(nn.Conv2d(3, 9, 3, 2, (2, 1)), nn.Conv2d(9, 5, (3, 5), padding="same", dilation=2))
+    twin = copy.deepcopy(model.to(memory_format=torch.channels_last))
+    sparsify(model, 0.3, block=4, init=init)
+    for dense, layer in zip(twin, model, strict=True):
+        dense.weight.data = layer.dense_weight().detach()
+    x = torch.randn(2, 3, 8, 9)
+    torch.testing.assert_close(model(x), twin(x))
 
 
 def test_with_a_seed_a_layer_depends_on_its_name_alone():
@@ -147,6 +177,11 @@ class Doubling(nn.Linear):
         return 2 * super().forward(x)
 
 
+class Standardised(nn.Conv2d):
+    def _conv_forward(self, x, weight, bias):
+        return super()._conv_forward(x, weight / weight.std(), bias)
+
+
 def patched():
     layer = nn.Linear(8, 8)
     layer.forward = lambda x: x
@@ -168,7 +203,12 @@ def tied(share):
         (lambda: nn.utils.spectral_norm(nn.Linear(8, 8)), "parametrisation"),
         (lambda: nn.LazyLinear(8), "no size"),
         (lambda: nn.Linear(8, 8, dtype=torch.complex64), "floating-point"),
-        (lambda: nn.Conv2d(8, 8, 3), "only linear layers"),
+        (lambda: nn.Conv1d(8, 8, 3), "only linear layers and nn.Conv2d"),
+        (lambda: nn.ConvTranspose2d(8, 8, 3), "only linear layers and nn.Conv2d"),
+        (lambda: nn.Conv2d(8, 8, 3, groups=2), "no groups"),
+        (lambda: nn.Conv2d(8, 8, 3, padding=1, padding_mode="reflect"), "only with zeros"),
+        (lambda: Standardised(8, 8, 3), "forward of its own"),
+        (lambda: nn.LazyConv2d(8, 3), "no size"),
         (lambda: tied(lambda weight: weight), "tied"),
         (lambda: tied(lambda weight: nn.Parameter(weight.T)), "tied"),
     ],

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from regrow import InputError, SparseLinear, sparsify
+from regrow import InputError, SparseConv2d, SparseLinear, sparsify
 from regrow.sparse.stored import densify, describe, restore
 
 
@@ -17,7 +17,11 @@ def conv1d():
     return nn.Sequential(pytest.importorskip("transformers.pytorch_utils").Conv1D(nf=10, nx=6))
 
 
-@pytest.mark.parametrize("make", [with_shared_layer, conv1d, lambda: nn.Linear(6, 10)])
+def convolutional():
+    return nn.Sequential(nn.Unflatten(1, (1, 2, 3)), nn.Conv2d(1, 6, 3, padding=2), nn.Conv2d(6, 5, (1, 2), stride=2))
+
+
+@pytest.mark.parametrize("make", [with_shared_layer, conv1d, convolutional, lambda: nn.Linear(6, 10)])
 def test_a_sparse_model_comes_back_sparse_or_dense(make):
     sparsify(model := make(), 0.5, block=4, init="fresh")
     descriptions, x = json.loads(json.dumps(describe(model))), torch.randn(3, 6)
@@ -37,6 +41,16 @@ def test_the_stored_format():
     sparsify(model := with_shared_layer(), 0.5, block=4, exclude="0")
     sizes = {"out_features": 10, "in_features": 10, "block": 4, "blocks": 5}
     assert describe(model) == {"1": {"kind": "linear", **sizes, "transposed": False, "aliases": ["3"]}}
+    sparsify(model := convolutional(), 0.5, block=4, exclude="1")
+    sizes = {"out_channels": 5, "in_channels": 6, "kernel_size": [1, 2], "block": 4, "blocks": 4}
+    assert describe(model) == {"2": {"kind": "conv2d", **sizes, "aliases": []}}
+
+
+@pytest.mark.parametrize("kernel", [[3], [3, 0], "33", None, [3, 3.0]])
+def test_a_damaged_kernel_size_is_refused(kernel):
+    descriptions = {"": describe(SparseConv2d(4, 4, 3, density=0.5))[""] | {"kernel_size": kernel}}
+    with pytest.raises(InputError, match="damaged"):
+        restore(nn.Conv2d(4, 4, 3), descriptions)
 
 
 def test_a_sparse_layer_takes_the_stored_density_and_keeps_its_parameter_if_it_has_it():
@@ -50,7 +64,12 @@ def test_a_sparse_layer_takes_the_stored_density_and_keeps_its_parameter_if_it_h
 
 
 @pytest.mark.parametrize(
-    ("second", "message"), [(nn.ReLU(), "no linear layer of that name"), (nn.Linear(4, 5), r"model's is \[5, 4\]")]
+    ("second", "message"),
+    [
+        (nn.ReLU(), "no linear layer or convolution"),
+        (nn.Conv2d(4, 4, 1), r"model's is \[4, 4, 1, 1\]"),
+        (nn.Linear(4, 5), r"model's is \[5, 4\]"),
+    ],
 )
 def test_another_model_is_refused_unchanged(second, message):
     stored = nn.Sequential(SparseLinear(4, 4, density=0.5), SparseLinear(4, 4, density=0.5))

@@ -1,6 +1,7 @@
 """What a run says before its first step: the model's layers, the plan, and anything that looks unwise."""
 
 import logging
+import math
 from collections.abc import Sequence
 
 from torch import nn
@@ -16,7 +17,7 @@ from regrow.optim.schedules import floor_step
 from regrow.parallel.cores import advice
 from regrow.parallel.topology import Topology
 from regrow.sparse.kernels import backend_name
-from regrow.sparse.linear import SparseLinear
+from regrow.sparse.layer import SparseLayer
 from regrow.sparse.sparsify import sparse_layers
 
 _MOST_LAYERS = 40
@@ -89,10 +90,10 @@ def _layer_table(model: nn.Module, most: int | None) -> str:
         seen.update(own)
         weights = dense = sum(parameter.numel() for parameter in new)
         shape, density = tuple(own[0].shape), "" if new else "tied"
-        if isinstance(module, SparseLinear):
-            shape, others = (module.out_features, module.in_features), weights - module.values.numel()
-            weights, dense = others + module.nonzeros, others + shape[0] * shape[1]
-            density = f"{module.nonzeros / (shape[0] * shape[1]):.3g}"
+        if isinstance(module, SparseLayer):
+            shape, others = tuple(module.weight.shape), weights - module.values.numel()
+            weights, dense = others + module.nonzeros, others + math.prod(shape)
+            density = f"{module.nonzeros / math.prod(shape):.3g}"
         stored, full = stored + weights, full + dense
         rows.append((name or "model", type(module).__name__, " x ".join(map(str, shape)), density, f"{weights:,}"))
     if most is not None and len(rows) > most:

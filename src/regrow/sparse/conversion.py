@@ -1,4 +1,4 @@
-"""Which dense layers can become sparse, and turning one into a `SparseLinear` where it stands."""
+"""Which dense layers can become sparse, and turning one into a sparse layer where it stands."""
 
 from collections import defaultdict
 from typing import cast
@@ -6,6 +6,8 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
+from regrow.sparse.conv import SparseConv2d
+from regrow.sparse.layer import SparseLayer
 from regrow.sparse.linear import SparseLinear
 from regrow.sparse.pattern import Grid
 
@@ -18,17 +20,18 @@ def module_names(model: nn.Module) -> dict[nn.Module, list[str]]:
     return dict(names)
 
 
-def is_linear(module: nn.Module) -> bool:
-    return isinstance(module, nn.Linear) or _conv1d_class(module) is not None
+def has_sparse_form(module: nn.Module) -> bool:
+    """Whether this is a dense layer of a kind that can become sparse, `obstacles` aside."""
+    return _dense_class(module) is not None
 
 
 def is_transposed(module: nn.Module) -> bool:
-    """Whether a linear layer's dense weight is stored as `[in, out]`, as in GPT-2's `Conv1D`."""
-    return module._transposed if isinstance(module, SparseLinear) else _conv1d_class(module) is not None
+    """Whether a layer's dense weight is stored as `[in, out]`, as in GPT-2's `Conv1D`."""
+    return module._transposed if isinstance(module, SparseLayer) else _conv1d_class(module) is not None
 
 
-def matrix_of(module: nn.Module) -> Tensor:
-    """A dense linear layer's weight, as `[out, in]`."""
+def weight_of(module: nn.Module) -> Tensor:
+    """A dense layer's weight, as `[out, in, *kernel]`."""
     weight = cast(Tensor, module.weight).detach()
     return weight.T if is_transposed(module) else weight
 
@@ -44,13 +47,18 @@ def obstacles(model: nn.Module) -> dict[nn.Module, str]:
     for module in model.modules():
         if isinstance(module, nn.MultiheadAttention):
             found[module] = found[module.out_proj] = "nn.MultiheadAttention reads its projections' weights directly"
-        elif isinstance(module, nn.modules.conv._ConvNd | nn.RNNBase | nn.RNNCellBase | nn.Bilinear):
-            found[module] = "only linear layers can be sparse"
-        elif module in found or not is_linear(module):
+        elif (kind := _dense_class(module)) is None:
+            if isinstance(module, nn.modules.conv._ConvNd | nn.RNNBase | nn.RNNCellBase | nn.Bilinear):
+                found[module] = "only linear layers and nn.Conv2d can be sparse"
+        elif module in found:
             continue
+        elif isinstance(module, nn.Conv2d) and module.groups != 1:
+            found[module] = "a sparse convolution has no groups"
+        elif isinstance(module, nn.Conv2d) and module.padding_mode != "zeros":
+            found[module] = "a sparse convolution pads only with zeros"
         elif (weight := module._parameters.get("weight")) is None or "bias" not in module._parameters:
             found[module] = "the weight or bias is computed, by a parametrisation or a hook"
-        elif getattr(module.forward, "__func__", None) is not (_conv1d_class(module) or nn.Linear).forward:
+        elif any(_overrides(module, kind, method) for method in ("forward", "_conv_forward")):
             found[module] = "a forward of its own would be lost"
         elif nn.parameter.is_lazy(weight) or not weight.numel():
             found[module] = "the weight has no size yet"
@@ -62,21 +70,21 @@ def obstacles(model: nn.Module) -> dict[nn.Module, str]:
 
 
 def convert(module: nn.Module, grid: Grid, positions: Tensor, values: Tensor, fresh_bias: Tensor | None) -> None:
-    """Make a linear layer a `SparseLinear`. One on the meta device comes to the CPU, and takes `fresh_bias`.
+    """Make a layer sparse. One on the meta device comes to the CPU, and takes `fresh_bias`.
 
     The object stays, and changes its class. So it keeps its hooks and its mode, it may be the model itself, and every
     reference to it holds, whether or not the model knows of it.
     """
     transposed = is_transposed(module)
-    weight = module._parameters.pop("values" if isinstance(module, SparseLinear) else "weight")
+    weight = module._parameters.pop("values" if isinstance(module, SparseLayer) else "weight")
     assert weight is not None
     bias = module._parameters.pop("bias")
     device = torch.device("cpu") if weight.is_meta else weight.device
     if bias is not None and bias.is_meta and fresh_bias is not None:
         bias = nn.Parameter(fresh_bias.to(device, bias.dtype), bias.requires_grad)
-    if not isinstance(module, SparseLinear):
-        module.__class__ = SparseLinear
-    layer = cast(SparseLinear, module)
+    if not isinstance(module, SparseLayer):
+        module.__class__ = SparseConv2d if grid.kernel else SparseLinear
+    layer = cast(SparseLayer, module)
     layer._hold(grid, positions.to(device), nn.Parameter(values.to(device, weight.dtype), weight.requires_grad), bias)
     layer._transposed = transposed
 
@@ -86,6 +94,14 @@ def keep_inputs_padded(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, nn.TransformerEncoder) and any(isinstance(m, SparseLinear) for m in module.modules()):
             module.use_nested_tensor = False
+
+
+def _dense_class(module: nn.Module) -> type[nn.Module] | None:
+    return next((cls for cls in (nn.Linear, nn.Conv2d) if isinstance(module, cls)), None) or _conv1d_class(module)
+
+
+def _overrides(module: nn.Module, kind: type[nn.Module], method: str) -> bool:
+    return hasattr(kind, method) and getattr(getattr(module, method), "__func__", None) is not getattr(kind, method)
 
 
 def _conv1d_class(module: nn.Module) -> type[nn.Module] | None:

@@ -75,7 +75,9 @@ def _features_last(tensor: Tensor, block: int, geometry: Geometry | None) -> Ten
 
 def _product(call: Call, outputs: slice, device: torch.device) -> Tensor:
     """One call's part of the gradient of these rows of the matrix. A convolution is unfolded one tap at a time."""
-    inputs, gradients = call.inputs.to(device), _rows(call.gradients)[:, outputs].to(device).T
+    inputs = call.inputs.to(device)
+    # Another replica's rows are copied to reach a GPU. So are ours, since strides and alignment may decide rounding.
+    gradients = _rows(call.gradients)[:, outputs].to(device, copy=True, memory_format=torch.contiguous_format).T
     with torch.autocast(device.type, enabled=False):
         if call.geometry is None:
             return gradients @ _rows(inputs)

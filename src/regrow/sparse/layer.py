@@ -1,6 +1,7 @@
 """What all sparse layers share: a pattern, its weights, and the kernels' form of it."""
 
 import math
+import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn, Self
@@ -35,6 +36,7 @@ class SparseLayer(nn.Module):
     _transposed = False  # whether the dense layer that this one replaced stored its weight as [in, out]
     _recorder: Recorder | None = None
     _planned: Plan | None = None
+    _compared: "_Stamp | None" = None
 
     def __init__(
         self, grid: Grid, density: float, bias: bool, device: torch.device | str | None, dtype: torch.dtype | None
@@ -76,7 +78,7 @@ class SparseLayer(nn.Module):
         self.values = values
         self.register_parameter("bias", bias)
         self.register_buffer("positions", positions)
-        self._planned = None
+        self._planned = self._compared = None
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -124,13 +126,18 @@ class SparseLayer(nn.Module):
         """The kernels' form of the pattern, built from a checked copy of `positions`.
 
         Only the content tells whether it is stale: DDP rewrites every buffer at every step, and a write through `.data`
-        or by a collective leaves a tensor's version as it was.
+        or by a collective leaves a tensor's version as it was. To read the content would stall a GPU, so there the
+        version has to do until it changes.
         """
+        if self._planned is not None and self._compared is not None and self._compared.fits(self.positions):
+            return self._planned
         if self._planned is None or not _same(self._planned.positions, self.positions):
             self._grid.check(self.positions, len(self.values), f"{type(self).__name__}.positions")
             with torch.inference_mode(False):  # the plan may outlive this mode
                 positions = self.positions.to(self._grid.index_dtype)
                 self._planned = Plan(positions, self._grid.out_features, self._grid.width, self.block)
+        if not (self.positions.is_cpu or self.positions.is_inference()):
+            self._compared = _Stamp(self.positions)
         return self._planned
 
     def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
@@ -142,7 +149,7 @@ class SparseLayer(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_planned": None, "_recorder": None}
+        return {**super().__getstate__(), "_planned": None, "_compared": None, "_recorder": None}
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
@@ -194,6 +201,16 @@ def check_values(values: object, count: int, block: int, name: str) -> None:
 def _uniform(shape: tuple[int, ...], bound: float, generator: torch.Generator | None, dtype: torch.dtype) -> Tensor:
     """Drawn in fp32, so that one seed starts every precision from the same weights."""
     return torch.empty(shape, dtype=torch.float32, device="cpu").uniform_(-bound, bound, generator=generator).to(dtype)
+
+
+class _Stamp:
+    """Tells, without reading it, that a tensor has not been replaced, moved or written to in the ordinary way."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor, self._state = weakref.ref(tensor), (tensor.data_ptr(), tensor._version)
+
+    def fits(self, tensor: Tensor) -> bool:
+        return self._tensor() is tensor and self._state == (tensor.data_ptr(), tensor._version)
 
 
 def _same(planned: Tensor, positions: Tensor) -> bool:

@@ -11,7 +11,7 @@ from regrow.base.errors import InputError
 from regrow.base.group import Group
 from regrow.base.seeding import generator_at
 from regrow.sparse.evidence import Call, Evidence, tile_gradient
-from regrow.sparse.linear import SparseLinear
+from regrow.sparse.layer import SparseLayer
 from regrow.sparse.pattern import draw_positions, exchange
 from regrow.sparse.rules import POOLINGS, ActiveBlocks, Rule, Tile
 from regrow.sparse.schedule import RegrowthSchedule
@@ -44,7 +44,7 @@ class Regrowth:
 
     def __init__(
         self,
-        layers: Mapping[str, SparseLinear],
+        layers: Mapping[str, SparseLayer],
         rule: Rule | None,
         schedule: RegrowthSchedule,
         *,
@@ -144,7 +144,8 @@ class Regrowth:
             tensors = [layer.values, layer.values.grad, *slots(name).values()]
             for tensor in {tensor.data_ptr(): tensor for tensor in tensors if tensor is not None}.values():
                 flat = tensor[:, 0, 0] if layer.block == 1 else tensor  # one dimension is indexed much faster
-                flat.copy_(flat.index_fill_(0, move.dropped, 0).index_select(0, sources))
+                flat.index_fill_(0, move.dropped.to(flat.device), 0)  # an optimiser may keep its state on the host
+                flat.copy_(flat.index_select(0, sources.to(flat.device)))
 
     def _forget(self) -> None:
         for layer in self._layers.values():
@@ -152,7 +153,7 @@ class Regrowth:
                 layer._recorder = None
         self._evidence, self._unfiled = {}, {}
 
-    def _count(self, layer: SparseLinear, step: int) -> int:
+    def _count(self, layer: SparseLayer, step: int) -> int:
         active = len(layer.positions)
         return self.schedule.count(step + 1, active, layer._grid.size - active) if layer.values.requires_grad else 0
 

@@ -1,6 +1,7 @@
 """The k highest scores, with ties going to the lowest position. `torch.topk` breaks ties as it pleases.
 
-The work is done on the CPU in NumPy, which selects and filters several times faster than PyTorch does there.
+The work is done on the CPU in NumPy, which selects and filters several times faster than PyTorch does there. A GPU
+sends only the scores that have a chance.
 """
 
 import math
@@ -38,22 +39,33 @@ class RunningBest:
 
     def offer(self, start: int, scores: Tensor, barred: Tensor | None = None) -> None:
         """Take the finite scores of the positions from `start`, which follow all earlier ones, but for the `barred`."""
-        row = scores.numpy(force=True).ravel()
-        skipped = np.empty(0, np.int64) if barred is None else barred.numpy(force=True).astype(np.int64) - start
+        skipped = torch.empty(0, dtype=torch.int64, device="cpu") if barred is None else barred.long() - start
+        shortlist = self._shortlist if scores.is_cpu else self._shortlist_on_device
+        chosen, chosen_scores = shortlist(scores.detach().flatten(), skipped.to(scores.device))
+        self.held.append(Candidates(chosen + start, chosen_scores))
+        if sum(len(run.positions) for run in self.held) >= 2 * self._count:
+            self.held = [_merge(self.held, self._count)]
+            self._floor = float(self.held[0].scores.min())
+
+    def _shortlist(self, scores: Tensor, barred: Tensor) -> Candidates:
+        row, skipped = scores.numpy(), barred.numpy()
         if not self.held and self._count < len(row) - len(skipped):
             open_scores = row.copy()
             open_scores[skipped] = -math.inf
             open_scores.partition(-self._count)
-            self._floor = open_scores[-self._count]
+            self._floor = float(open_scores[-self._count])
             passing = row >= self._floor
         else:
             passing = row > self._floor  # a score that only equals the floor loses to the earlier one that set it
         passing[skipped] = False
         chosen = np.flatnonzero(passing)
-        self.held.append(Candidates(chosen + start, row[chosen]))
-        if sum(len(run.positions) for run in self.held) >= 2 * self._count:
-            self.held = [_merge(self.held, self._count)]
-            self._floor = self.held[0].scores.min()
+        return Candidates(chosen, row[chosen])
+
+    def _shortlist_on_device(self, scores: Tensor, barred: Tensor) -> Candidates:
+        row = scores.index_fill(0, barred, -math.inf)
+        cut = row.topk(min(self._count, len(row)), sorted=False).values.min()
+        chosen = ((row >= cut) & (row > self._floor)).nonzero()[:, 0]
+        return Candidates(chosen.numpy(force=True), row[chosen].numpy(force=True))
 
 
 def best_positions(runs: Iterable[Candidates], count: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""Making the linear layers of a model sparse."""
+"""Making the linear layers and convolutions of a model sparse."""
 
 import logging
 from collections import defaultdict
@@ -10,19 +10,18 @@ from torch import Tensor, nn
 from regrow.base.errors import InputError
 from regrow.base.names import matches, matches_any, require_matches
 from regrow.base.seeding import generator_at
-from regrow.sparse.conversion import convert, is_linear, keep_inputs_padded, matrix_of, module_names, obstacles
+from regrow.sparse.conversion import convert, has_sparse_form, keep_inputs_padded, module_names, obstacles, weight_of
 from regrow.sparse.densities import require_distribution, share_density
-from regrow.sparse.layer import fresh_bias, fresh_values
-from regrow.sparse.linear import SparseLinear
+from regrow.sparse.layer import SparseLayer, fresh_bias, fresh_values
 from regrow.sparse.pattern import Grid, draw_positions, require_block, require_density
 from regrow.sparse.selection import RunningBest, all_finite, best_positions
 
 logger = logging.getLogger("regrow")
 
 
-def sparse_layers(model: nn.Module) -> dict[str, SparseLinear]:
+def sparse_layers(model: nn.Module) -> dict[str, SparseLayer]:
     """The model's sparse layers, each once."""
-    return {name: module for name, module in model.named_modules() if isinstance(module, SparseLinear)}
+    return {name: module for name, module in model.named_modules() if isinstance(module, SparseLayer)}
 
 
 def sparsify(
@@ -36,7 +35,7 @@ def sparsify(
     layers: Mapping[str, float] | None = None,
     seed: int | None = None,
 ) -> None:
-    """Turn the model's linear layers into `SparseLinear`, in place, before the optimiser or DDP sees them.
+    """Make the model's linear layers and convolutions sparse, in place, before the optimiser or DDP sees them.
 
     A layer that cannot be sparse stays dense, with a warning that says why. After an error the model is unchanged.
 
@@ -58,16 +57,16 @@ def sparsify(
 
     made = []
     for module, share in densities.items():
-        name, matrix = names[module][0], matrix_of(module)
-        grid = Grid(matrix.shape[0], matrix.shape[1], block)
+        name, weight = names[module][0], weight_of(module)
+        grid = Grid.of(weight.shape, block)
         generator = None if seed is None else generator_at(seed, "sparsify", name)
         if init == "fresh":
             positions = draw_positions(grid, grid.count(share), generator)
-            values = fresh_values(grid, positions, generator, matrix.dtype)
+            values = fresh_values(grid, positions, generator, weight.dtype)
         else:
-            positions = _largest_blocks(matrix, grid, grid.count(share), name)
-            values = grid.take(matrix, positions)
-        bias = fresh_bias(grid, generator, matrix.dtype) if matrix.is_meta else None
+            positions = _largest_blocks(weight, grid, grid.count(share), name)
+            values = grid.take(weight, positions)
+        bias = fresh_bias(grid, generator, weight.dtype) if weight.is_meta else None
         made.append((module, grid, positions, values, bias))
     for parts in made:
         convert(*parts)
@@ -78,7 +77,7 @@ def sparsify(
         logger.warning("Left dense: %s%s (%s).", ", ".join(name or "the model" for name in dense[:4]), more, reason)
     if not sparse_layers(model) and min([density or 1, *layers.values()]) < 1:
         logger.warning(
-            "No layer of the model is sparse: it has no linear layer that is neither excluded nor left dense."
+            "No layer of the model is sparse: all its linear layers and convolutions, if any, are left dense."
         )
 
 
@@ -97,7 +96,7 @@ def _check_settings(
         )
     if density is not None:
         require_density(density)
-    elif not layers and not any(isinstance(module, SparseLinear) for module in names):
+    elif not layers and not any(isinstance(module, SparseLayer) for module in names):
         raise InputError(
             "nothing would be sparse; give a density, such as 0.1 for 90% sparse, or densities in `layers`"
         )
@@ -108,8 +107,8 @@ def _check_settings(
     if init not in ("magnitude", "fresh"):
         raise InputError(f"init is {init!r}; choose from magnitude, fresh")
     require_matches(exclude, [name for aliases in names.values() for name in aliases if name], "exclude")
-    linear = [module for module in names if is_linear(module) or isinstance(module, SparseLinear)]
-    require_matches(layers, [name for module in linear for name in names[module]], "layers")
+    eligible = [module for module in names if has_sparse_form(module) or isinstance(module, SparseLayer)]
+    require_matches(layers, [name for module in eligible for name in names[module]], "layers")
 
 
 def _choose_densities(
@@ -126,7 +125,7 @@ def _choose_densities(
     sharing: dict[str, nn.Module] = {}
     reasons = defaultdict(list)
     for module, aliases in names.items():
-        if not (is_linear(module) or module in blocked) or any(matches_any(name, exclude) for name in aliases):
+        if not (has_sparse_form(module) or module in blocked) or any(matches_any(name, exclude) for name in aliases):
             continue
         patterns = [pattern for pattern in layers if any(matches(name, pattern) for name in aliases)]
         own = layers[max(patterns, key=len)] if patterns else None
@@ -139,7 +138,7 @@ def _choose_densities(
         else:
             sharing[aliases[0]] = module
 
-    shapes = {name: matrix_of(module).shape for name, module in sharing.items()}
+    shapes = {name: weight_of(module).shape for name, module in sharing.items()}
     for name, share in share_density(shapes, density or 1, distribution).items():
         if share < 1:
             densities[sharing[name]] = share
@@ -148,13 +147,13 @@ def _choose_densities(
     return densities, reasons
 
 
-def _largest_blocks(matrix: Tensor, grid: Grid, count: int, name: str) -> Tensor:
-    if matrix.is_meta or not all_finite(matrix):
-        fault = "is on the meta device" if matrix.is_meta else "has weights that are not finite"
+def _largest_blocks(weight: Tensor, grid: Grid, count: int, name: str) -> Tensor:
+    if weight.is_meta or not all_finite(weight):
+        fault = "is on the meta device" if weight.is_meta else "has weights that are not finite"
         raise InputError(f"layer {name!r} {fault}, so none are the largest; load its weights, or give init='fresh'")
     best = RunningBest(count)
-    dtype = torch.promote_types(matrix.dtype, torch.float32)
+    dtype = torch.promote_types(weight.dtype, torch.float32)
     for band in grid.tiles():
-        blocks = grid.as_blocks(matrix[band.start * grid.block : band.stop * grid.block])
+        blocks = grid.as_blocks(weight[band.start * grid.block : band.stop * grid.block])
         best.offer(band.start * grid.columns, blocks.abs().sum((2, 3), dtype=dtype))
-    return best_positions(best.held, count).to(matrix.device, grid.index_dtype)
+    return best_positions(best.held, count).to(weight.device, grid.index_dtype)

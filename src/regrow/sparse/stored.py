@@ -4,6 +4,8 @@ A layer's description is JSON, and a stored format:
 
     {"kind": "linear", "out_features": 300, "in_features": 784, "block": 1, "blocks": 23520,
      "transposed": false, "aliases": []}
+    {"kind": "conv2d", "out_channels": 32, "in_channels": 16, "kernel_size": [3, 3], "block": 1, "blocks": 461,
+     "aliases": []}
 
 `blocks` counts the active ones, `transposed` says that the dense layer stores its weight as `[in, out]`, and `aliases`
 are the other names of a layer that the model holds more than once.
@@ -18,15 +20,14 @@ from torch import Tensor, nn
 from regrow.base.errors import InputError
 from regrow.sparse.conversion import (
     convert,
-    is_linear,
+    has_sparse_form,
     is_transposed,
     keep_inputs_padded,
-    matrix_of,
     module_names,
     obstacles,
+    weight_of,
 )
-from regrow.sparse.layer import check_values
-from regrow.sparse.linear import SparseLinear
+from regrow.sparse.layer import SparseLayer, check_values
 from regrow.sparse.pattern import Grid, is_whole
 
 Descriptions = Mapping[str, Mapping[str, Any]]
@@ -35,17 +36,9 @@ Descriptions = Mapping[str, Mapping[str, Any]]
 def describe(model: nn.Module) -> dict[str, dict[str, Any]]:
     """A description of each sparse layer, by name."""
     return {
-        name: {
-            "kind": "linear",
-            "out_features": int(layer.out_features),
-            "in_features": int(layer.in_features),
-            "block": int(layer.block),
-            "blocks": len(layer.positions),
-            "transposed": is_transposed(layer),
-            "aliases": aliases,
-        }
+        name: {**_outline(layer), "block": int(layer.block), "blocks": len(layer.positions), "aliases": aliases}
         for layer, (name, *aliases) in module_names(model).items()
-        if isinstance(layer, SparseLinear)
+        if isinstance(layer, SparseLayer)
     }
 
 
@@ -58,12 +51,12 @@ def restore(model: nn.Module, descriptions: Descriptions) -> None:
         grid, count = _read(name, description)
         for alias in (name, *description["aliases"]):
             module = modules.get(alias)
-            if module is None or not (is_linear(module) or isinstance(module, SparseLinear)):
-                fault = "the model has no linear layer of that name"
+            if module is None or not (has_sparse_form(module) or isinstance(module, SparseLayer)):
+                fault = "the model has no linear layer or convolution of that name"
             elif module in blocked:
                 fault = f"the model's layer cannot be ({blocked[module]})"
-            elif (shape := _shape(module)) != [grid.out_features, grid.in_features]:
-                fault = f"its shape is {[grid.out_features, grid.in_features]} and the model's is {shape}"
+            elif (shape := _shape(module)) != list(grid.shape):
+                fault = f"its shape is {list(grid.shape)} and the model's is {shape}"
             else:
                 changes[module] = grid, count
                 continue
@@ -73,7 +66,7 @@ def restore(model: nn.Module, descriptions: Descriptions) -> None:
 
     for module, (grid, count) in changes.items():
         values = torch.zeros(count, grid.block, grid.block, device="cpu")
-        if isinstance(module, SparseLinear) and module.values.shape == values.shape and not module.values.is_meta:
+        if isinstance(module, SparseLayer) and module.values.shape == values.shape and not module.values.is_meta:
             continue
         positions = torch.arange(count, dtype=grid.index_dtype, device="cpu")
         convert(module, grid, positions, values, values.new_zeros(grid.out_features))
@@ -94,29 +87,38 @@ def densify(state_dict: Mapping[str, Tensor], descriptions: Descriptions) -> dic
             grid.check(positions, count, f"{prefix}positions")
             check_values(values, count, grid.block, f"{prefix}values")
             weight = grid.to_dense(values.detach(), positions)
-            dense[f"{prefix}weight"] = weight.T.contiguous() if description["transposed"] else weight
+            dense[f"{prefix}weight"] = (
+                weight.T.contiguous() if not grid.kernel and description["transposed"] else weight
+            )
     return dense
+
+
+def _outline(layer: SparseLayer) -> dict[str, Any]:
+    outputs, inputs, *kernel = layer.weight.shape
+    if kernel:
+        return {"kind": "conv2d", "out_channels": outputs, "in_channels": inputs, "kernel_size": kernel}
+    return {"kind": "linear", "out_features": outputs, "in_features": inputs, "transposed": is_transposed(layer)}
 
 
 def _read(name: str, description: Mapping[str, Any]) -> tuple[Grid, int]:
     """The grid and the number of active blocks of a description, which came from a file and may be anything."""
     match description:
-        case {
-            "kind": "linear",
-            "out_features": out_features,
-            "in_features": in_features,
-            "block": block,
-            "blocks": count,
-            "transposed": bool(),
-            "aliases": [*aliases],
-        } if all(map(is_whole, (out_features, in_features, block, count))) and all(isinstance(a, str) for a in aliases):
-            grid = Grid(out_features, in_features, block)
-            if count <= grid.size:
-                return grid, count
+        case {"kind": "linear", "out_features": outputs, "in_features": inputs, "transposed": bool()}:
+            shape = [outputs, inputs]
+        case {"kind": "conv2d", "out_channels": outputs, "in_channels": inputs, "kernel_size": [height, width]}:
+            shape = [outputs, inputs, height, width]
+        case _:
+            shape = []
+    match description:
+        case {"block": block, "blocks": count, "aliases": [*aliases]} if shape:
+            if all(map(is_whole, (*shape, block, count))) and all(isinstance(alias, str) for alias in aliases):
+                grid = Grid.of(shape, block)
+                if count <= grid.size:
+                    return grid, count
     raise InputError(
         f"the description of sparse layer {name!r} is damaged, or from a newer regrow: {description!r:.300}"
     )
 
 
 def _shape(module: nn.Module) -> list[int]:
-    return list(module.weight.shape if isinstance(module, SparseLinear) else matrix_of(module).shape)
+    return list(module.weight.shape if isinstance(module, SparseLayer) else weight_of(module).shape)
