@@ -1,5 +1,6 @@
 """The `predict` command, whose options depend on the task."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,28 +13,59 @@ from regrow.cli.output import as_json
 @click.command()
 @click.argument("path", type=PATH)
 @click.argument("inputs", nargs=-1, metavar="INPUT...")
+@click.option(
+    "--top-k",
+    type=int,
+    help="image: the classes to list, by default 5. language: draw among this many of the likeliest tokens only.",
+)
 @click.option("--max-tokens", type=int, help="language: the longest continuation, by default 200.")
 @click.option("--temperature", type=float, help="language: 0 takes the likeliest token; by default 0.8.")
-@click.option("--top-k", type=int, help="language: draw among this many of the likeliest tokens only.")
 @click.option("--seed", type=int, help="language: decides the draws.")
+@click.option("--context", metavar="TEXT|FILE", help="squad: what the questions are about.")
+@click.option("--no-answer-threshold", type=float, help="squad: in place of data.no_answer_threshold.")
+@click.option("--batch", type=int, help="squad, bert-pretrain: inputs in one request; by default 8, and 1 from stdin.")
+@click.option(
+    "--output",
+    type=click.Choice(["embedding", "encoder"]),
+    help="squad, bert-pretrain: give each token's vector after this part of the model.",
+)
+@click.option(
+    "--to",
+    type=PATH,
+    metavar="FILE",
+    help="squad, bert-pretrain: also write SQuAD's official predictions file, or the vectors as safetensors.",
+)
 @JSON
 def predict(path: Path, inputs: tuple[str, ...], json: bool, **options: Any) -> None:
     """Run a trained model on new inputs, and report its speed.
 
-    PATH is a checkpoint, or a run, which means its last checkpoint. Its task decides what an INPUT is:
+    PATH is a checkpoint; a run, which means its last checkpoint; or the hub name or folder of a transformers model
+    that answers questions. Its task decides what an INPUT is:
 
     \b
+      image          an image file
       language       a prompt to continue
+      squad          a question about --context, or a file of questions
+      bert-pretrain  a text to turn into vectors
+
+    With `-` as the only INPUT, each line of stdin is one, and is answered as soon as it comes.
     """
-    from regrow.cli.predict_view import render, speed
+    from regrow.cli.predict_view import json_line, plain, render, speed
     from regrow.jobs.predict import start_predicting
     from regrow.tasks.latency import Stopwatch
 
-    stopwatch = Stopwatch()
-    task, results = start_predicting(path, inputs, options, stopwatch)
-    if json:
-        show(as_json({"results": list(results), **stopwatch.report()}))
-    else:
-        for text in render(task, results):
-            show(text)
-        click.echo(speed(stopwatch.report()), err=True)
+    stopwatch, streaming = Stopwatch(), inputs == ("-",)
+    task, results = start_predicting(path, _lines_of_stdin() if streaming else inputs, options, stopwatch)
+    if json and not streaming:
+        show(as_json({"results": list(map(plain, results)), **stopwatch.report()}))
+        return
+    for text in map(json_line, results) if json else render("vectors" if options["output"] else task, results):
+        show(text)
+    click.echo(speed(stopwatch.report()), err=True)
+
+
+def _lines_of_stdin() -> Iterator[str]:
+    with click.open_file("-", "rb") as stdin:
+        for line in stdin:
+            if (text := line.decode("utf-8-sig", errors="replace").rstrip("\r\n")).strip():
+                yield text

@@ -2,28 +2,38 @@
 
 import inspect
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from regrow.base.errors import InputError
-from regrow.jobs.recipes import stored_config
+from regrow.jobs.recipes import resolve, stored_config
 from regrow.runs.checkpoint import read_checkpoint
+from regrow.runs.folder import is_part_of_a_run
+from regrow.tasks.hub import Origin
 from regrow.tasks.latency import Stopwatch
 
 # Each has `predict(checkpoint, config, inputs, stopwatch, *, ...)`, which yields results. Its keywords are its options.
 _PREDICTORS = {
+    "image": "regrow.tasks.image.predict",
     "language": "regrow.tasks.language.predict",
+    "bert-pretrain": "regrow.tasks.bert.vectors",
+    "squad": "regrow.tasks.bert.squad.predict",
 }
 
 
-def predict(path: str | os.PathLike[str], inputs: Sequence[Any], **options: Any) -> dict[str, Any]:
+def predict(path: str | os.PathLike[str], inputs: Iterable[Any], **options: Any) -> dict[str, Any]:
     """Run the model of a checkpoint, or of a run's last checkpoint, on `inputs`. Nothing else is needed.
 
-    What an input is, and which `options` there are, depends on the task that the model was trained on:
+    `path` may also be the hub name or the folder of a transformers model that answers questions, or with `output`
+    of any text encoder. What an input is, and which `options` there are, depends on the model's task:
 
+    - `image` classifies image files, with `top_k`.
     - `language` continues prompts, with `max_tokens`, `temperature`, `top_k` and `seed`.
+    - `squad` answers questions about a `context`, files of questions, or mappings with a `question` and a `context`,
+      with `no_answer_threshold`, `batch`, `output` and `to`.
+    - `bert-pretrain` gives the vectors of texts, with `output`, `batch` and `to`.
 
     Returns:
         `results`; the throughput, such as `tokens_per_second`; and `latency_ms`, the mean, min, max, p50, p99 and
@@ -35,23 +45,49 @@ def predict(path: str | os.PathLike[str], inputs: Sequence[Any], **options: Any)
 
 
 def start_predicting(
-    path: str | os.PathLike[str], inputs: Sequence[Any], options: Mapping[str, Any], stopwatch: Stopwatch
+    path: str | os.PathLike[str], inputs: Iterable[Any], options: Mapping[str, Any], stopwatch: Stopwatch
 ) -> tuple[str, Iterator[dict[str, Any]]]:
-    """The checkpoint's task, and its results, each made when it is asked for. An option that is None is not given."""
-    checkpoint = read_checkpoint(Path(path), optimizer=False)
-    task = str(checkpoint.config.get("task"))
+    """The model's task, and its results, each made when it is asked for. An option that is None is not given.
+
+    An iterator of inputs is read no further than the result that is asked for needs.
+    """
+    given = {name: value for name, value in options.items() if value is not None}
+    checkpoint = None if _is_pretrained(Path(path).expanduser()) else read_checkpoint(Path(path), optimizer=False)
+    task = str(checkpoint.config.get("task")) if checkpoint else _task_of_pretrained(str(path), given)
     if task not in _PREDICTORS:
         raise InputError(
             f"{path} was trained on the task {task!r}, and predict serves only {', '.join(_PREDICTORS)}; "
             "use `regrow eval` to score it, or `regrow export` to run it in your own code"
         )
     predictor = import_module(_PREDICTORS[task]).predict
-    given = {name: value for name, value in options.items() if value is not None}
     _check_options(given, predictor, f"{path} was trained on the task {task!r}")
-    # No rule or task is imported here, so a checkpoint that names one needs no trust.
-    config = stored_config(checkpoint.config, trust_code=True)
-    inputs = [inputs] if isinstance(inputs, str | os.PathLike | Mapping) else list(inputs)
+    if checkpoint:  # no rule or task is imported here, so a checkpoint that names one needs no trust
+        config = stored_config(checkpoint.config, trust_code=True)
+    else:
+        config = resolve({"task": task, "model": {"pretrained": str(path)}}).config
+    if not isinstance(inputs, Iterator):
+        inputs = [inputs] if isinstance(inputs, str | os.PathLike | Mapping) else list(inputs)
+    if "to" in given:
+        given["to"] = _destination(given["to"], [given.get("context"), *(inputs if isinstance(inputs, list) else ())])
     return task, predictor(checkpoint, config, inputs, stopwatch, **given)
+
+
+def _is_pretrained(path: Path) -> bool:
+    """Whether it is a transformers folder, or could be a hub name. `runs/typo` is none where there is a `runs`."""
+    could_be_a_name = 0 < len(path.parts) <= 2 and not os.path.lexists(path.parts[0])
+    return could_be_a_name or os.path.lexists(path / "config.json")
+
+
+def _task_of_pretrained(name: str, options: Collection[str]) -> str:
+    architectures = Origin.named(name, "the model").config().architectures or ["base model"]
+    if architectures[0].endswith("ForQuestionAnswering"):
+        return "squad"
+    if "output" in options:
+        return "bert-pretrain"
+    raise InputError(
+        f"{name} is a {architectures[0]}, which answers no questions; fine-tune it as model.pretrained and give the "
+        "run, or ask for a text encoder's vectors with --output encoder"
+    )
 
 
 def _check_options(given: Collection[str], predictor: Callable[..., Any], subject: str) -> None:
@@ -59,6 +95,24 @@ def _check_options(given: Collection[str], predictor: Callable[..., Any], subjec
     taken = [parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
     if foreign := [name for name in given if name not in taken]:
         raise InputError(f"{subject}, which does not take {_flags(foreign)}; its options are {_flags(taken)}")
+
+
+def _destination(to: str | os.PathLike[str], inputs: Sequence[Any]) -> Path:
+    file = Path(to).expanduser()
+    if not file.parent.is_dir():
+        raise InputError(f"--to {file}: there is no folder {file.parent}; make it first")
+    if (file.exists() and not file.is_file()) or is_part_of_a_run(file):
+        raise InputError(f"--to {file} is no ordinary file, or belongs to a run; give the name of another")
+    if file.exists() and any(_is_same_file(file, given) for given in inputs):
+        raise InputError(f"--to {file} is also an input, and would be lost; give the name of another file")
+    return file
+
+
+def _is_same_file(file: Path, given: Any) -> bool:
+    try:
+        return file.samefile(Path(given).expanduser())
+    except (OSError, RuntimeError, TypeError, ValueError):  # it is a text or a record, and no path
+        return False
 
 
 def _flags(names: Collection[str]) -> str:

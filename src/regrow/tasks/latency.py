@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from regrow.base.errors import InputError
+
 
 class Stopwatch:
     """Only the time inside requests counts: not loading the model, reading files or waiting for input."""
@@ -25,6 +27,8 @@ class Stopwatch:
         self._served[unit] += count
 
     def report(self) -> dict[str, Any]:
+        if not self._seconds:
+            raise InputError("there was no input; give some after the model's path, or `-` and a line each on stdin")
         throughput = {f"{unit}_per_second": count / sum(self._seconds) for unit, count in self._served.items()}
         return throughput | {"latency_ms": latency_summary([1000 * seconds for seconds in self._seconds])}
 

@@ -1,7 +1,7 @@
 """`regrow predict` for the language task: continuing prompts."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from regrow.base.errors import InputError
@@ -16,7 +16,7 @@ from regrow.tasks.latency import Stopwatch
 def predict(
     checkpoint: Checkpoint,
     config: LanguageConfig,
-    prompts: Sequence[str],
+    prompts: Iterable[str],
     stopwatch: Stopwatch,
     *,
     max_tokens: int = 200,

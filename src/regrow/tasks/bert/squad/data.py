@@ -1,0 +1,133 @@
+"""The task's data sets. A training item is one window; a validation item is a question with all its windows.
+
+So no question is ever split between micro-batches, and its answer does not depend on the layout.
+"""
+
+import hashlib
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from regrow.base.errors import InputError
+from regrow.engine.task import BatchedData
+from regrow.tasks.bert.squad.config import QuestionsSection
+from regrow.tasks.bert.squad.questions import Question, read_questions
+from regrow.tasks.bert.squad.windows import Cutter, Window, with_whole_answer
+from regrow.tasks.language.text import find_files
+
+_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_VALIDATING = ("dev", "val")
+
+
+class Items:
+    """The windows of a micro-batch, item by item. It is no container, so that nobody searches it for tensors."""
+
+    def __init__(self, windows: Sequence[Sequence[Window]], *, are_questions: bool) -> None:
+        self.windows, self.are_questions = windows, are_questions
+
+    def with_rows(self, *tensors: Tensor) -> Iterator[tuple[Sequence[Window], list[Tensor]]]:
+        """Each item's windows, and its rows of each tensor."""
+        parts = [tensor.detach().cpu().split(list(map(len, self.windows))) for tensor in tensors]
+        return ((windows, rows) for windows, *rows in zip(self.windows, *parts, strict=True))
+
+
+@dataclass(frozen=True)
+class Targets:
+    spans: Tensor
+    """`[rows, 2]`: the positions of each answer's first and last tokens."""
+    padding: Tensor
+    items: Items
+
+
+class _Questions(BatchedData):
+    """Nothing is read before it is needed, so scoring a checkpoint needs no training data."""
+
+    setting: str
+    are_questions: bool
+
+    def __init__(self, paths: Sequence[Path], cutter: Cutter, apart: Sequence[Path] = ()) -> None:
+        self._paths, self._cutter, self._apart = paths, cutter, apart
+
+    @cached_property
+    def questions(self) -> list[Question]:
+        files, taken = _files(self._paths, self.setting), {file.resolve() for file in self._apart}
+        questions = read_questions([file for file in files if file.resolve() not in taken] or files)
+        if unlabelled := next((each for each in questions if each.answers is None), None):
+            raise InputError(
+                f'{unlabelled.place} has no "answers"; give them, as [] where the context holds none, '
+                "or answer the file with `regrow predict`"
+            )
+        return questions
+
+    @cached_property
+    def _items(self) -> list[list[Window]]:
+        return self._arrange(self._cutter.cut(self.questions))
+
+    @abstractmethod
+    def _arrange(self, by_question: list[list[Window]]) -> list[list[Window]]: ...
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def fetch(self, indices: Tensor, epoch: int) -> tuple[dict[str, Tensor], Targets]:
+        items = [self._items[index] for index in indices.tolist()]
+        windows = [window for item in items for window in item]
+        inputs, spans = self._cutter.inputs(windows), torch.tensor([window.label() for window in windows])
+        return inputs, Targets(spans, inputs["attention_mask"] == 0, Items(items, are_questions=self.are_questions))
+
+    def fingerprint(self) -> str:
+        content = hashlib.sha256()
+        for question in self.questions:
+            golds = [tuple(gold) for gold in question.answers or ()]
+            content.update(ascii((question.text, question.context, golds)).encode())
+        return content.hexdigest()
+
+
+class Training(_Questions):
+    setting, are_questions = "data.path", False
+
+    def _arrange(self, by_question: list[list[Window]]) -> list[list[Window]]:
+        if lost := [each for each in self.questions if each.answers and each.span() is None]:
+            others = f" (and so do {len(lost) - 1:,} more)" if len(lost) > 1 else ""
+            raise InputError(
+                f"{lost[0].place} has an answer that is not in its context{others}; "
+                "copy each answer from the context, letter for letter"
+            )
+        return [[window] for windows in by_question for window in with_whole_answer(windows)]
+
+
+class Validation(_Questions):
+    setting, are_questions = "data.val_path", True
+
+    def _arrange(self, by_question: list[list[Window]]) -> list[list[Window]]:
+        """Neighbours of like length need next to no padding."""
+        return sorted(by_question, key=lambda windows: windows[0].positions.stop)
+
+
+def data_sets(section: QuestionsSection, cutter: Cutter) -> tuple[Training | None, Validation | None]:
+    if section.val_path:
+        validating = _files(section.val_path, Validation.setting)
+    else:
+        found = _files([path for path in section.path if path.expanduser().is_dir()], Training.setting)
+        validating = [file for file in found if file.name.lower().startswith(_VALIDATING)]
+        if validating and validating == _files(section.path, Training.setting):
+            return None, Validation(validating, cutter)
+    train = Training(section.path, cutter, apart=validating) if section.path else None
+    return train, Validation(validating, cutter) if validating else None
+
+
+def _files(paths: Sequence[Path], setting: str) -> list[Path]:
+    """The files that are named, and the JSON files in the folders that are."""
+    named = {path.expanduser() for path in paths}
+    if missing := next((path for path in paths if not path.expanduser().exists()), None):
+        raise InputError(f"{setting}: {missing} does not exist; give SQuAD's JSON files, or a folder of them")
+    files = find_files(paths, setting)
+    files = [file for file in files if file in named or file.name.lower().removesuffix(".gz").endswith(_SUFFIXES)]
+    if paths and not files:
+        raise InputError(f"{setting}: there is no .json or .jsonl file in {', '.join(map(str, paths))}")
+    return files

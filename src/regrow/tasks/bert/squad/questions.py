@@ -1,0 +1,147 @@
+"""Reading questions: the official SQuAD JSON, or one flat record for each question, as JSON Lines or in a list."""
+
+import gzip
+import json
+import re
+import zlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from regrow.base.errors import InputError
+
+_BETWEEN_VALUES = re.compile(r"[\s\ufeff]*")  # files that were joined keep their byte-order marks
+_WHOLE = re.compile(r"(-?[0-9]{1,15})(\.0)?")
+_GROUPS = ("data", "paragraphs", "qas")
+_FORM = 'give the official SQuAD JSON, or on each line one object such as {"question": "...", "context": "..."}'
+
+
+class Gold(NamedTuple):
+    """An annotated answer, and the character at which it is said to start."""
+
+    text: str
+    start: int | None
+
+
+@dataclass(frozen=True)
+class Question:
+    """`answers` is empty if the context holds none, and None if nobody has looked. `place` is for messages."""
+
+    id: str
+    text: str
+    context: str
+    answers: tuple[Gold, ...] | None = None
+    place: str = ""
+
+    def span(self) -> tuple[int, int] | None:
+        """The characters of the first annotated answer that the context holds.
+
+        Offsets drift when a tool counts bytes or line ends differently, so the nearest occurrence is the one meant.
+        """
+        for gold in self.answers or ():
+            text = gold.text.strip()
+            if starts := list(_occurrences(text, self.context)):
+                said = (gold.start or 0) + gold.text.index(text)
+                start = min(starts, key=lambda start: abs(start - said))
+                return start, start + len(text)
+        return None
+
+
+def read_questions(files: Iterable[Path], context: str | None = None) -> list[Question]:
+    """The questions of all files. `context` serves those that have none of their own."""
+    questions: list[Question] = []
+    for path in files:
+        if not (found := parse_questions(_read(path), str(path), context)):
+            raise InputError(f"{path} holds no question; {_FORM}")
+        questions += found
+    return questions
+
+
+def parse_questions(text: str, source: str, context: str | None, first_line: int = 1) -> list[Question]:
+    """The questions in a row of JSON values."""
+    decoder, questions = json.JSONDecoder(strict=False), []
+    end, counted, line = 0, 0, first_line
+    while (gap := _BETWEEN_VALUES.match(text, end)) and (start := gap.end()) < len(text):
+        line, counted = line + text.count("\n", counted, start), start
+        try:
+            value, end = decoder.raw_decode(text, start)
+            questions += questions_in(value, context, f"{source}, line {line}")
+        except json.JSONDecodeError as error:
+            where = f"{source}, line {first_line + error.lineno - 1}"
+            raise InputError(f"{where} is not JSON ({error.msg}, column {error.colno}); {_FORM}") from None
+        except RecursionError:
+            raise InputError(f"{source}, line {line} is nested too deeply; {_FORM}") from None
+    return questions
+
+
+def questions_in(value: Any, context: str | None, place: str) -> Iterator[Question]:
+    """The questions in one JSON value. A context holds for all those below it."""
+    if isinstance(value, list):
+        for part in value:
+            yield from questions_in(part, context, place)
+        return
+    if not isinstance(value, dict):
+        raise InputError(f"{place} has {value!r:.40} where an object belongs; {_FORM}")
+    if isinstance(value.get("context"), str):
+        context = encodable(value["context"])
+    if group := next((key for key in _GROUPS if key in value), None):
+        yield from questions_in(value[group], context, place)
+        return
+    name = "" if value.get("id") is None else encodable(str(value["id"]))
+    place = f"{place}, question {name!r:.60}" if name else place
+    if context is None or not isinstance(value.get("question"), str):
+        raise InputError(f"{place} has no {'context' if context is None else 'question'!r} that is text; {_FORM}")
+    yield Question(name, encodable(value["question"]).strip(), context, _answers_of(value, place), place)
+
+
+def has_unanswerable(questions: Iterable[Question]) -> bool:
+    """What tells version 2.0 from 1.1."""
+    return any(question.answers == () for question in questions)
+
+
+def encodable(text: str) -> str:
+    """The text with `?` for each half of a surrogate pair, which JSON and a shell can spell but no tokenizer takes."""
+    return text.encode(errors="replace").decode()
+
+
+def _occurrences(text: str, context: str) -> Iterator[int]:
+    start = -1
+    while (start := context.find(text, start + 1)) >= 0:
+        yield start
+
+
+def _read(path: Path) -> str:
+    try:
+        raw = path.read_bytes()
+        raw = gzip.decompress(raw) if raw.startswith(b"\x1f\x8b") else raw
+        return raw.decode(json.detect_encoding(raw))
+    except UnicodeDecodeError as error:
+        near = error.object[max(error.start - 20, 0) : error.end + 20]
+        raise InputError(f"{path} is not {error.encoding.upper()} text near {near!r}; save it as UTF-8") from None
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise InputError(f"{path} is a damaged gzip file ({error}); copy or download it again") from None
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _answers_of(record: dict[str, Any], place: str) -> tuple[Gold, ...] | None:
+    answers = record.get("answers")
+    if record.get("is_impossible") is True:
+        return ()
+    if answers is None:
+        return None
+    if isinstance(answers, dict) and isinstance(texts := answers.get("text"), list):  # a list for each field
+        starts = answers.get("answer_start")
+        starts = starts if isinstance(starts, list) and len(starts) == len(texts) else [None] * len(texts)
+        answers = [{"text": text, "answer_start": start} for text, start in zip(texts, starts, strict=True)]
+    golds = [_gold(answer, place) for answer in (answers if isinstance(answers, list) else [answers])]
+    return tuple(gold for gold in golds if gold.text.strip())
+
+
+def _gold(answer: Any, place: str) -> Gold:
+    text, start = (answer.get("text"), answer.get("answer_start")) if isinstance(answer, dict) else (answer, None)
+    number = _WHOLE.fullmatch(str(start))
+    if not isinstance(text, str) or not (number or start is None):
+        raise InputError(f'{place} has the answer {answer!r:.80}; write it as {{"text": "Paris", "answer_start": 17}}')
+    return Gold(encodable(text), int(number[1]) if number else None)

@@ -1,0 +1,114 @@
+"""From a config to the task `squad`: its model, data, loss and scores."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from regrow.base.errors import InputError
+from regrow.engine.task import Extras, Number, Task
+from regrow.tasks.bert.blocks import Encoded, encoder_blocks, is_bert
+from regrow.tasks.bert.model import dense_layers, load_model, load_tokenizer, origin_of
+from regrow.tasks.bert.squad.answers import Decoder
+from regrow.tasks.bert.squad.config import QuestionsSection, SquadConfig
+from regrow.tasks.bert.squad.data import Targets, data_sets
+from regrow.tasks.bert.squad.measures import exact_match_and_f1
+from regrow.tasks.bert.squad.questions import has_unanswerable
+from regrow.tasks.bert.squad.windows import Cutter
+from regrow.tasks.bert.trained import KINDS
+from regrow.tasks.hub import files_of
+
+VERSION_2 = "squad-2.0"
+"""An empty file in the checkpoints of a run whose data has questions without an answer."""
+
+Logits = Mapping[str, Tensor]
+_SIDES = ("start_logits", "end_logits")
+
+
+class SpanHead(nn.Module):
+    def __init__(self, outputs: nn.Module) -> None:
+        super().__init__()
+        self.outputs = outputs
+
+    def forward(self, value: Encoded) -> Logits:
+        return dict(zip(_SIDES, self.outputs(value.hidden).unbind(-1), strict=True))
+
+
+def make(config: SquadConfig, files: Mapping[str, bytes]) -> Task:
+    if not (config.data.path or config.data.val_path):
+        raise InputError(
+            "the task squad has no questions; give data.path to train on, such as train-v1.1.json, and data.val_path "
+            "to score, such as dev-v1.1.json. Both are at https://rajpurkar.github.io/SQuAD-explorer"
+        )
+    origin = origin_of(config.model, files)
+    tokenizer = load_tokenizer(config.data.tokenizer, origin)
+    model = load_model(KINDS["squad"], config.model, origin, tokenizer, config.sparsity)
+    is_stored = origin is not None and origin.is_stored
+    files = files if is_stored else files_of(model, tokenizer)
+    train, val = data_sets(config.data, Cutter(tokenizer, model, config.data))
+
+    scored_as_2 = val is not None and has_unanswerable(val.questions)
+    if scored_as_2 or (train is not None and not is_stored and has_unanswerable(train.questions)):
+        files = {**files, VERSION_2: b""}
+    decoder = decoder_for(config.data, version_2=VERSION_2 in files)
+    return Task(
+        model=model,
+        train=train,
+        val=val,
+        loss=_loss,
+        count=_count,
+        metrics=partial(_metrics, decoder, version_2=scored_as_2),
+        blocks=_blocks(model),
+        _extras=Extras(
+            from_scratch=origin is None,
+            dense=dense_layers(model),
+            score="f1",
+            decode=partial(_sample, decoder),
+            files=files,
+        ),
+    )
+
+
+def decoder_for(section: QuestionsSection, *, version_2: bool) -> Decoder:
+    usual = 0.0 if version_2 else math.inf
+    return Decoder(section.answer_length, usual if section.no_answer_threshold is None else section.no_answer_threshold)
+
+
+def _blocks(model: Any) -> dict[str, nn.Module] | None:
+    return encoder_blocks(model) | {"head": SpanHead(model.qa_outputs)} if is_bert(model) else None
+
+
+def _loss(logits: Logits, targets: Targets) -> Tensor:
+    """Padding is no candidate, so a window's loss does not depend on the others in its micro-batch."""
+    starts, ends = (logits[side].masked_fill(targets.padding, -math.inf) for side in _SIDES)
+    return (F.cross_entropy(starts, targets.spans[:, 0]) + F.cross_entropy(ends, targets.spans[:, 1])) / 2
+
+
+def _count(targets: Targets) -> int:
+    return len(targets.spans)
+
+
+def _metrics(decoder: Decoder, logits: Logits, targets: Targets, version_2: bool) -> dict[str, tuple[Number, Number]]:
+    if not targets.items.are_questions:
+        return {}
+    found = defaultdict(list)
+    for windows, rows in targets.items.with_rows(*(logits[side] for side in _SIDES)):
+        golds = [gold.text for gold in windows[0].question.answers or ()]
+        exact, f1 = exact_match_and_f1(decoder.answer(windows, *rows).text, golds, version_2=version_2)
+        scores = {"exact_match": exact, "f1": f1}
+        if version_2:
+            scores |= {f"{'has' if golds else 'no'}_answer_{name}": score for name, score in scores.items()}
+        for name, score in scores.items():
+            found[name].append(100 * score)
+    return {name: (sum(scores), len(scores)) for name, scores in found.items()}
+
+
+def _sample(decoder: Decoder, logits: Logits, targets: Targets) -> dict[str, str]:
+    windows, rows = next(targets.items.with_rows(*(logits[side] for side in _SIDES)))
+    window, (first, last) = windows[0], windows[0].label()
+    target = window.question.context[slice(*window.characters(first, last))] if first else ""
+    return {"prediction": decoder.answer(windows, *rows).text, "target": target}

@@ -1,0 +1,39 @@
+"""The trained model of either BERT task, from a checkpoint alone."""
+
+from typing import Any
+
+from regrow.base.errors import InputError
+from regrow.runs.checkpoint import Checkpoint
+from regrow.sparse.stored import restore
+from regrow.tasks.bert.model import load_model, load_tokenizer, origin_of
+from regrow.tasks.hub import Origin
+
+KINDS = {"bert-pretrain": "AutoModelForPreTraining", "squad": "AutoModelForQuestionAnswering"}
+
+
+def trained_model(checkpoint: Checkpoint) -> Any:
+    """The transformers model in eval mode and fp32, with its sparse layers. It needs no data and no network."""
+    origin = Origin.stored(checkpoint.files)
+    if origin is None:
+        raise InputError(f"{checkpoint.path} lacks the config of its transformers model; restore it from a copy")
+    model = origin.model(KINDS[checkpoint.config["task"]], origin.config())
+    restore(model, checkpoint.sparse)
+    try:
+        model.load_state_dict(checkpoint.model)
+    except RuntimeError as error:
+        raise InputError(f"the checkpoint's weights do not fit the model of its own config: {error}") from None
+    return model.eval()
+
+
+def model_and_tokenizer(checkpoint: Checkpoint | None, config: Any) -> tuple[Any, Any]:
+    """A checkpoint's, or without one those that the config's `model.pretrained` names."""
+    origin = origin_of(config.model, checkpoint.files if checkpoint else {})
+    tokenizer = load_tokenizer(None, origin)
+    model = trained_model(checkpoint) if checkpoint else load_model(KINDS[config.task], config.model, origin, tokenizer)
+    return model.eval(), tokenizer
+
+
+def longest_input(model: Any) -> int:
+    """How many tokens the model has positions for. RoBERTa numbers them from after its padding token."""
+    unused = getattr(getattr(model.base_model, "embeddings", None), "padding_idx", -1) + 1
+    return getattr(model.config, "max_position_embeddings", 2**31) - unused
