@@ -1,0 +1,82 @@
+"""The Triton kernels, compiled for real cards with the table's launch parameters. Nothing here runs one."""
+
+import re
+
+import pytest
+import torch
+import triton_workers
+from kernel_problems import random_problem
+
+from regrow.sparse.pattern import BLOCKS
+from regrow.sparse.rules import POOLINGS
+
+pytest.importorskip("triton")
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "tf32": torch.float32, "fp32": torch.float32}
+SHARED_BYTES = 99 * 1024  # sm_86 and sm_89 have the least
+
+
+@pytest.fixture(scope="module")
+def compile_calls(tmp_path_factory):
+    def compile_calls(capability, arithmetic, calls):
+        binaries = process.submit(triton_workers.compiled, capability, arithmetic == "tf32", calls).result()
+        for binary in binaries:
+            assert f".target sm_{capability}" in binary.ptx
+            assert binary.shared_bytes <= SHARED_BYTES, binary.name
+            assert binary.spilled_bytes == 0, binary.name
+            assert not re.search(r"\b(atom|red)\.", binary.ptx), binary.name
+            multiplies_tiles = binary.name.startswith(("dot", "scores")) and arithmetic != "fp32"
+            assert bool(re.search(r"mma\.(sync|mma_async)", binary.ptx)) == multiplies_tiles, binary.name
+        return binaries
+
+    with triton_workers.compiler(tmp_path_factory.mktemp("triton")) as process:
+        yield compile_calls
+
+
+def both_passes(problem, expands):
+    x, values, plan, settings = problem.x, problem.values, problem.plan, {"expands": expands}
+    return [
+        ("forward", (x, values, problem.bias, plan), settings),
+        ("backward", (problem.grad, x, values, plan, (True, True, True)), settings),
+    ]
+
+
+def every_kernel(capability, arithmetic, block):
+    fast = (capability, arithmetic, block) in {(90, "bf16", 16), (80, "bf16", 1)}
+    return pytest.param(capability, arithmetic, block, marks=() if fast else pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("capability", "arithmetic", "block"),
+    [every_kernel(capability, name, block) for capability in (80, 90) for name in DTYPES for block in BLOCKS],
+)
+def test_every_kernel_fits_the_card_and_reads_16_bytes_at_a_time(compile_calls, capability, arithmetic, block):
+    problem = random_problem(256, 256, 256, block, dtype=DTYPES[arithmetic])
+    scores = "growth_scores", (problem.x, problem.grad, block, POOLINGS[BLOCKS.index(block) % len(POOLINGS)]), {}
+    calls = [*both_passes(problem, expands=False), *both_passes(problem, expands=True), scores]
+    binaries = compile_calls(capability, arithmetic, calls)
+
+    streaming = {"gather_kernel", "gather_gradient_kernel"} if block == 1 else {"dot_kernel", "dot_gradient_kernel"}
+    assert {binary.name for binary in binaries} >= {*streaming, "gather_kernel", "move_kernel", "scores_kernel"}
+    if arithmetic != "tf32":  # sm_90 takes TF32 tiles one way round only, and turns the others 4 bytes at a time
+        for name in streaming:
+            ptx = next(binary.ptx for binary in binaries if binary.name == name)
+            assert re.search(r"cp\.async\.cg|ld\.global\.v4", ptx), name
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("arithmetic", ["bf16", "tf32"])
+@pytest.mark.parametrize("block", [1, 4, 64])
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        pytest.param((1, 1, 1), id="ones"),  # Triton turns an argument of 1 into a constant
+        pytest.param((1100, 131, 77), id="ragged-and-shared-out"),
+    ],
+)
+def test_awkward_sizes_compile(compile_calls, capability, arithmetic, block, sizes):
+    problem = random_problem(*sizes, block, dtype=DTYPES[arithmetic])
+    scores = "growth_scores", (problem.x, problem.grad, block, "avg"), {}
+    calls = [*both_passes(problem, expands=False), *both_passes(problem, expands=True), scores]
+    assert compile_calls(capability, arithmetic, calls)

@@ -1,0 +1,165 @@
+"""The Triton kernels under Triton's interpreter, against dense float64. Not in bf16, whose `tl.dot` it gets wrong."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+import triton_workers
+from kernel_problems import assert_matches_dense, random_problem
+from rigl_scores import rigl_scores
+from sparse.kernels import test_arithmetic as cpu_cases
+
+from regrow.sparse.kernels import Plan, reference
+from regrow.sparse.pattern import BLOCKS
+from regrow.sparse.rules import POOLINGS
+
+pytest.importorskip("triton")
+
+DTYPES = [pytest.param(torch.float32, id="fp32"), pytest.param(torch.float16, id="fp16")]
+ONE_OF_EACH_KIND = [1, 4, 32]  # gathered, padded for `tl.dot`, and whole
+sparse_route = pytest.mark.parametrize("backend", ["sparse"], indirect=True)
+expanded_route = pytest.mark.parametrize("backend", ["expanded"], indirect=True)
+
+
+@pytest.fixture(scope="module")
+def interpret():
+    def call(function, *arguments, **settings):
+        arguments = [each.detach() if isinstance(each, torch.Tensor) else each for each in arguments]
+        return process.submit(triton_workers.call, function, arguments, **settings).result()
+
+    with triton_workers.interpreter() as process:
+        yield call
+
+
+@pytest.fixture
+def settings():
+    """What a test changes in the table."""
+    return {}
+
+
+@pytest.fixture(params=["sparse", "expanded"])
+def backend(request, interpret, settings, use_backend, monkeypatch):
+    """Puts the interpreted kernels, held to one route, in the place of the reference back end."""
+    calls = []
+
+    def stand_in(function):
+        def call(*arguments):
+            calls.append(function)
+            return interpret(function, *arguments, expands=request.param == "expanded", **settings)
+
+        return call
+
+    use_backend("reference")
+    for function in "forward", "backward":
+        monkeypatch.setattr(reference, function, stand_in(function))
+    yield "reference"
+    assert calls, "no Triton kernel ran"
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("block", BLOCKS)
+def test_a_layer_with_ragged_edges_matches_dense(backend, block, dtype):
+    assert_matches_dense(random_problem(19, 2 * block + 3, 5 * block + 37, block, 0.5, dtype))
+
+
+@sparse_route
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_aligned_rows_are_read_in_place(backend, dtype):
+    assert_matches_dense(random_problem(261, 48, 176, 32, 0.8, dtype))
+
+
+@pytest.mark.parametrize("block", ONE_OF_EACH_KIND)
+def test_strided_and_expanded_tensors_with_leading_dimensions_are_taken(backend, block):
+    problem = random_problem(6, 16, 48, block)
+    problem.x = torch.cat([problem.x, problem.x], 1)[:, 1:49].unflatten(0, (2, 3))
+    problem.values = problem.values.mT
+    problem.bias = problem.bias.repeat(2)[::2]
+    problem.grad = problem.grad[:1].expand(2, 3, 16)
+    assert_matches_dense(problem)
+
+
+def test_no_rows_and_no_blocks_are_taken(backend):
+    assert_matches_dense(random_problem(0, 20, 30, 4))
+    cpu_cases.test_a_pattern_without_blocks_leaves_the_bias(backend, 4)
+
+
+@sparse_route
+@pytest.mark.parametrize("block", ONE_OF_EACH_KIND)
+def test_a_small_layer_shares_its_rows_among_programs(backend, block):
+    assert_matches_dense(random_problem(1100, 5, 7, block, dtype=torch.float16))
+
+
+@expanded_route
+@pytest.mark.parametrize("settings", [{"BAND_ENTRIES": 200}])
+@pytest.mark.parametrize("block", ONE_OF_EACH_KIND)
+def test_expansion_goes_a_band_at_a_time(backend, block):
+    assert_matches_dense(random_problem(5, 35, 37, block))
+
+
+@expanded_route
+@pytest.mark.parametrize("block", [1, 4])
+def test_the_zeros_of_an_expansion_do_not_spread_an_infinity(backend, block):
+    plan = Plan(torch.tensor([0, 3]), 2 * block, 2 * block, block)  # two blocks on the diagonal
+    problem = replace(random_problem(20, 2 * block, 2 * block, block), plan=plan, values=torch.ones(2, block, block))
+    clean = problem.sparse()
+    problem.x[17, -1] = problem.grad[17, -1] = torch.inf
+    for got, expected in zip(problem.sparse()[:2], clean[:2], strict=True):
+        expected[17, block:] = torch.inf
+        torch.testing.assert_close(got, expected)
+
+
+@pytest.mark.parametrize("block", [8, 32])
+def test_values_past_the_edge_are_ignored(backend, block):
+    cpu_cases.test_values_past_the_edge_are_ignored_even_if_not_finite(backend, block, 3)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("pooling", POOLINGS)
+@pytest.mark.parametrize("block", BLOCKS)
+def test_growth_scores_are_those_of_rigl(interpret, block, pooling, dtype):
+    problem = random_problem(70, 131, 77, block, dtype=dtype)
+    expected = rigl_scores(problem, pooling)
+    scores = interpret("growth_scores", problem.x, problem.grad, block, pooling)
+    torch.testing.assert_close(scores, expected, rtol=1e-5, atol=1e-4)
+
+
+def test_a_band_of_the_gradients_gives_that_band_of_the_scores(interpret):
+    problem = random_problem(9, 131, 77, 8)
+    whole = interpret("growth_scores", problem.x, problem.grad, 8, "avg")
+    torch.testing.assert_close(interpret("growth_scores", problem.x, problem.grad[:, 40:], 8, "avg"), whole[5:])
+
+
+def test_no_rows_give_scores_of_zero(interpret):
+    assert interpret("growth_scores", torch.ones(0, 5), torch.ones(0, 3), 4, "sum").tolist() == [[0, 0]]
+
+
+@pytest.mark.parametrize("pooling", POOLINGS)
+@pytest.mark.parametrize("poison", [math.inf, math.nan])
+def test_a_non_finite_gradient_gives_non_finite_scores(interpret, pooling, poison):
+    problem = random_problem(3, 10, 10, 4)
+    problem.x[1, 5] = poison
+    scores = interpret("growth_scores", problem.x, problem.grad, 4, pooling)
+    assert scores.isfinite().tolist() == [[True, False, True]] * 3
+
+
+@pytest.mark.slow
+class TestTheCasesOfTheCpuKernels:
+    test_sizes = staticmethod(cpu_cases.test_every_size_of_tile_and_edge_matches_dense)
+    test_long_sides = staticmethod(cpu_cases.test_layers_that_span_panels_and_runs_match_dense)
+    test_subsets = staticmethod(cpu_cases.test_any_subset_of_the_gradients_can_be_asked_for)
+    test_edges = staticmethod(cpu_cases.test_values_past_the_edge_are_ignored_even_if_not_finite)
+    test_non_finite = staticmethod(cpu_cases.test_a_non_finite_number_reaches_only_what_it_is_connected_to)
+    test_no_blocks = staticmethod(cpu_cases.test_a_pattern_without_blocks_leaves_the_bias)
+
+    @pytest.mark.parametrize("block", BLOCKS)
+    def test_fp16_sums(self, backend, block):
+        cpu_cases.test_16_bit_tensors_are_summed_in_float32(backend, block, torch.float16)
+
+    @sparse_route
+    def test_fp16_rounding(self, backend):
+        cpu_cases.test_every_16_bit_number_is_read_and_rounded_as_pytorch_does(backend, torch.float16, 256)
+
+    @sparse_route
+    def test_positions_in_64_bits(self, backend):
+        cpu_cases.test_a_matrix_too_large_to_hold_or_to_index_in_32_bits_works(backend)
