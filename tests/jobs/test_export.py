@@ -1,3 +1,4 @@
+import json
 import os
 
 import pytest
@@ -5,11 +6,16 @@ import torch
 from run_cases import checkpoint_at, make_run, room_for, saved, snapshot
 from safetensors.torch import load_file
 from torch import nn
+from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LMHeadModel
 
+import regrow
 from regrow.base.errors import InputError, RunError
 from regrow.jobs.export import export
+from regrow.jobs.trained import trained_module
+from regrow.runs.checkpoint import read_checkpoint
 from regrow.sparse.sparsify import sparsify
 from regrow.sparse.stored import describe
+from regrow.tasks.bert.model import SPECIAL_TOKENS, word_pieces
 
 
 def plain_model():
@@ -83,3 +89,86 @@ def test_a_failed_export_leaves_the_earlier_one(run, tmp_path):
         export(run, file)
     assert list(file.parent.iterdir()) == [file]
     assert load_file(file)["weight"][0, 0] == 2
+
+
+OWN_TASK = """
+import torch, transformers, regrow
+
+class Mine(transformers.GPT2LMHeadModel):
+    pass
+
+def make(config):
+    model = Mine.from_pretrained(config.model.pretrained)
+    return regrow.Task(model, [{"input_ids": row, "labels": row} for row in torch.randint(8, (4, 6))])
+
+def make_plain(config):
+    return regrow.Task(torch.nn.Linear(2, 2), [(torch.ones(2), 0)], loss=torch.nn.functional.cross_entropy)
+"""
+
+
+def train_own(folder, function, **sections):
+    (folder / "mine.py").write_text(OWN_TASK)
+    quiet = {"out": str(folder / "run"), "compute": {"threads": 1}, "log": {"level": "warning"}}
+    regrow.train({"task": f"{folder}/mine.py:{function}", "optimizer": {"lr": 0.1}, **quiet, **sections})
+    return folder / "run"
+
+
+@pytest.fixture(scope="module")
+def gpt2_run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gpt2")
+    config = GPT2Config(vocab_size=8, n_embd=8, n_layer=1, n_head=2, n_positions=8, bos_token_id=0, eos_token_id=0)
+    GPT2LMHeadModel(config).save_pretrained(folder / "start")
+    word_pieces([*SPECIAL_TOKENS, "a", "b", "c"]).save_pretrained(folder / "start")
+    return train_own(folder, "make", model={"pretrained": str(folder / "start")}, sparsity={"density": 0.5})
+
+
+def test_transformers_loads_a_users_own_sparse_model_with_its_tokenizer(gpt2_run, tmp_path):
+    with pytest.raises(InputError, match="--trust-code"):
+        export(gpt2_run, tmp_path / "hf", format="hf")
+    assert not any(tmp_path.iterdir())
+
+    folder = export(gpt2_run, tmp_path / "new/hf", format="hf", trust_code=True)
+    model, found = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert not any(found.values())
+    assert json.loads((folder / "config.json").read_text())["architectures"] == ["GPT2LMHeadModel"]
+    assert model.lm_head.weight is model.transformer.wte.weight
+    dense = load_file(export(gpt2_run, tmp_path / "dense.safetensors"))
+    torch.testing.assert_close(dict(model.state_dict()), dense, rtol=0, atol=0)
+    assert model.transformer.h[0].mlp.c_fc.weight.count_nonzero() == 128
+
+    tokens = AutoTokenizer.from_pretrained(folder)("c a", return_tensors="pt")["input_ids"]
+    assert tokens.tolist() == [[2, 7, 5, 3]]
+    sparse = trained_module(read_checkpoint(gpt2_run), trust_code=True)
+    torch.testing.assert_close(model(tokens).logits, sparse(tokens).logits)
+    assert len({file.stat().st_mode for file in folder.iterdir()}) == 1
+
+
+def test_a_folder_is_filled_only_if_it_is_empty_but_for_hidden_files(gpt2_run, tmp_path):
+    (tmp_path / ".gitattributes").write_text("mine")
+    export(gpt2_run, tmp_path, format="hf", trust_code=True)
+    assert [(path.name, path.read_text()) for path in tmp_path.glob(".*")] == [(".gitattributes", "mine")]
+    assert (tmp_path / "model.safetensors").exists()
+
+    before = snapshot(tmp_path), snapshot(gpt2_run)
+    refused = {
+        tmp_path: "holds files already, such as config.json",
+        tmp_path / "config.json": "Not a directory",
+        gpt2_run / "checkpoints/new": "a run's own files",
+    }
+    for to, reason in refused.items():
+        with pytest.raises(InputError, match=reason):
+            export(gpt2_run, to, format="hf", trust_code=True)
+    assert (snapshot(tmp_path), snapshot(gpt2_run)) == before
+
+
+@pytest.mark.parametrize("to", ["", "new"])
+def test_a_failed_export_of_a_folder_leaves_nothing(gpt2_run, tmp_path, to):
+    with pytest.raises(RunError, match="could not write"), room_for(2000):
+        export(gpt2_run, tmp_path / to, format="hf", trust_code=True)
+    assert not any(tmp_path.iterdir())
+
+
+def test_other_models_are_pointed_to_safetensors(run, tmp_path_factory):
+    for other in (run, train_own(tmp_path_factory.mktemp("plain"), "make_plain")):
+        with pytest.raises(InputError, match="not a transformers model; use --format safetensors"):
+            export(other, other.parent / "hf", format="hf", trust_code=True)

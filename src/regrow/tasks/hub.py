@@ -8,9 +8,10 @@ import json
 import logging
 import os
 import re
+import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,21 @@ from regrow.sparse.stored import densify, describe, restore
 FOLDER = "hf/"
 CONFIG = f"{FOLDER}config.json"
 _SPARSE = "pretrained-sparse.json"
+_COMPANIONS = (
+    "added_tokens.json",
+    "chat_template.jinja",
+    "merges.txt",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "sentencepiece.bpe.model",
+    "special_tokens_map.json",
+    "spiece.model",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "vocab.json",
+    "vocab.txt",
+)
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _MEND = "Give a hub name, a folder that `save_pretrained` wrote with safetensors weights, or a run or checkpoint."
 
@@ -77,6 +93,10 @@ class Origin:
         with self._folder() as place:
             found = transformers().utils.cached_file(place, name, _raise_exceptions_for_missing_entries=False)
             return Path(found).read_bytes() if found else None
+
+    def companions(self) -> dict[str, bytes]:
+        """The files of the model's tokenizer and image processor, named as in a checkpoint."""
+        return {FOLDER + name: content for name in _COMPANIONS if (content := self.read(name)) is not None}
 
     def config(self, **changes: Any) -> Any:
         """The model's config, with these fields of the `model` section set."""
@@ -176,6 +196,17 @@ def files_of(model: nn.Module, *parts: Any) -> dict[str, bytes]:
             part.save_pretrained(scratch)
         saved = sorted(path for path in Path(scratch).iterdir() if path.is_file())
         return files | {FOLDER + path.name: path.read_bytes() for path in saved}
+
+
+def save_folder(folder: Path, model: Any, files: Mapping[str, bytes]) -> None:
+    """Fill a folder for `from_pretrained` with the model, made dense, and what a checkpoint's `files` add to it."""
+    with quietly():
+        model.save_pretrained(folder, state_dict=densify(model.state_dict(), describe(model)))
+    for name, content in hub_files({**files, CONFIG: config_file(model)}).items():
+        (folder / name).write_bytes(content)
+    for weights in folder.glob("*.safetensors"):
+        with suppress(PermissionError):  # some network disks have no modes
+            shutil.copymode(folder / "config.json", weights)  # safetensors leaves a file to its owner alone
 
 
 def config_file(model: Any) -> bytes:

@@ -11,6 +11,7 @@ from regrow.base.names import suggest
 from regrow.config.sparsity import SparsitySection
 from regrow.tasks.bert.config import BertSection
 from regrow.tasks.hub import Origin, quietly, transformers, untrained
+from regrow.tasks.language.text import find_files, read_pieces
 
 SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 
@@ -71,10 +72,12 @@ def dense_layers(model: nn.Module) -> tuple[str, ...]:
 
 
 def _read_vocabulary(path: Path) -> list[str]:
-    try:
-        tokens = path.read_text(encoding="utf-8-sig").removesuffix("\n").split("\n")
-    except (OSError, UnicodeDecodeError) as error:
-        raise InputError(f"data.tokenizer: cannot read {path}: {getattr(error, 'strerror', error)}") from None
+    text = "".join(piece.text for piece in read_pieces(find_files([path], "data.tokenizer"), "", int))
+    tokens = [line.strip(" \t") for line in text.rstrip(" \t\n").split("\n")]
     if missing := [token for token in SPECIAL_TOKENS if token not in tokens]:
         raise InputError(f"data.tokenizer: {path} lacks {missing[0]}; give a BERT vocabulary, with one token a line")
+    lines: dict[str, int] = {}
+    for line, token in enumerate(tokens, 1):
+        if (first := lines.setdefault(token, line)) != line:
+            raise InputError(f"data.tokenizer: {path} has {token!r} on lines {first} and {line}; rename one of them")
     return tokens

@@ -20,7 +20,6 @@ from regrow.tasks.hub import Origin, files_of
 from regrow.tasks.language.source import Source
 
 _TRAINED_VOCABULARY = 8192
-_TOKENIZER_FILES = ("tokenizer.json", "vocab.txt")
 _TOKENS_SHOWN = 20
 
 
@@ -53,7 +52,7 @@ def make(config: PretrainConfig, files: Mapping[str, bytes]) -> Task:
 def _tokenizer(config: PretrainConfig, origin: Origin | None, source: Source | None) -> Any:
     """Data that is tokens already can do without one."""
     name, needed = config.data.tokenizer, source is not None and holds_text(source)
-    if name or (origin and (needed or any(map(origin.read, _TOKENIZER_FILES)))):
+    if name or (origin and (needed or origin.companions())):
         return load_tokenizer(name, origin)
     return trained_tokenizer(source, config.model.vocab_size or _TRAINED_VOCABULARY) if source and needed else None
 

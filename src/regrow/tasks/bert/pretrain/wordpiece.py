@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from regrow.base.errors import InputError
 from regrow.tasks.bert.model import SPECIAL_TOKENS, word_pieces
 from regrow.tasks.hub import library
 from regrow.tasks.language.source import Source
@@ -15,7 +16,10 @@ from regrow.tasks.language.tokenizer import even_sample
 def trained_tokenizer(source: Source, size: int) -> Any:
     def write(folder: Path) -> None:
         texts = (piece.text for piece in source.pieces("Training the vocabulary"))
-        (folder / "vocab.json").write_text(json.dumps(train_vocabulary(texts, size)))
+        vocabulary = train_vocabulary(texts, size)
+        if len(vocabulary) == len(SPECIAL_TOKENS):
+            raise InputError(f"{source.label} holds no text, or model.vocab_size {size} has no room for any of it")
+        (folder / "vocab.json").write_text(json.dumps(vocabulary))
 
     return word_pieces(json.loads((source.cached(f"wordpiece-{size}", write) / "vocab.json").read_bytes()))
 

@@ -1,0 +1,147 @@
+import logging
+import sys
+
+import pytest
+import torch
+from run_cases import checkpoint_at, make_run
+from transformers import BertConfig, BertForPreTraining
+
+from regrow.base.errors import InputError
+from regrow.config.sparsity import SparsitySection
+from regrow.sparse.sparsify import sparsify
+from regrow.sparse.stored import describe
+from regrow.tasks.bert.blocks import encoder_blocks
+from regrow.tasks.bert.config import BertSection
+from regrow.tasks.bert.model import SPECIAL_TOKENS, dense_layers, load_model, load_tokenizer, word_pieces
+from regrow.tasks.hub import Origin, files_of, hub_files
+
+ANSWERING = "AutoModelForQuestionAnswering"
+VOCABULARY = [*SPECIAL_TOKENS, "a", "b", "##b"]
+TOKENS = torch.tensor([[2, 5, 6, 7, 3]])
+
+
+@pytest.fixture
+def bert():
+    sizes = {"hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 16}
+    return BertForPreTraining(BertConfig(vocab_size=8, initializer_range=0.5, **sizes)).eval()
+
+
+@pytest.fixture
+def folder(bert, tmp_path):
+    bert.save_pretrained(tmp_path / "bert")
+    word_pieces(VOCABULARY).save_pretrained(tmp_path / "bert")
+    return tmp_path / "bert"
+
+
+def load(place, sparsity=None, **fields):
+    return load_model(ANSWERING, BertSection(**fields), Origin.named(str(place)), None, sparsity).eval()
+
+
+def encoded(model):
+    return model.bert(TOKENS).last_hidden_state
+
+
+def test_a_folder_gives_its_encoder_and_names_the_new_head(bert, folder, caplog):
+    with caplog.at_level(logging.INFO, "regrow"):
+        assert encoded(load(folder)).equal(encoded(bert))
+    assert "so untrained: qa_outputs." in caplog.text
+
+
+def test_fields_of_the_config_can_be_set_but_not_the_shapes_of_trained_weights(bert, folder):
+    model = load(folder, num_hidden_layers=1, layer_norm_eps=0.5)
+    assert (len(model.bert.encoder.layer), model.bert.embeddings.LayerNorm.eps) == (1, 0.5)
+    assert model.bert.encoder.layer[0].output.dense.weight.equal(bert.bert.encoder.layer[0].output.dense.weight)
+    with pytest.raises(InputError, match=r"in shape \[16\], and the `model` section makes it \[32\]"):
+        load(folder, intermediate_size=32)
+
+
+def test_a_sparse_checkpoint_keeps_its_pattern_unless_it_is_to_be_pruned_anew(bert, tmp_path):
+    files = files_of(bert, word_pieces(VOCABULARY))
+    sparsify(bert, 0.5, exclude=dense_layers(bert))
+    run = make_run(tmp_path / "run", checkpoint_at(1, model=bert.state_dict(), sparse=describe(bert), files=files))
+    kept, filled = load(run), load(run, SparsitySection(density=0.25))
+    assert (describe(kept), describe(filled)) == (describe(bert), {})
+    assert encoded(kept).equal(encoded(bert))
+    torch.testing.assert_close(encoded(filled), encoded(bert))
+    assert load_tokenizer(None, Origin.named(str(run))).tokenize("ABB") == ["a", "##b", "##b"]
+
+    stored = Origin.stored(files_of(kept))
+    rebuilt = stored.model(ANSWERING, stored.config())
+    rebuilt.load_state_dict(kept.state_dict())
+    assert encoded(rebuilt.eval()).equal(encoded(bert))
+
+
+def test_the_blocks_chain_to_the_encoder_and_trace_with_a_mask(bert):
+    class Chain(torch.nn.Sequential):
+        def forward(self, input_ids, attention_mask):
+            embeddings, *layers = self
+            value = embeddings(input_ids, attention_mask)
+            for layer in layers:
+                value = layer(value)
+            return value.hidden
+
+    mask = torch.tensor([[1, 1, 1, 0, 0]])
+    traced = torch.export.export(Chain(*encoder_blocks(bert).values()), (TOKENS, torch.ones_like(mask))).module()
+    torch.testing.assert_close(traced(TOKENS, mask), bert.bert(TOKENS, mask).last_hidden_state)
+
+
+def test_pickled_weights_are_never_read(bert, folder):
+    (folder / "model.safetensors").unlink()
+    torch.save(bert.state_dict(), folder / "pytorch_model.bin")
+    with pytest.raises(InputError, match="safetensors"):
+        load(folder)
+
+
+def test_code_that_comes_with_a_model_is_never_run(folder):
+    (folder / "config.json").write_text('{"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}')
+    (folder / "mine.py").write_text("raise SystemExit('imported')")
+    with pytest.raises(InputError, match=r"cannot load model\.pretrained"):
+        load(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "fault"),
+    [
+        ("missing/folder", "does not exist"),
+        ("bert/config.json", "is a file"),
+        ("", "has no config.json"),
+        ("run", "a checkpoint, but not of a transformers model"),
+    ],
+)
+def test_a_place_without_a_model_is_refused(folder, tmp_path, name, fault):
+    make_run(tmp_path / "run", checkpoint_at(1))
+    with pytest.raises(InputError, match=fault):
+        load(tmp_path / name)
+
+
+def test_a_model_without_a_tokenizer_gets_no_made_up_one(bert, tmp_path):
+    bert.save_pretrained(tmp_path)
+    with pytest.raises(InputError, match=r"has no tokenizer; set data\.tokenizer"):
+        load_tokenizer(None, Origin.named(str(tmp_path)))
+
+
+@pytest.mark.parametrize(
+    ("encoding", "between", "after"),
+    [("utf-8", "\n", ""), ("utf-8-sig", "\r\n", "\r\n"), ("utf-16", "\r\n", "\r\n"), ("utf-8", " \n", "\n\n\n")],
+)
+def test_a_vocabulary_file_is_read_however_it_was_saved(tmp_path, encoding, between, after):
+    (tmp_path / "vocab.txt").write_bytes((between.join([*VOCABULARY, "É", "B"]) + after).encode(encoding))
+    tokenizer = load_tokenizer(str(tmp_path / "vocab.txt"), None)
+    assert (len(tokenizer), tokenizer.encode("É B b")) == (10, [2, 8, 9, 6, 3])
+
+
+def test_a_vocabulary_with_a_repeated_token_is_refused(tmp_path):
+    (tmp_path / "vocab.txt").write_text("\n".join([*VOCABULARY, "a", "c"]))
+    with pytest.raises(InputError, match=r"vocab\.txt has 'a' on lines 6 and 9"):
+        load_tokenizer(str(tmp_path / "vocab.txt"), None)
+
+
+def test_a_checkpoints_files_cannot_lead_out_of_a_folder():
+    files = dict.fromkeys(["hf/config.json", "hf/../outside", "hf//etc/name", "pixels.json"], b"")
+    assert list(hub_files(files)) == ["config.json"]
+
+
+def test_a_missing_extra_names_the_command_that_installs_it(folder, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(InputError, match=r"pip install 'regrow\[hub\]'"):
+        load(folder)
