@@ -31,7 +31,7 @@ def in_requests(
     stopwatch: Stopwatch,
     unit: str,
 ) -> Iterator[Result]:
-    """Each item's result, in order. Of items that are all at hand, those of like `length` go together and pad little."""
+    """Each item's result, in order. Where all are at hand, those of like `length` go together and pad little."""
     at_a_time = size * _BATCHES_SORTED_TOGETHER if size > 1 and isinstance(items, Sequence) else size
     waiting = iter(items)
     while pool := list(islice(waiting, at_a_time)):

@@ -1,15 +1,14 @@
 """Reading questions: the official SQuAD JSON, or one flat record for each question, as JSON Lines or in a list."""
 
-import gzip
 import json
 import re
-import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from regrow.base.errors import InputError
+from regrow.tasks.language.text import opened
 
 _BETWEEN_VALUES = re.compile(r"[\s\ufeff]*")  # files that were joined keep their byte-order marks
 _WHOLE = re.compile(r"(-?[0-9]{1,15})(\.0)?")
@@ -60,7 +59,7 @@ def read_questions(files: Iterable[Path], context: str | None = None) -> list[Qu
 
 def parse_questions(text: str, source: str, context: str | None, first_line: int = 1) -> list[Question]:
     """The questions in a row of JSON values."""
-    decoder, questions = json.JSONDecoder(strict=False), []
+    decoder, questions = json.JSONDecoder(strict=False, parse_int=_integer), []
     end, counted, line = 0, 0, first_line
     while (gap := _BETWEEN_VALUES.match(text, end)) and (start := gap.end()) < len(text):
         line, counted = line + text.count("\n", counted, start), start
@@ -112,17 +111,13 @@ def _occurrences(text: str, context: str) -> Iterator[int]:
 
 
 def _read(path: Path) -> str:
+    with opened(path) as (content, _):
+        raw = content.read()
     try:
-        raw = path.read_bytes()
-        raw = gzip.decompress(raw) if raw.startswith(b"\x1f\x8b") else raw
         return raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError as error:
         near = error.object[max(error.start - 20, 0) : error.end + 20]
         raise InputError(f"{path} is not {error.encoding.upper()} text near {near!r}; save it as UTF-8") from None
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise InputError(f"{path} is a damaged gzip file ({error}); copy or download it again") from None
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
 
 
 def _answers_of(record: dict[str, Any], place: str) -> tuple[Gold, ...] | None:
@@ -145,3 +140,8 @@ def _gold(answer: Any, place: str) -> Gold:
     if not isinstance(text, str) or not (number or start is None):
         raise InputError(f'{place} has the answer {answer!r:.80}; write it as {{"text": "Paris", "answer_start": 17}}')
     return Gold(encodable(text), int(number[1]) if number else None)
+
+
+def _integer(digits: str) -> int | str:
+    """A long one can only be an id, and Python refuses to convert the longest."""
+    return int(digits) if len(digits) < 20 else digits
