@@ -47,6 +47,14 @@ SOURCES = {
             "t10k-labels-idx1-ubyte.gz": "67da17c76eaffca5446c3361aaab5c3cd6d1c2608764d35dfb1850b086bf8dd5",
         },
     ),
+    "cifar10": Source(
+        ("https://www.cs.toronto.edu/~kriz/",),
+        {"cifar-10-binary.tar.gz": "c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd"},
+    ),
+    "cifar100": Source(
+        ("https://www.cs.toronto.edu/~kriz/",),
+        {"cifar-100-binary.tar.gz": "58a81ae192c23a4be8b1804d68e518ed807d710a4eb253b1f2a199162a40d8ec"},
+    ),
 }
 
 
@@ -77,5 +85,5 @@ def _fetch(path: Path, urls: list[str], sha256: str) -> None:
         except (OSError, HTTPException) as error:
             partial.unlink(missing_ok=True)
             failures.append(f"{url}: {getattr(error, 'reason', error)}")
-    mend = f"Try again, put the file in {path.parent}, or give a folder of IDX files as data.path"
+    mend = f"Try again, put the file in {path.parent}, or give a copy of the data set as data.path"
     raise InputError("\n".join([f"cannot download {path.name}:", *(f"  {failure}" for failure in failures), mend]))

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from regrow.base.errors import InputError
+from regrow.tasks.image.images import InMemory, numbered
 
 _SPLITS = {"train": "train", "val": "t10k|test"}
 _IMAGES = re.compile(r"images([-._])idx3", re.IGNORECASE)
@@ -25,8 +26,9 @@ _CHUNK = 1 << 20
 def find_images(folder: Path, split: str) -> Path | None:
     """The images file of `train` or `val` in a folder, or just below it, where torchvision and archives put them."""
     usual = re.compile(rf"([^.].*[-_])?({_SPLITS[split]})[-_]images[-._]idx3[-._]ubyte(\.gz)?", re.IGNORECASE)
-    for pattern in ("*", "*/*", "*/raw/*"):
-        files = [file for file in sorted(folder.glob(pattern)) if usual.fullmatch(file.name) and file.is_file()]
+    for below in ("", "*/", "*/raw/"):
+        likely = sorted(folder.glob(f"{below}*[xX]3?[uU]*"))
+        files = [file for file in likely if usual.fullmatch(file.name) and file.is_file()]
         distinct = [file for file in files if not (file.suffix == ".gz" and file.with_suffix("") in files)]
         if len(distinct) > 1:
             names = ", ".join(str(file.relative_to(folder)) for file in distinct)
@@ -42,8 +44,8 @@ def validation_beside(images: Path) -> Path | None:
     return _either_form(images.parent, [before + split + after for split in _SPLITS["val"].split("|") if train])
 
 
-def read_pair(images: Path) -> tuple[Tensor, Tensor]:
-    """The uint8 pixels `[N, 1, height, width]` of an images file, and the labels from the file beside it."""
+def read_pair(images: Path) -> InMemory:
+    """An images file, with the labels from the file beside it."""
     pixels = read_idx(images, dimensions=3)
     name = _IMAGES.sub(r"labels\1idx1", images.name)
     if name == images.name:
@@ -56,7 +58,7 @@ def read_pair(images: Path) -> tuple[Tensor, Tensor]:
         raise InputError(
             f"{images} has {len(pixels):,} images but {beside.name} has {len(labels):,} labels; they must pair up"
         )
-    return pixels.unsqueeze(1), labels.long()
+    return InMemory(str(images), labels.long(), numbered(int(labels.max()) + 1), pixels.unsqueeze(1))
 
 
 def read_idx(path: Path, dimensions: int) -> Tensor:

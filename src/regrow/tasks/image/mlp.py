@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from regrow.base.seeding import generator_at
 from regrow.tasks.image.config import ImageModelSection
+from regrow.tasks.image.inputs import Normalize
+from regrow.tasks.image.preprocessing import Preprocessing
 
 
 class Permute(nn.Module):
@@ -25,9 +27,10 @@ class Permute(nn.Module):
         return features.index_select(1, self.order)
 
 
-def mlp(section: ImageModelSection, shape: Sequence[int], classes: int, seed: int | str) -> nn.Sequential:
-    """Blocks `hidden1`, `hidden2`, ... and `head`, for images of `shape`: channels, height and width."""
-    before: dict[str, nn.Module] = {"flatten": nn.Flatten()}
+def mlp(section: ImageModelSection, preprocessing: Preprocessing, classes: int, seed: int | str) -> nn.Sequential:
+    """Blocks `hidden1`, `hidden2`, ... and `head`."""
+    shape = preprocessing.shape
+    before: dict[str, nn.Module] = {"normalize": Normalize(preprocessing), "flatten": nn.Flatten()}
     if section.permute == "tiles":
         before["permute"] = Permute(_tile_order(shape, section.tile))
     elif section.permute == "random":

@@ -1,48 +1,128 @@
-"""From the `data` section to labelled images in memory."""
+"""From the `data` section to labelled images: which kind of data a path holds, and which part of it validates."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from regrow.base.errors import InputError
+from regrow.base.rounding import ceil
+from regrow.base.seeding import generator_at
+from regrow.tasks.image.archives import is_archive, unpacked
+from regrow.tasks.image.cifar import find_cifar, is_cifar, read_cifar
 from regrow.tasks.image.config import ImageDataSection
 from regrow.tasks.image.download import downloaded
+from regrow.tasks.image.folders import find_class_folders, read_class_folders, without_damaged
 from regrow.tasks.image.idx import find_images, read_pair, validation_beside
+from regrow.tasks.image.images import Images, InFiles, InMemory, classes_seen, joined, numbered, require_one_size
+from regrow.tasks.image.listing import is_image
+
+_HOLDOUT = 0.1
+_EXPECTED = "give a folder for each class with its images in it, CIFAR or IDX files, or a tar or zip of those"
 
 
-@dataclass(frozen=True)
-class Images:
-    """uint8 `pixels` of shape `[N, channels, height, width]`, and their int64 `labels`."""
+class Splits(NamedTuple):
+    """At least one of them is there."""
 
-    pixels: Tensor
-    labels: Tensor
+    train: Images | None
+    val: Images | None
 
 
-def load_images(section: ImageDataSection) -> tuple[Images, Images | None]:
-    """The training images, and the validation images if there are any."""
-    if section.name == "digits" and not section.path:
-        train, val = _digits()
-        val_files = []
-    else:
-        files = [_images_file(path, "data.path") for path in section.path or [downloaded(str(section.name))]]
-        train, val = _read(files), None
-        val_files = [beside for file in files if (beside := validation_beside(file))]
-    if section.val_path:
-        val_files = [_images_file(path, "data.val_path") for path in section.val_path]
-    if val_files:
-        val = _read(val_files, like=train)
-        if unseen := sorted(set(val.labels.unique().tolist()) - set(train.labels.unique().tolist())):
+def load_images(section: ImageDataSection, seed: int | str = 0) -> Splits:
+    if not (section.name or section.path or section.val_path):
+        raise InputError("the image task needs data; give data.path, a data.name such as cifar10, or data.generated")
+    try:
+        train, val = _load(section)
+    except OSError as error:
+        raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
+    if train and not val:
+        share = section.holdout if section.holdout is not None else _HOLDOUT if isinstance(train, InFiles) else 0
+        return _hold_out(train, share, seed)
+    if train and val:
+        require_one_size(val, train)
+        seen = set(classes_seen(train))
+        if not section.class_map and (unseen := [name for name in classes_seen(val) if name not in seen]):
             raise InputError(
-                f"the validation data ({', '.join(map(str, val_files))}) has classes that the training data lacks: "
-                f"{unseen}; check that the two belong together"
+                f"the validation data ({val.origin}) has classes that the training data lacks: "
+                f"{', '.join(unseen):.200}; check that the two belong together"
             )
-    return train, val
+    return Splits(train, val)
 
 
-def _digits() -> tuple[Images, Images | None]:
+def _load(section: ImageDataSection) -> Splits:
+    apart = [_find(path, "data.val_path") for path in section.val_path]
+    val_places = [place for train, val in apart for place in val or train]
+    if section.name == "digits" and not section.path:
+        digits = _digits()
+        return Splits(digits.train, _read(val_places, section) or digits.val)
+    paths = section.path or ([downloaded(section.name)] if section.name else [])
+    found = [_find(path, "data.path") for path in paths]
+    train_places = [place for train, _ in found for place in train]
+    for inner in val_places:
+        if outer := next((place for place in train_places if place.resolve() in inner.resolve().parents), None):
+            raise InputError(f"data.val_path {inner} lies among the class folders of {outer}; move it out of there")
+    val_places = val_places or [place for _, val in found for place in val]
+    return Splits(_read(train_places, section), _read(val_places, section))
+
+
+def _find(path: Path, key: str) -> tuple[list[Path], list[Path]]:
+    """The files or folders with the training images at a path, and those with the validation images."""
+    if not path.exists():
+        raise InputError(f"{key}: {path} does not exist; {_EXPECTED}")
+    folder = unpacked(path) if is_archive(path) else path
+    if not folder.is_dir():
+        if is_image(path.name) or not path.is_file():
+            raise InputError(f"{key}: {path} is not a data set; {_EXPECTED}")
+        return [path], _listed(validation_beside(path) if key == "data.path" and not is_cifar(path) else None)
+    if key == "data.path" and (images := find_images(folder, "train")):
+        return [images], _listed(validation_beside(images))
+    if images := find_images(folder, "val"):
+        return [], [images]
+    if any(cifar := find_cifar(folder)):
+        return cifar
+    train, val = find_class_folders(folder)
+    if train or val:
+        return _listed(train), _listed(val)
+    archives = [] if folder != path else sorted(filter(is_archive, folder.iterdir()))
+    if len(archives) == 1:
+        return _find(archives[0], key)
+    if archives:
+        raise InputError(f"{key}: {path} holds several archives, such as {archives[0].name}; give the one you mean")
+    raise InputError(f"{key}: {path} has no labelled images; {_EXPECTED}")
+
+
+def _listed(path: Path | None) -> list[Path]:
+    return [path] if path else []
+
+
+def _read(places: Sequence[Path], section: ImageDataSection) -> Images | None:
+    parts: list[Images] = []
+    for place in places:
+        if not place.is_dir():
+            parts.append(read_cifar(place) if is_cifar(place) else read_pair(place))
+        elif section.skip_damaged:
+            parts.append(without_damaged(read_class_folders(place)))
+        else:
+            parts.append(files := read_class_folders(place))
+            if not files.sizes.all():
+                files.open(int(files.sizes.argmin()), 1)  # an empty file is refused now, and not hours into the run
+    return joined(parts) if parts else None
+
+
+def _hold_out(images: Images, share: float, seed: int | str) -> Splits:
+    """That share of each class, rounded up, but never a class's last image."""
+    if not share:
+        return Splits(images, None)
+    order = torch.randperm(len(images.labels), generator=generator_at(seed, "holdout"))
+    by_class = order[images.labels[order].argsort(stable=True)].split(images.labels.bincount().tolist())
+    held_out = torch.zeros(len(order), dtype=torch.bool)
+    for members in by_class:
+        held_out[members[: min(ceil(share * len(members)), len(members) - 1)]] = True
+    return Splits(images.subset(~held_out), images.subset(held_out) if held_out.any() else None)
+
+
+def _digits() -> Splits:
     """scikit-learn's 1,797 digits. Every fifth of each class validates, whatever the seed."""
     from sklearn.datasets import load_digits
 
@@ -51,28 +131,5 @@ def _digits() -> tuple[Images, Images | None]:
     held_out = torch.zeros(len(labels), dtype=torch.bool)
     for digit in labels.unique():
         held_out[(labels == digit).nonzero()[4::5]] = True
-    return Images(pixels[~held_out], labels[~held_out]), Images(pixels[held_out], labels[held_out])
-
-
-def _images_file(path: Path, key: str) -> Path:
-    if not path.exists():
-        raise InputError(f"{key}: {path} does not exist; give a folder of IDX files")
-    if not path.is_dir():
-        return path
-    split, example = ("train", "train") if key == "data.path" else ("val", "t10k")
-    found = find_images(path, split)
-    if not found:
-        raise InputError(f"{key}: {path} has no {example}-images-idx3-ubyte, plain or .gz; give the folder that has it")
-    return found
-
-
-def _read(files: Sequence[Path], like: Images | None = None) -> Images:
-    parts = [Images(*read_pair(file)) for file in files]
-    size = (like or parts[0]).pixels.shape[2:]
-    for file, part in zip(files, parts, strict=True):
-        if part.pixels.shape[2:] != size:
-            sizes = [" x ".join(map(str, each)) for each in (part.pixels.shape[2:], size)]
-            raise InputError(f"{file} has images of {sizes[0]}, and the others are {sizes[1]}; they must be one size")
-    if len(parts) == 1:
-        return parts[0]
-    return Images(torch.cat([part.pixels for part in parts]), torch.cat([part.labels for part in parts]))
+    images = InMemory("digits", labels, numbered(10), pixels, white=16)
+    return Splits(images.subset(~held_out), images.subset(held_out))

@@ -1,35 +1,91 @@
 """Puts the image task together."""
 
-import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from regrow.engine.task import Extras, Task
+from regrow.engine.task import BatchedData, Extras, Task
+from regrow.tasks.image.classes import choose_classes
+from regrow.tasks.image.classifier import build, start_of
 from regrow.tasks.image.config import ImageConfig
-from regrow.tasks.image.data import ImageData, pixel_statistics
-from regrow.tasks.image.mlp import mlp
+from regrow.tasks.image.data import ImageData, MixedLabels
+from regrow.tasks.image.generated import MadeOnDevice, generated_images
+from regrow.tasks.image.images import Images, InMemory, relabelled
+from regrow.tasks.image.preprocessing import Preprocessing, pixel_statistics
+from regrow.tasks.image.resnet import is_for_imagenet
 from regrow.tasks.image.sources import load_images
 
-# Checkpoints carry the training set's statistics, so that other data is scaled as the model knows it.
-_STATISTICS = "pixels.json"
+_SAMPLED_FOR_STATISTICS = 256
 
 
 def make(config: ImageConfig, files: Mapping[str, bytes]) -> Task:
-    train, val = load_images(config.data)
-    stored = files.get(_STATISTICS) or json.dumps(pixel_statistics(train.pixels)).encode()
-    statistics = json.loads(stored)
+    data = config.data
+    splits = (generated_images if data.generated else load_images)(data, config.seed)
+    start = start_of(config.model, files)
+    classes = choose_classes(splits, data.class_map, start.classes, fixed=start.is_stored)
+    train, val = (part and relabelled(part, classes.names, classes.index_of) for part in splits)
+    if start.preprocessing:
+        preprocessing = start.preprocessing.under(data)
+    else:
+        preprocessing = _suited_to(next(filter(None, splits)), config)
+    new_head = bool(start.classes) and not classes.are_known
+    classifier = build(start, config, classes.names, preprocessing, new_head=new_head)
+
+    def batched(images: Images, *, augmented: bool) -> BatchedData:
+        if data.on_device:
+            return MadeOnDevice(images.labels, preprocessing.shape, data.fill == "random")
+        return ImageData(images, preprocessing, data, config.seed) if augmented else ImageData(images, preprocessing)
+
     return Task(
-        model=mlp(config.model, train.pixels.shape[1:], int(train.labels.max()) + 1, config.seed),
-        train=ImageData(train, **statistics),
-        val=ImageData(val, **statistics) if val else None,
-        loss=partial(F.cross_entropy, label_smoothing=config.model.label_smoothing),
-        metrics=_accuracy,
-        _extras=Extras(from_scratch=True, dense=("head",), files={_STATISTICS: stored}),
+        model=classifier.model,
+        train=train and batched(train, augmented=True),
+        val=val and batched(val, augmented=False),
+        loss=partial(_loss, config.model.label_smoothing),
+        metrics=_metrics,
+        blocks=classifier.blocks,
+        _extras=Extras(
+            from_scratch=not config.model.pretrained,
+            dense=classifier.dense,
+            decode=partial(_decode, classes.names),
+            files=classifier.files,
+        ),
     )
 
 
-def _accuracy(logits: Tensor, labels: Tensor) -> dict[str, tuple[Tensor, int]]:
-    return {"accuracy": ((logits.argmax(1) == labels).sum(), len(labels))}
+def _suited_to(images: Images, config: ImageConfig) -> Preprocessing:
+    """For a new model: images in memory as they are, and files in the size that the architecture was made for."""
+    if isinstance(images, InMemory):
+        fields = {"shape": images.pixels.shape[1:], "white": images.white, **pixel_statistics(images.pixels)}
+        return Preprocessing.model_validate(fields).under(config.data)
+    large = is_for_imagenet(config.model.name)
+    usual = Preprocessing(shape=(3, 224, 224), center_crop=0.875) if large else Preprocessing(shape=(3, 32, 32))
+    usual, count = usual.under(config.data), len(images.labels)
+    sample = (torch.arange(_SAMPLED_FOR_STATISTICS) * count // _SAMPLED_FOR_STATISTICS).unique()
+    return usual.model_copy(update=pixel_statistics(ImageData(images, usual).unaugmented(sample)))
+
+
+def _loss(smoothing: float, logits: Tensor, target: Tensor | MixedLabels) -> Tensor:
+    if isinstance(target, Tensor):
+        return F.cross_entropy(logits, target, label_smoothing=smoothing)
+    own, partners = (F.cross_entropy(logits, each, reduction="none", label_smoothing=smoothing) for each in target[:2])
+    return own.lerp(partners, target.shares.to(own.dtype)).mean()
+
+
+def _metrics(logits: Tensor, target: Tensor | MixedLabels) -> dict[str, tuple[Tensor, int]]:
+    labels = _main_labels(target)
+    metrics = {"accuracy": ((logits.argmax(1) == labels).sum(), len(labels))}
+    if logits.shape[1] > 5:
+        metrics["top5"] = ((logits.topk(5, sorted=False).indices == labels[:, None]).sum(), len(labels))
+    return metrics
+
+
+def _decode(classes: Sequence[str], logits: Tensor, target: Tensor | MixedLabels) -> dict[str, str]:
+    return {"prediction": classes[int(logits[0].argmax())], "target": classes[int(_main_labels(target)[0])]}
+
+
+def _main_labels(target: Tensor | MixedLabels) -> Tensor:
+    """A mixed image counts as the class that it holds more of."""
+    return target if isinstance(target, Tensor) else torch.where(target.shares > 0.5, target.partners, target.own)

@@ -1,0 +1,95 @@
+"""Which classes a model has, and which of them each class of the data is."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from regrow.base.errors import InputError
+from regrow.base.names import suggest
+from regrow.tasks.image.folders import class_name
+from regrow.tasks.image.images import classes_seen, numbered
+from regrow.tasks.image.sources import Splits
+
+_MOST_CLASSES = 1 << 20
+_SYNSET = re.compile(r"n\d{8}")
+
+
+class Classes(NamedTuple):
+    """The model's class `names`, and the index among them of each of the data's."""
+
+    names: tuple[str, ...]
+    index_of: dict[str, int]
+    are_known: bool
+    """They are those of the head that the model already has."""
+
+
+def choose_classes(splits: Splits, class_map: Path | None, known: Sequence[str], *, fixed: bool) -> Classes:
+    """`known` are the classes of a trained head, if there is one. Unless it is `fixed`, it may make way for another."""
+    images = splits.train or splits.val
+    assert images
+    seen = list(dict.fromkeys(name for part in splits if part for name in classes_seen(part)))
+    fixed = fixed or bool(known and not splits.train)
+    if class_map:
+        index_of = read_class_map(class_map)
+        if missing := next((name for name in seen if name not in index_of), None):
+            raise InputError(f"{class_map} has no index for the class {missing!r}; {suggest(missing, index_of)}")
+        count = max(index_of.values()) + 1
+        is_partial = count > len(set(index_of.values()))
+        fits = count == len(known) or (count < len(known) and (fixed or is_partial))
+        by_index = {index: name for name, index in reversed(index_of.items())}
+        names = tuple(by_index.get(index, str(index)) for index in range(count))
+    else:
+        names, index_of = images.classes, _indices(known)
+        fits = all(name in index_of for name in seen) and (fixed or len(names) == len(known))
+        if not fits:
+            index_of = _indices(names)
+            fits = len(names) == len(known) and (_say_nothing(names) or _say_nothing(known))
+            if fixed and all(name.isdecimal() and int(name) < len(known) for name in seen):
+                index_of, fits = {name: int(name) for name in seen}, True
+    if fits:
+        return Classes(tuple(known), index_of, True)
+    if fixed:
+        stranger = next((name for name in seen if name not in known), seen[0])
+        raise InputError(
+            f"the model has {len(known):,} classes, and those of {class_map or images.origin}, such as {stranger!r}, "
+            "are not among them; give data.class_map, a JSON file from each folder's name to the model's index"
+        )
+    if len(names) < 2:
+        raise InputError(f"{images.origin} has only the class {names[0]!r}; give a folder for each of two or more")
+    return Classes(names, index_of, False)
+
+
+def read_class_map(path: Path) -> dict[str, int]:
+    form = 'write {"folder name": index, ...}, counting from 0'
+
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        counts = Counter(class_name(name) for name, _ in pairs)
+        if len(counts) < len(pairs):
+            raise ValueError(f"{counts.most_common(1)[0][0]!r:.80} is given twice")
+        return {class_name(name): value for name, value in pairs}
+
+    try:
+        found = json.loads(path.read_bytes(), object_pairs_hook=without_repeats)
+    except OSError as error:
+        raise InputError(f"data.class_map: cannot read {path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"data.class_map: {path} cannot be read as JSON ({error}); {form}") from None
+    if not isinstance(found, dict) or not found:
+        raise InputError(f"data.class_map: {path} names no classes; {form}")
+    for name, index in found.items():
+        if type(index) not in (int, float) or not 0 <= index < _MOST_CLASSES or index % 1:
+            raise InputError(f"data.class_map: {path} gives {name!r:.80} the index {index!r:.80}; {form}")
+    return {name: int(index) for name, index in found.items()}
+
+
+def _indices(names: Sequence[str]) -> dict[str, int]:
+    return {name: index for index, name in enumerate(names)}
+
+
+def _say_nothing(names: Sequence[str]) -> bool:
+    """Whether only their order tells what they are: numbers, transformers' placeholders, or ImageNet's synsets."""
+    is_numbered = tuple(name.removeprefix("LABEL_") for name in names) == numbered(len(names))
+    return is_numbered or (len(names) == 1000 and all(map(_SYNSET.fullmatch, names)))

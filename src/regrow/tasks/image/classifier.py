@@ -1,0 +1,159 @@
+"""A classifier, from where it starts: nothing, pretrained weights, or the files that its own checkpoint carries."""
+
+import json
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from regrow.base.errors import InputError
+from regrow.base.seeding import keeping_generators
+from regrow.config.section import Section
+from regrow.runs.checkpoint import Checkpoint, checkpoints_of, is_checkpoint, read_checkpoint
+from regrow.sparse.stored import densify, describe, restore
+from regrow.tasks import hub
+from regrow.tasks.image.config import ImageConfig, ImageModelSection
+from regrow.tasks.image.hub_models import head_of, hub_blocks, hub_model, preprocessing_of, processor_of
+from regrow.tasks.image.mlp import mlp
+from regrow.tasks.image.preprocessing import Preprocessing
+from regrow.tasks.image.resnet import resnet, resnet_blocks
+
+_PIXELS, _OUTLINE = "pixels.json", "classifier.json"
+
+log = logging.getLogger("regrow")
+
+
+class _Outline(Section):
+    """A stored format: checkpoints carry it as `classifier.json`."""
+
+    classes: tuple[str, ...]
+    architecture: ImageModelSection | None
+    """None for a transformers model, which has files of its own."""
+    sparse: dict[str, Any]
+    """The layers that were sparse before the run began."""
+
+
+@dataclass(frozen=True)
+class Start:
+    """What is known of a model before the data is looked at. An untrained one has only its `architecture`."""
+
+    architecture: ImageModelSection | None
+    classes: tuple[str, ...] = ()
+    preprocessing: Preprocessing | None = None
+    origin: hub.Origin | None = None
+    processor: Any = None
+    weights: Checkpoint | None = None
+    sparse: Mapping[str, Any] = field(default_factory=dict)
+    is_stored: bool = False
+    """It comes from the run's own checkpoint, whose weights the caller loads next."""
+
+
+@dataclass(frozen=True)
+class Classifier:
+    """`model` takes pixels `[rows, *preprocessing.shape]`, as bytes or as floats on that scale, and gives logits."""
+
+    model: nn.Module
+    classes: tuple[str, ...]
+    preprocessing: Preprocessing
+    blocks: Mapping[str, nn.Module] | None
+    dense: tuple[str, ...]
+    files: Mapping[str, bytes]
+
+
+def trained_classifier(checkpoint: Checkpoint, config: ImageConfig) -> Classifier:
+    """A checkpoint's classifier in eval mode and fp32, on the sparse kernels where it is sparse. No data is needed."""
+    start = _stored(checkpoint.files, config.model)
+    if not (start and start.preprocessing):
+        raise InputError(f"the checkpoint has no files/{_OUTLINE}, so its classes and input size are unknown")
+    with keeping_generators():
+        classifier = build(start, config, start.classes, start.preprocessing, new_head=False)
+    restore(classifier.model, checkpoint.sparse)
+    _load(classifier.model, checkpoint.model)
+    classifier.model.eval()
+    return classifier
+
+
+def start_of(section: ImageModelSection, files: Mapping[str, bytes]) -> Start:
+    """A checkpoint's own `files` if there are any, or else `model.pretrained`, or else nothing."""
+    if stored := _stored(files, section):
+        return stored
+    if not section.pretrained:
+        return Start(section)
+    path = Path(section.pretrained).expanduser()
+    if not (path.is_dir() and (is_checkpoint(path) or checkpoints_of(path))):
+        origin = hub.Origin.named(section.pretrained)
+        names = origin.config().id2label
+        processor = processor_of(origin)
+        classes = tuple(str(names[index]) for index in sorted(names))
+        return Start(None, classes, preprocessing_of(processor), origin, processor)
+    checkpoint = read_checkpoint(path, optimizer=False)
+    if not (theirs := _stored(checkpoint.files, section)):
+        raise InputError(f"model.pretrained {path} is a checkpoint, but not of the image task; give one that is")
+    if theirs.architecture:
+        return Start(theirs.architecture, theirs.classes, theirs.preprocessing, weights=checkpoint)
+    origin = hub.Origin(f"model.pretrained {path}", files=checkpoint.files, checkpoint=checkpoint)
+    return Start(None, theirs.classes, theirs.preprocessing, origin, processor_of(origin))
+
+
+def build(
+    start: Start, config: ImageConfig, classes: tuple[str, ...], preprocessing: Preprocessing, *, new_head: bool
+) -> Classifier:
+    """The first convolution and the head stay dense: they hold few of the weights, and suffer most without them."""
+    files: dict[str, bytes] = {}
+    if start.origin:
+        model = hub_model(start.origin, classes, preprocessing, config.sparsity)
+        head, blocks = head_of(model), hub_blocks(model)
+        for name in head if new_head else ():
+            model.get_submodule(name).reset_parameters()
+        files = dict(start.origin.files) if start.is_stored else hub.files_of(model, start.processor)
+    else:
+        assert start.architecture
+        if start.architecture.name == "mlp":
+            model, head, blocks = mlp(start.architecture, preprocessing, len(classes), config.seed), ("head",), None
+        else:
+            model, head = resnet(start.architecture, preprocessing, len(classes)), ("fc",)
+            blocks = resnet_blocks(model)
+        restore(model, start.sparse)
+        if start.weights:
+            _take_weights(model, start.weights, config, leave=head if new_head else ())
+    if new_head:
+        log.info("The pretrained model has other classes, so it gets a new head for these %d.", len(classes))
+    first = next(([name] for name, module in model.named_modules() if isinstance(module, nn.Conv2d)), [])
+    outline = _Outline(classes=classes, architecture=start.architecture, sparse=describe(model))
+    files |= {_OUTLINE: outline.model_dump_json().encode(), _PIXELS: preprocessing.model_dump_json().encode()}
+    return Classifier(model, classes, preprocessing, blocks, (*first, *head), files)
+
+
+def _stored(files: Mapping[str, bytes], section: ImageModelSection) -> Start | None:
+    if _OUTLINE not in files:
+        return None
+    try:
+        outline = _Outline.model_validate(json.loads(files[_OUTLINE]))
+        preprocessing = Preprocessing.model_validate(json.loads(files[_PIXELS]))
+    except (KeyError, ValueError):
+        raise InputError(f"the checkpoint's {_OUTLINE} or {_PIXELS} is damaged, or from a newer regrow") from None
+    origin = hub.Origin.stored(files)
+    architecture = None if origin else (section.pretrained and outline.architecture) or section
+    return Start(architecture, outline.classes, preprocessing, origin, sparse=outline.sparse, is_stored=True)
+
+
+def _take_weights(model: nn.Module, source: Checkpoint, config: ImageConfig, leave: tuple[str, ...]) -> None:
+    """Sparse layers keep their pattern, unless the recipe asks for a density: then the engine prunes them anew."""
+    weights = source.model
+    if config.sparsity and (config.sparsity.density or config.sparsity.layers):
+        weights = densify(weights, source.sparse)
+    else:
+        restore(model, source.sparse)
+    fresh = {name: tensor for name, tensor in model.state_dict().items() if name.partition(".")[0] in leave}
+    _load(model, {**weights, **fresh})
+
+
+def _load(model: nn.Module, weights: Mapping[str, Any]) -> None:
+    try:
+        model.load_state_dict(weights)
+    except RuntimeError as error:
+        fault = " ".join(str(error).split("\n")[1].split())
+        raise InputError(f"the checkpoint's weights do not fit the model ({fault:.300}); check data.size") from None

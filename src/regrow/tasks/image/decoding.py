@@ -1,0 +1,63 @@
+"""An image file as a viewer shows it: upright, in 8-bit RGB, and on white where it is transparent."""
+
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from regrow.base.errors import InputError
+
+MOST_PIXELS = 175_000_000
+
+# HEIC cannot be read. It is listed so that a phone's photos are refused by name, and not passed over in silence.
+SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".gif", ".bmp", ".tif", ".tiff"),
+    *(".ppm", ".pgm", ".pbm", ".heic", ".heif"),
+)
+# The content says which of these a file is. Some of Pillow's other formats start outside programs.
+_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM")
+
+
+class Unreadable(InputError):
+    """A file is not an image that can be decoded."""
+
+
+def read_image(path: Path, least_side: int | None = None) -> Image.Image:
+    """A large JPEG is decoded at a fraction of its size, as long as that leaves `least_side` pixels each way."""
+    Image.init()
+    try:
+        with path.open("rb") as file:
+            if not file.peek(1):
+                raise ValueError("it is empty")
+            image: Image.Image = Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN])
+            if image.width * image.height > MOST_PIXELS:
+                raise Image.DecompressionBombError
+            if least_side:
+                image.draft(None, (least_side, least_side))
+            image.load()
+            return _as_rgb(_upright(image))
+    except Image.DecompressionBombError:
+        reason = f"it has more than {MOST_PIXELS:,} pixels"
+    except UnidentifiedImageError:
+        reason = f"it is none of {', '.join(_FORMATS)}"
+    except Exception as error:  # each of Pillow's decoders fails in ways of its own
+        reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
+    raise Unreadable(f"cannot read the image {path}: {reason}")
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    try:
+        ImageOps.exif_transpose(image, in_place=True)
+    except Exception:  # damaged metadata is common, and leaves the pixels good
+        return image
+    return image
+
+
+def _as_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith(("I", "F")):  # `convert` would clip these at 255, to nearly all white
+        values = np.nan_to_num(np.asarray(image, np.float32))
+        white = 65535 if image.mode != "F" else next((top for top in (1, 255) if values.max() <= top), 65535)
+        image = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")

@@ -1,0 +1,118 @@
+"""Class folders: a folder for each class, with its images anywhere below it."""
+
+import json
+import logging
+import os
+import unicodedata
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from regrow.base.cache import cache_folder, exclusive
+from regrow.base.errors import InputError
+from regrow.runs.durable import write_text
+from regrow.tasks.image.decoding import Unreadable, read_image
+from regrow.tasks.image.images import InFiles
+from regrow.tasks.image.listing import cache_key, is_clutter, is_image, list_images
+
+_TRAIN, _VAL = ("train", "training"), ("val", "valid", "validation", "test", "testing")
+_CHECKED_AT_A_TIME = 4096
+
+log = logging.getLogger("regrow")
+
+
+def find_class_folders(folder: Path) -> tuple[Path | None, Path | None]:
+    """The folders that hold the training and the validation classes. Without such a division, all is for training."""
+    children = subfolders(folder)
+    named = {child.name.lower(): child for child in children}
+    # A folder that has images of its own is a class, even if that class is `train`.
+    train, val = ([named[name] for name in names if name in named] for names in (_TRAIN, _VAL))
+    divided_train, divided_val = (next(filter(_holds_classes, each), None) for each in (train, val))
+    if divided_train and val and not divided_val:
+        log.warning("%s has no class folders, so it cannot serve for validation.", val[0])
+    if divided_train or divided_val:
+        return divided_train, divided_val
+    if len(children) == 1 and not _has_images(children[0]):
+        return find_class_folders(children[0])
+    if children and len(children) == len(train + val) > 1:
+        return None, None
+    return (folder if _holds_classes(folder) else None), None
+
+
+def read_class_folders(root: Path) -> InFiles:
+    listing = list_images(root)
+    owners = [class_name(os.fsdecode(folder).partition("/")[0]) for folder in listing.folders]
+    classes = sorted({owner for owner, count in zip(owners, listing.counts, strict=True) if owner and count})
+    index_of = {name: index for index, name in enumerate(classes)}
+    labels = torch.from_numpy(np.repeat([index_of.get(owner, -1) for owner in owners], listing.counts))
+    homes = np.zeros(len(labels), np.uint8)
+    images = InFiles(str(root), labels, tuple(classes), (root,), homes, listing.names, listing.sizes)
+    if loose := listing.counts[0]:
+        log.warning("Left out, as they are in no class folder: %d of the images, such as %s.", loose, images.path(0))
+        return images.subset(labels >= 0)
+    return images
+
+
+def class_name(name: str) -> str:
+    """One spelling of a name, which macOS writes with its accents apart, and old archives in other encodings."""
+    return unicodedata.normalize("NFC", name.encode(errors="replace").decode())
+
+
+def without_damaged(images: InFiles) -> InFiles:
+    """Damaged files are found before the run, so that its batches are whole and the same on every layout."""
+    file = cache_folder("images") / f"damaged-{cache_key(images.roots, images.fingerprint())}.json"
+    with exclusive(file):
+        suspects = None
+        with suppress(OSError, ValueError):
+            suspects = json.loads(file.read_bytes())
+        if suspects is None:
+            log.info("Checking %s images in %s, once.", f"{len(images.labels):,}", images.origin)
+        damaged = _damage(images, list(range(len(images.labels))) if suspects is None else suspects)
+        if suspects is None:
+            write_text(file, json.dumps(list(damaged)))
+    if len(damaged) == len(images.labels):
+        raise InputError(f"no image in {images.origin} can be read; for one, {damaged[0]}")
+    if damaged:
+        listed = "".join(f"\n  {fault}" for fault in list(damaged.values())[:10])
+        log.warning("Skipped %d of %d images in %s:%s", len(damaged), len(images.labels), images.origin, listed)
+    keep = torch.ones(len(images.labels), dtype=torch.bool)
+    keep[list(damaged)] = False
+    return images.subset(keep)
+
+
+def subfolders(folder: Path) -> list[Path]:
+    with os.scandir(folder) as entries:
+        return sorted(Path(entry) for entry in entries if entry.is_dir() and not is_clutter(entry.name))
+
+
+def _damage(images: InFiles, indices: list[int]) -> dict[int, str]:
+    def fault(index: int) -> str | None:
+        try:
+            read_image(images.path(index), least_side=1)
+        except Unreadable as error:
+            return str(error)
+        return None
+
+    found: dict[int, str] = {}
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        for start in range(0, len(indices), _CHECKED_AT_A_TIME):
+            part = indices[start : start + _CHECKED_AT_A_TIME]
+            found |= {index: text for index, text in zip(part, pool.map(fault, part), strict=True) if text}
+    return found
+
+
+def _has_images(folder: Path) -> bool:
+    with os.scandir(folder) as entries:
+        return any(is_image(entry.name) for entry in entries)
+
+
+def _holds_classes(folder: Path) -> bool:
+    for child in subfolders(folder):
+        for _, below, files in os.walk(child):
+            below[:] = [name for name in below if not is_clutter(name)]
+            if any(map(is_image, files)):
+                return True
+    return False

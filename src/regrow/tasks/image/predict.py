@@ -1,0 +1,54 @@
+"""`regrow predict` for the image task: labelling files."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from regrow.base.errors import InputError
+from regrow.runs.checkpoint import Checkpoint
+from regrow.tasks.image.classifier import trained_classifier
+from regrow.tasks.image.config import ImageConfig
+from regrow.tasks.image.decoding import read_image
+from regrow.tasks.image.listing import walk
+from regrow.tasks.latency import Stopwatch
+
+
+def predict(
+    checkpoint: Checkpoint,
+    config: ImageConfig,
+    inputs: Sequence[str | os.PathLike[str]],
+    stopwatch: Stopwatch,
+    *,
+    top_k: int = 5,
+) -> Iterator[dict[str, Any]]:
+    """Each input is an image file, or a folder with such files anywhere below it. Each image is one request."""
+    if top_k < 1:
+        raise InputError(f"top_k is {top_k}; give 1 or more")
+    if not inputs:
+        raise InputError("there is nothing to label; give image files, or folders of them")
+    files = [file for each in inputs for file in _files_at(each)]
+    classifier = trained_classifier(checkpoint, config)
+    preprocessing, classes = classifier.preprocessing, classifier.classes
+    for file in files:
+        pixels = torch.from_numpy(preprocessing.pixels(read_image(file, preprocessing.least_side)).copy())
+        with stopwatch.request(1, "images"), torch.no_grad():
+            best = classifier.model(pixels[None])[0].softmax(0).topk(min(top_k, len(classes)))
+        ranked = zip(best.indices.tolist(), best.values.tolist(), strict=True)
+        top = [{"label": classes[index], "probability": probability} for index, probability in ranked]
+        yield {"input": str(file), "label": top[0]["label"], "top": top}
+
+
+def _files_at(given: object) -> list[Path]:
+    if not isinstance(given, str | os.PathLike):
+        raise InputError(f"an input is a {type(given).__name__}; give the paths of image files, or of folders of them")
+    path = Path(os.path.expanduser(given))  # noqa: PTH111 (Path.expanduser raises on a name such as ~draft)
+    if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a name that is too long)
+        raise InputError(f"{path} does not exist; give image files, or folders of them")
+    if not path.is_dir():
+        return [path]
+    if not len(names := walk(path).names):
+        raise InputError(f"there are no image files under {path}")
+    return [path / os.fsdecode(name) for name in names]
