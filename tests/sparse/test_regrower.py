@@ -154,6 +154,18 @@ def test_the_shape_of_the_loop_does_not_matter(loop):
     torch.testing.assert_close(trained(loop, method=BY_SIZE), trained(method=BY_SIZE))
 
 
+class AcceleratedOptimizer(optim.Optimizer):
+    """Like Accelerate's: an `Optimizer` by class, which never ran that constructor and so takes no hooks."""
+
+    def __init__(self, parameters, lr):
+        self.optimizer = optim.SGD(parameters, lr)
+        self.step, self.zero_grad = self.optimizer.step, self.optimizer.zero_grad
+
+
+def test_an_optimiser_may_come_in_its_frameworks_wrapper():
+    torch.testing.assert_close(trained(make=AcceleratedOptimizer), trained(), rtol=0, atol=0)
+
+
 def test_a_compiled_model_follows_its_pattern_without_compiling_again():
     graphs = []
 

@@ -80,7 +80,7 @@ def test_pooling_decides_between_a_spread_gradient_a_peak_and_a_clipped_block(po
     assert layer.positions.tolist() == [grown]
 
 
-@pytest.mark.parametrize("block", [1, 4, 16])
+@pytest.mark.parametrize("block", [1, 4, 16, 32])
 @pytest.mark.parametrize("rows", [3, 200])
 def test_rigl_in_tiles_equals_rigl_on_a_masked_dense_layer(block, rows, monkeypatch):
     monkeypatch.setattr(pattern, "_TILE_ENTRIES", 500)

@@ -51,6 +51,7 @@ def test_regrowth_is_due_after_every_so_many_completed_steps(settings, steps):
         ("total_steps", 0),
         ("every", 0.5),
         ("ratio", 30),
+        ("ratio", None),
         ("until", 0),
         ("delay", -1),
         ("phase", math.nan),

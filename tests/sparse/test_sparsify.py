@@ -231,6 +231,22 @@ def test_a_subclass_that_only_initialises_differently_becomes_sparse():
     assert layer(torch.ones(4)).tolist() == [4, 0, 0, 0]
 
 
+def test_a_layer_too_small_for_its_blocks_is_named(caplog):
+    sparsify(nn.ModuleDict({"small": nn.Conv2d(16, 16, 3), "large": nn.Linear(128, 128)}), 0.1, block=64)
+    assert "store more than if dense: small." in caplog.text  # 4,096 for 2,304
+
+
+def test_a_state_dict_is_not_taken_for_a_model():
+    with pytest.raises(InputError, match=r"give an nn\.Module"):
+        sparsify(mlp().state_dict(), 0.1)
+
+
+def test_dense_weights_that_come_too_late_get_a_warning():
+    sparsify(model := mlp(), 0.1)
+    with pytest.warns(UserWarning, match="load them first"):
+        model.load_state_dict(mlp().state_dict(), strict=False)
+
+
 def test_a_model_that_ends_up_wholly_dense_gets_a_warning(caplog):
     sparsify(nn.Embedding(4, 4), 0.5)
     assert "No layer of the model is sparse" in caplog.text
@@ -241,6 +257,7 @@ def test_a_model_that_ends_up_wholly_dense_gets_a_warning(caplog):
     [
         ({"density": 90}, "density is 90; give a fraction"),
         ({"density": None}, "give a density"),
+        ({"exclude": [nn.ReLU()]}, "holds a ReLU; give names"),
         ({"block": 2}, "block is 2"),
         ({"distribution": "ERK"}, "did you mean 'erk'"),
         ({"init": "random"}, "magnitude, fresh"),

@@ -59,11 +59,7 @@ class SparseConv2d(SparseLayer):
 
         It copies its weights from the dense `weight`, and its bias from a tensor. What is not given is drawn afresh.
         """
-        if mask.dim() != 4:
-            raise InputError(
-                f"mask has shape {list(mask.shape)}; give one of [out_channels, in_channels, height, width]"
-            )
-        layer = cls._masked(mask, weight, block, bias)
+        layer = cls._masked(("out_channels", "in_channels", "height", "width"), mask, weight, block, bias)
         layer._slide(stride, padding, dilation)
         return layer
 

@@ -1,8 +1,9 @@
 """What all sparse layers share: a pattern, its weights, and the kernels' form of it."""
 
 import math
+import warnings
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn, Self
 
@@ -49,7 +50,14 @@ class SparseLayer(nn.Module):
         self.reset_parameters()
 
     @classmethod
-    def _masked(cls, mask: Tensor, weight: Tensor | None, block: int, bias: bool | Tensor | None) -> Self:
+    def _masked(
+        cls, axes: Sequence[str], mask: Tensor, weight: Tensor | None, block: int, bias: bool | Tensor | None
+    ) -> Self:
+        if not _is_dense(mask) or mask.ndim != len(axes):
+            found = f"has shape {list(mask.shape)}" if _is_dense(mask) else "is not a dense tensor"
+            raise InputError(f"mask {found}; give a dense tensor of [{', '.join(axes)}]")
+        if weight is not None and not (_is_dense(weight) and weight.is_floating_point()):
+            raise InputError("weight is not a dense floating-point tensor; give one of the mask's shape")
         for name, given, shape in (("weight", weight, mask.shape), ("bias", bias, mask.shape[:1])):
             if isinstance(given, Tensor) and given.shape != shape:
                 raise InputError(f"{name} has shape {list(given.shape)}, but the mask needs {list(shape)}")
@@ -141,6 +149,8 @@ class SparseLayer(nn.Module):
         return self._planned
 
     def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        if f"{prefix}weight" in state_dict and f"{prefix}values" not in state_dict:  # silent under strict=False
+            warnings.warn("A sparse layer does not load dense weights; load them first, then sparsify.", stacklevel=1)
         # PyTorch copies what it can before it reports a fault, which would leave values in another pattern's places.
         if f"{prefix}positions" in state_dict:
             self._grid.check(state_dict[f"{prefix}positions"], len(self.values), f"{prefix}positions")
@@ -211,6 +221,10 @@ class _Stamp:
 
     def fits(self, tensor: Tensor) -> bool:
         return self._tensor() is tensor and self._state == (tensor.data_ptr(), tensor._version)
+
+
+def _is_dense(tensor: object) -> bool:
+    return isinstance(tensor, Tensor) and tensor.layout == torch.strided
 
 
 def _same(planned: Tensor, positions: Tensor) -> bool:

@@ -5,7 +5,6 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from regrow.base.errors import InputError
 from regrow.sparse.evidence import recorded
 from regrow.sparse.kernels import sparse_linear
 from regrow.sparse.layer import SparseLayer
@@ -36,9 +35,7 @@ class SparseLinear(SparseLayer):
 
         It copies its weights from the dense `weight`, and its bias from a tensor. What is not given is drawn afresh.
         """
-        if mask.dim() != 2:
-            raise InputError(f"mask has shape {list(mask.shape)}; give one of [out_features, in_features]")
-        return cls._masked(mask, weight, block, bias)
+        return cls._masked(("out_features", "in_features"), mask, weight, block, bias)
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, {super().extra_repr()}"

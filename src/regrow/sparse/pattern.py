@@ -11,7 +11,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -26,14 +26,18 @@ BLOCKS = (1, 4, 8, 16, 32, 64)
 _TILE_ENTRIES = 2**22  # a tile's shape decides how its product rounds, so a change here changes patterns
 
 
-def require_density(density: object, setting: str = "density") -> None:
-    if isinstance(density, bool) or not isinstance(density, Real) or not 0 < float(density) <= 1:
+def require_density(density: Any, setting: str = "density") -> None:
+    if not is_number(density) or not 0 < density <= 1:
         raise InputError(f"{setting} is {density!r}; give a fraction, such as 0.1 for 90% sparse")
 
 
 def require_block(block: object) -> None:
     if not is_whole(block) or block not in BLOCKS:
         raise InputError(f"block is {block!r}; choose from {', '.join(map(str, BLOCKS))}")
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
 
 
 def is_whole(value: object, least: int = 1) -> bool:

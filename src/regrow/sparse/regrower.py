@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -19,6 +20,9 @@ from regrow.sparse.slots import group_of, initial_values, require_movable_state,
 from regrow.sparse.sparsify import sparse_layers
 
 logger = logging.getLogger("regrow")
+
+# Those of Accelerate and Lightning only pass calls on. Others, such as Lookahead, have state of their own.
+_OPTIMIZER_WRAPPERS = ("AcceleratedOptimizer", "LightningOptimizer")
 
 
 class Regrower:
@@ -64,6 +68,8 @@ class Regrower:
             if isinstance(model, DistributedDataParallel):
                 process_group = process_group or model.process_group
             (model,) = model.children()
+        while any(cls.__name__ in _OPTIMIZER_WRAPPERS for cls in type(optimizer).__mro__):
+            optimizer = cast(Any, optimizer).optimizer
         self._layers = sparse_layers(model)
         if not self._layers:
             raise InputError("the model has no sparse layer; call regrow.sparsify(model, density) first")

@@ -187,20 +187,10 @@ class Regrowth:
     ) -> Tensor | None:
         """The positions that come, or None if a score is not finite. Collective: the replicas share out the tiles."""
         layer, group = self._layers[name], self._group
-        grid, device, count = layer._grid, layer.values.device, self._count(layer, step)
+        grid, count = layer._grid, self._count(layer, step)
         best, finite = RunningBest(count), True
         for band in grid.tiles()[group.rank :: group.size]:
-            gradient = tile_gradient(replicas, band, device)
-            tile = Tile(
-                layer=name,
-                step=step,
-                generator=generator_at(self._seed, "grow", step, name, band.start),
-                gradient=grid.as_blocks(gradient if scale == 1 else gradient / scale),
-                _grid=grid,
-                _band=band,
-                _pooling=self._pooling,
-            )
-            scores = _checked(grow(tile), tile.gradient.shape[:2], "grow", name)
+            scores = self._score(grow, name, step, replicas, scale, band)
             if not (finite := all_finite(scores)):
                 break
             start, stop = band.start * grid.columns, band.stop * grid.columns
@@ -211,6 +201,23 @@ class Regrowth:
         if not all(finite for finite, _ in found):
             return None
         return best_positions((run for _, held in found for run in held), count)
+
+    def _score(
+        self, grow: Callable[[Tile], Tensor], name: str, step: int, replicas: list[Evidence], scale: float, band: range
+    ) -> Tensor:
+        """The growth score of each block of one tile, computed on the layer's device."""
+        grid = self._layers[name]._grid
+        gradient = tile_gradient(replicas, band, self._layers[name].values.device)
+        tile = Tile(
+            layer=name,
+            step=step,
+            generator=generator_at(self._seed, "grow", step, name, band.start),
+            gradient=grid.as_blocks(gradient if scale == 1 else gradient / scale),
+            _grid=grid,
+            _band=band,
+            _pooling=self._pooling,
+        )
+        return _checked(grow(tile), tile.gradient.shape[:2], "grow", name)
 
 
 def _checked(scores: object, shape: torch.Size, role: str, layer: str) -> Tensor:

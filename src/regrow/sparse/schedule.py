@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from regrow.base.errors import InputError
 from regrow.base.rounding import ceil
-from regrow.sparse.pattern import is_whole
+from regrow.sparse.pattern import is_number, is_whole
 
 
 @dataclass(frozen=True)
@@ -24,11 +24,11 @@ class RegrowthSchedule:
         demands = {
             "total_steps": (is_whole(self.total_steps), "the run's optimiser steps, as a whole number above 0"),
             "every": (is_whole(self.every), "a whole number of steps above 0"),
-            "ratio": (0 <= self.ratio <= 1, "the share of blocks that moves, such as 0.3"),
-            "until": (0 < self.until <= 1, "a share of the run, such as 0.75"),
+            "ratio": (is_number(self.ratio) and 0 <= self.ratio <= 1, "the share of blocks that moves, such as 0.3"),
+            "until": (is_number(self.until) and 0 < self.until <= 1, "a share of the run, such as 0.75"),
             "delay": (is_whole(self.delay, least=0), "a whole number of steps"),
-            "phase": (math.isfinite(self.phase), "an angle in radians"),
-            "period": (0 < self.period < math.inf, "a number of the cosine's periods above 0, such as 0.5"),
+            "phase": (is_number(self.phase), "an angle in radians"),
+            "period": (is_number(self.period) and self.period > 0, "a number of periods above 0, such as 0.5"),
         }
         for name, (met, mend) in demands.items():
             if not met:

@@ -31,7 +31,7 @@ def sparsify(
     block: int = 1,
     distribution: str = "uniform",
     init: str = "magnitude",
-    exclude: str | Iterable[str] = (),
+    exclude: str | Iterable[str] | None = None,
     layers: Mapping[str, float] | None = None,
     seed: int | None = None,
 ) -> None:
@@ -49,8 +49,10 @@ def sparsify(
         layers: Densities of their own for the layers that match these patterns. The longest match counts.
         seed: Makes a layer's draws depend on this and its name alone. By default they come from the global generator.
     """
-    exclude = [exclude] if isinstance(exclude, str) else list(exclude)
+    exclude = [exclude] if isinstance(exclude, str) else list(exclude or ())
     layers = layers or {}
+    if not isinstance(model, nn.Module):
+        raise InputError(f"the model is of type {type(model).__name__}; give an nn.Module")
     names = module_names(model)
     _check_settings(names, density, block, distribution, init, exclude, layers)
     densities, reasons = _choose_densities(model, names, density, distribution, exclude, layers)
@@ -73,12 +75,22 @@ def sparsify(
     keep_inputs_padded(model)
 
     for reason, dense in reasons.items():
-        more = f" and {len(dense) - 4} more" if len(dense) > 4 else ""
-        logger.warning("Left dense: %s%s (%s).", ", ".join(name or "the model" for name in dense[:4]), more, reason)
+        logger.warning("Left dense: %s (%s).", _listed(dense), reason)
+    if swollen := [names[module][0] for module, grid, _, values, _ in made if values.numel() > grid.shape.numel()]:
+        logger.warning(
+            "In blocks of %d, these store more than if dense: %s. Give a smaller block, or exclude them.",
+            block,
+            _listed(swollen),
+        )
     if not sparse_layers(model) and min([density or 1, *layers.values()]) < 1:
         logger.warning(
             "No layer of the model is sparse: all its linear layers and convolutions, if any, are left dense."
         )
+
+
+def _listed(names: list[str], most: int = 4) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(name or "the model" for name in names[:most]) + more
 
 
 def _check_settings(
@@ -100,6 +112,8 @@ def _check_settings(
         raise InputError(
             "nothing would be sparse; give a density, such as 0.1 for 90% sparse, or densities in `layers`"
         )
+    if odd := [type(pattern).__name__ for pattern in (*exclude, *layers) if not isinstance(pattern, str)]:
+        raise InputError(f"exclude or layers holds a {odd[0]}; give names, as model.named_modules() lists them")
     for pattern, own in layers.items():
         require_density(own, f"layers[{pattern!r}]")
     require_block(block)
