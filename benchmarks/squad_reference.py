@@ -7,6 +7,7 @@ It exits with 1 if the two differ by more than the tolerance.
 import argparse
 import json
 import math
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -15,7 +16,7 @@ from transformers import AutoModelForQuestionAnswering, AutoTokenizer
 
 import regrow
 
-LENGTH, STRIDE, LONGEST_ANSWER, CANDIDATES = 384, 128, 30, 20
+LONGEST_ANSWER = 30
 
 
 def questions_of(file: Path) -> list[dict]:
@@ -25,7 +26,10 @@ def questions_of(file: Path) -> list[dict]:
 
 
 @torch.no_grad()
-def plain_answers(name: str, questions: list[dict], length: int = LENGTH, stride: int = STRIDE) -> dict[str, str]:
+def plain_answers(
+    name: str, questions: list[dict], length: int = 384, stride: int = 128, candidates: int = 20
+) -> dict[str, str]:
+    """As is usual, a span is sought only among the likeliest `candidates` for its start and for its end."""
     tokenizer, model = AutoTokenizer.from_pretrained(name), AutoModelForQuestionAnswering.from_pretrained(name)
     may_abstain = not all(qa["answers"] for qa in questions)
     answers = {}
@@ -45,10 +49,10 @@ def plain_answers(name: str, questions: list[dict], length: int = LENGTH, stride
             starts, ends = output.start_logits[0].tolist(), output.end_logits[0].tolist()
             null = min(null, starts[0] + ends[0])
             inside = [index for index, part in enumerate(windows.sequence_ids(row)) if part == 1]
-            for start in sorted(inside, key=starts.__getitem__)[-CANDIDATES:]:
-                for end in sorted(inside, key=ends.__getitem__)[-CANDIDATES:]:
-                    if 0 <= end - start < LONGEST_ANSWER and starts[start] + ends[end] > best:
-                        best, text = starts[start] + ends[end], qa["context"][offsets[start][0] : offsets[end][1]]
+            likeliest = (sorted(inside, key=logits.__getitem__)[-candidates:] for logits in (starts, ends))
+            for start, end in product(*likeliest):
+                if 0 <= end - start < LONGEST_ANSWER and starts[start] + ends[end] > best:
+                    best, text = starts[start] + ends[end], qa["context"][offsets[start][0] : offsets[end][1]]
         answers[qa["id"]] = "" if may_abstain and null > best else text
     return answers
 
