@@ -1,6 +1,7 @@
 """Recipe files as people write and save them."""
 
 import json
+import time
 import tracemalloc
 from pathlib import Path
 
@@ -116,7 +117,7 @@ def test_dotted_keys_dashes_anchors_and_empty_headings_work(load):
         ("sparsity:\n  density: 90", "run.yaml:4: sparsity.density is 90; give a fraction, such as 0.1 for 90% sparse"),
         ("sparsity:\n  layers:\n    a.b: 2", "run.yaml:5: sparsity.layers.a.b is 2; give a fraction"),
         ("sparsity: {density: 10%}", "run.yaml:3: sparsity.density is '10%'; give a fraction, such as 0.1 for 10%"),
-        ("sparsity: {block: 3}", "run.yaml:3: sparsity.block is 3; give 1, 4, 8 or 16"),
+        ("sparsity: {block: 3}", "run.yaml:3: sparsity.block is 3; give 1, 4, 8, 16, 32 or 64"),
         ("sparsity: {exclude: [*.bias]}", "put quotes around a pattern that starts with *"),
         ("schedule: {name: table, table: {soon: 1}}", "run.yaml:3: schedule.table.soon is 1; as the key, give steps"),
         ("train: {epochs: 1, steps: 2}", "run.yaml:3: train: give epochs or steps, not both"),
@@ -125,9 +126,11 @@ def test_dotted_keys_dashes_anchors_and_empty_headings_work(load):
             "seed: !!python/object/apply:os.getpid []",
             "run.yaml:3: the tag python/object/apply:os.getpid is not allowed",
         ),
+        ("// a note\nseed: 1\n// another\nout: x", "start a comment with #, not //"),
+        ('out: "\\UFFFFFFFF"', "put a value with backslashes in single quotes"),
         ("---\nseed: 1", "keep one recipe in a file"),
-        ("seed: &loop [*loop]", "run.yaml: its values are nested without end"),
-        ("seed:\n" + "- " * 5000, "run.yaml: its values are nested without end"),
+        ("seed: &loop [*loop]", "run.yaml: its values are nested more than 32 deep"),
+        ("seed:\n" + "- " * 5000, "run.yaml: its values are nested more than 32 deep"),
     ],
     ids=lambda value: value[:30],
 )
@@ -175,3 +178,39 @@ def test_an_alias_bomb_is_refused_in_little_memory(load, level):
         assert tracemalloc.get_traced_memory()[1] < 30e6
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ("{a: [" + "a," * 500_000 + "]}", "more than 50,000 values"),
+        ("{a: &a " + "x" * 9_000 + ", b: [" + "*a," * 9_000 + "]}", "expand to more than 1,048,576 characters"),
+        ("{a: " + "9" * 900_000 + "}", "more than 10,000 characters"),
+        ("[" * 1_000_000, "more than 32 deep"),
+    ],
+    ids=["values", "aliased text", "one value", "levels"],
+)
+def test_a_recipe_past_a_limit_is_refused_within_seconds(load, args, message):
+    began = time.process_time()
+    with pytest.raises(InputError, match=message):
+        load(f"task: a:b\nmodel.args: {args}")
+    assert time.process_time() - began < 8
+
+
+@pytest.mark.parametrize(
+    "nested",
+    [lambda n: "model: {args: {a: " + "[" * n + "1" + "]" * n + "}}", lambda n: "model.args.a" + ".a" * n + ": 1"],
+    ids=["brackets", "dots"],
+)
+def test_32_levels_are_read_and_stored_and_33_are_not(load, nested):
+    config = load(f"task: a:b\n{nested(29)}")
+    assert resolve(config.plain()).config == config
+    with pytest.raises(InputError, match="more than 32 deep"):
+        load(f"task: a:b\n{nested(30)}")
+
+
+def test_a_mapping_that_holds_itself_is_refused():
+    args = {}
+    args["a"] = [args]
+    with pytest.raises(InputError, match="more than 32 deep"):
+        resolve({"task": "a:b", "model": {"args": args}})

@@ -14,7 +14,7 @@ from regrow.base.errors import InputError
 from regrow.base.names import suggest
 from regrow.config.fields import entry_type, item_types, options, section_in, settings
 from regrow.config.layers import Layer
-from regrow.config.reading import Bare
+from regrow.config.reading import MOST_LEVELS, TOO_DEEP, Bare
 from regrow.config.section import Section
 from regrow.config.values import interpret, locate, unfold
 
@@ -38,6 +38,8 @@ def entries_of(layer: Layer, schema: type[Section], leave_out: Key = ()) -> list
 
     def walk(key: Key, kind: Any, value: Any, source: str) -> Iterator[Entry]:
         value = unfold(value, kind, source)
+        if _is_deeper(value, MOST_LEVELS - len(key)):
+            raise InputError(f"{source}: {'.'.join(key[:3])}: {TOO_DEEP}")
         section = section_in(kind)
         if not isinstance(value, Mapping) or not (section or entry_type(kind)):
             if not section or NoneType in options(kind):
@@ -62,6 +64,12 @@ def entries_of(layer: Layer, schema: type[Section], leave_out: Key = ()) -> list
     if layer.file:
         _refuse_repeats(entries)
     return entries
+
+
+def _is_deeper(value: Any, levels: int) -> bool:
+    """Dotted keys and mappings from Python nest in ways that the YAML reader does not see."""
+    inside = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
+    return levels < 0 or any(_is_deeper(item, levels - 1) for item in inside)
 
 
 def _follow(key: Key, kind: Any, parts: list[str], source: str, schema: type[Section]) -> tuple[Key, Any]:

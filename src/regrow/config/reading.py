@@ -10,8 +10,12 @@ from regrow.base.errors import InputError
 
 NUMBER_MEND = "write a number without commas, such as 0.1 or 10_000"
 
+MOST_LEVELS = 32
+TOO_DEEP = f"its values are nested more than {MOST_LEVELS} deep; write the settings out, with fewer levels"
+
 _MOST_BYTES = 1 << 20
 _MOST_VALUES = 50_000
+_LONGEST_VALUE = 10_000
 _CORE_TAG = "tag:yaml.org,2002:"
 
 
@@ -27,8 +31,46 @@ class Table(dict[str, Any]):
         self.lines: dict[str, int] = {}
 
 
+class _TooMuch(Exception):
+    """A limit was passed."""
+
+
+class _Allowance:
+    """Counts values as they come, so that a limit is met before the time and the memory are spent."""
+
+    def __init__(self) -> None:
+        self._values = self._characters = 0
+
+    def spend(self, level: int, text: str = "") -> None:
+        self._values += 1
+        self._characters += len(text)
+        if level > MOST_LEVELS:
+            raise _TooMuch(TOO_DEEP)
+        if self._values > _MOST_VALUES:
+            raise _TooMuch(f"it holds, or its aliases expand to, more than {_MOST_VALUES:,} values; give fewer")
+        if self._characters > _MOST_BYTES:
+            raise _TooMuch(f"its aliases expand to more than {_MOST_BYTES:,} characters; give fewer")
+
+
 class _Composer(yaml.BaseLoader):
     DEFAULT_SCALAR_TAG = "untagged"  # type: ignore[misc]  # or an explicit !!str would look like no tag
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._allowance, self._level = _Allowance(), 0
+
+    def compose_node(self, parent: Any, index: Any) -> yaml.Node | None:
+        self._allowance.spend(self._level)
+        self._level += 1
+        node = super().compose_node(parent, index)
+        self._level -= 1
+        return node
+
+    def scan_flow_scalar(self, style: Any) -> Any:
+        try:
+            return super().scan_flow_scalar(style)
+        except (ValueError, OverflowError):  # PyYAML hands an escape such as \UFFFFFFFF to `chr` unchecked
+            raise yaml.MarkedYAMLError(problem="no character has this escape", problem_mark=self.get_mark()) from None
 
 
 def read_recipe(path: Path) -> Table:
@@ -39,7 +81,7 @@ def read_recipe(path: Path) -> Table:
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     if len(content) > _MOST_BYTES:
-        raise InputError(f"{path} is too large to be a recipe; give a YAML file of settings")
+        raise InputError(f"{path} is too large to be a recipe (over 1 MiB); give a YAML file of settings")
     # A stray byte does no harm in a comment, and is refused in a value. No-break spaces come from web pages.
     text = content.decode(json.detect_encoding(content), errors="replace").replace("\N{NO-BREAK SPACE}", " ")
     if text.lstrip().startswith("{"):
@@ -57,31 +99,30 @@ def parse(text: str, source: str) -> Any:
         line = f":{mark.line + 1}" if mark and not isinstance(text, Bare) else ""
         return InputError(f"{source}{line}: {problem}")
 
-    values_left = _MOST_VALUES
+    allowance = _Allowance()  # a second count, with the aliases expanded
 
-    def build(node: yaml.Node) -> Any:
-        nonlocal values_left
-        values_left -= 1
-        if values_left < 0:
-            raise refuse(None, f"it holds, or its aliases expand to, more than {_MOST_VALUES:,} values; give fewer")
+    def build(node: yaml.Node, level: int) -> Any:
+        allowance.spend(level, node.value if isinstance(node, yaml.ScalarNode) else "")
         tag = node.tag.removeprefix(_CORE_TAG)
         if tag not in ("untagged", "str", "int", "float", "bool", "null", "seq", "map"):
             raise refuse(node.start_mark, f"the tag {tag} is not allowed; give a plain value")
         if isinstance(node, yaml.SequenceNode):
-            return [build(item) for item in node.value]
+            return [build(item, level + 1) for item in node.value]
         if isinstance(node, yaml.MappingNode):
-            return build_table(node)
+            return build_table(node, level + 1)
         assert isinstance(node, yaml.ScalarNode)
+        if len(node.value) > _LONGEST_VALUE:
+            raise refuse(node.start_mark, f"a value has more than {_LONGEST_VALUE:,} characters; keep it in a file")
         # JSON escapes an emoji as two halves, which PyYAML leaves apart.
         value = node.value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
         if "\N{REPLACEMENT CHARACTER}" in value or "\0" in value:
             raise refuse(node.start_mark, "this line is not valid text; save the file as UTF-8")
         return value if tag == "str" or node.style else Bare(value)
 
-    def build_table(node: yaml.MappingNode) -> Table:
+    def build_table(node: yaml.MappingNode, level: int) -> Table:
         table, merged = Table(), []
         for key_node, value_node in node.value:
-            key, value, mark = build(key_node), build(value_node), key_node.start_mark
+            key, value, mark = build(key_node, level), build(value_node, level), key_node.start_mark
             if not isinstance(key, str):
                 raise refuse(mark, "a key must be a name, not a list or a mapping")
             if key in table:
@@ -102,16 +143,16 @@ def parse(text: str, source: str) -> Any:
 
     try:
         root = yaml.compose(str(text), _Composer)
-        return root and build(root)
+        return root and build(root, 0)
     except yaml.MarkedYAMLError as error:
-        raise refuse(error.problem_mark, _explain_syntax(error)) from None
+        raise refuse(error.problem_mark, _explain_syntax(error, text)) from None
     except yaml.YAMLError:
         raise refuse(None, "this is not text; a recipe is a YAML file") from None
-    except RecursionError:
-        raise refuse(None, "its values are nested without end; write the settings out") from None
+    except _TooMuch as limit:
+        raise refuse(None, str(limit)) from None
 
 
-def _explain_syntax(error: yaml.MarkedYAMLError) -> str:
+def _explain_syntax(error: yaml.MarkedYAMLError, text: str) -> str:
     problem = ", ".join(filter(None, (error.context, error.problem)))
     mends = {
         "'\\t'": "indent with spaces, not tabs",
@@ -124,4 +165,6 @@ def _explain_syntax(error: yaml.MarkedYAMLError) -> str:
     mend = next(
         (mend for sign, mend in mends.items() if sign in problem), "check the indentation and each `key: value`"
     )
+    if any(line.lstrip().startswith("//") for line in text.splitlines()):
+        mend = "start a comment with #, not //"
     return f"this is not valid YAML ({problem}); {mend}"

@@ -131,7 +131,7 @@ def verify(folder: Path) -> dict[str, Any]:
     """The content of a checkpoint's `state.json`, once every file has matched its checksum. Raises `Damaged`."""
     with _reading(folder):
         content = read_state(folder)
-        if not all(isinstance(content.get(key), kind) for key, kind in _FIELDS.items()):
+        if not all(type(content.get(key)) is kind for key, kind in _FIELDS.items()) or content["step"] < 0:
             raise Damaged(folder, f"{STATE} needs {', '.join(_FIELDS)}")
         for name in dict.fromkeys([_MODEL, _OPTIMIZER, *content["files"]]):
             if not _stays_inside(name):

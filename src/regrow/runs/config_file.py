@@ -1,5 +1,6 @@
 """`config.yaml`: a run's resolved config, written so that it reads back the same, as a recipe too."""
 
+import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -20,6 +21,15 @@ class _Dumper(yaml.SafeDumper):
         return True
 
 
+class _Loader(yaml.SafeLoader):
+    def compose_node(self, parent: Any, index: Any) -> yaml.Node | None:
+        """Neither an alias nor a tag is ever written here, and an alias may expand without bound."""
+        event = self.peek_event()
+        if isinstance(event, yaml.AliasEvent) or event.tag:
+            raise yaml.YAMLError
+        return super().compose_node(parent, index)
+
+
 def _represent_text(dumper: yaml.SafeDumper, text: str) -> yaml.ScalarNode:
     """Readers disagree on what looks like a number (1e-4, 0o7, 1_000), so all but plain words are quoted."""
     return dumper.represent_scalar("tag:yaml.org,2002:str", text, style=None if _WORD.fullmatch(text) else '"')
@@ -37,8 +47,8 @@ def read_config(run: Path) -> dict[str, Any] | None:
     if not path.exists():
         return None
     try:
-        plain = yaml.safe_load(path.read_bytes())
-    except (OSError, yaml.YAMLError):
+        plain = json.loads(json.dumps(yaml.load(path.read_bytes(), _Loader)))  # a date, say, was never written here
+    except (OSError, yaml.YAMLError, ValueError, TypeError, OverflowError, RecursionError):
         plain = None
     if not isinstance(plain, dict):
         raise InputError(f"{path} cannot be read as a run's settings; restore it, or give another --out")
