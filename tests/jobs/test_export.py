@@ -1,8 +1,12 @@
 import json
 import os
 
+import numpy as np
 import pytest
 import torch
+import transformers
+from language_cases import prose, reference_logits, tiny_recipe
+from PIL import Image
 from run_cases import checkpoint_at, make_run, room_for, saved, snapshot
 from safetensors.torch import load_file
 from torch import nn
@@ -172,3 +176,39 @@ def test_other_models_are_pointed_to_safetensors(run, tmp_path_factory):
     for other in (run, train_own(tmp_path_factory.mktemp("plain"), "make_plain")):
         with pytest.raises(InputError, match="not a transformers model; use --format safetensors"):
             export(other, other.parent / "hf", format="hf", trust_code=True)
+
+
+def test_transformers_labels_an_image_as_the_run_does(tmp_path, monkeypatch):
+    monkeypatch.setenv("REGROW_CACHE", str(tmp_path / "cache"))
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    config = transformers.ViTConfig(image_size=16, patch_size=8, initializer_range=0.5, **sizes)
+    transformers.ViTForImageClassification(config).save_pretrained(tmp_path / "start")
+    processor = '{"image_processor_type": "ViTImageProcessor", "size": 16}'
+    (tmp_path / "start/preprocessor_config.json").write_text(processor)
+    for seed, name in enumerate(["cat", "dog", "emu"]):
+        (tmp_path / "images" / name).mkdir(parents=True)
+        pixels = np.random.default_rng(seed).integers(256, size=(16, 16, 3), dtype=np.uint8)
+        Image.fromarray(pixels).save(image := tmp_path / "images" / name / "1.png")
+    places = {"model.pretrained": "start", "data.path": "images", "data.val_path": "images", "out": "run"}
+    recipe = {"task": "image", "sparsity": {"density": 0.5}, "compute": {"threads": 1}}
+    regrow.train(recipe, {key: str(tmp_path / name) for key, name in places.items()})
+
+    folder = export(tmp_path / "run", tmp_path / "hf", format="hf")
+    model, found = transformers.AutoModelForImageClassification.from_pretrained(folder, output_loading_info=True)
+    assert not any(found.values())
+    inputs = transformers.AutoImageProcessor.from_pretrained(folder)(Image.open(image), return_tensors="pt")
+    theirs = dict(zip(model.config.id2label.values(), model(**inputs).logits[0].softmax(0).tolist(), strict=True))
+    [ours] = regrow.predict(tmp_path / "run", [image])["results"]
+    assert theirs == pytest.approx({each["label"]: each["probability"] for each in ours["top"]}, abs=1e-4)
+
+
+def test_a_built_in_tasks_module_needs_no_data_and_draws_nothing(tmp_path, monkeypatch):
+    monkeypatch.setenv("REGROW_CACHE", str(tmp_path / "cache"))
+    (text := tmp_path / "text.txt").write_text(prose(), encoding="utf-8")
+    regrow.train(tiny_recipe(text, out=str(tmp_path / "run")))
+    text.unlink()
+    tokens, state = torch.randint(256, (2, 12)), torch.get_rng_state()
+    model = trained_module(read_checkpoint(tmp_path / "run"))
+    assert torch.get_rng_state().equal(state)
+    weights = load_file(export(tmp_path / "run", tmp_path))
+    torch.testing.assert_close(model(tokens), reference_logits(weights, tokens, heads=2))
