@@ -40,6 +40,10 @@ def drop_records_after(run: Path, step: int) -> None:
         os.truncate(path, length)
 
 
+def _is_step(value: Any) -> bool:
+    return type(value) is int and 0 <= value < 2**63
+
+
 def _records_and_ends(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
     if not path.is_file():
         return
@@ -49,5 +53,5 @@ def _records_and_ends(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
                 record = json.loads(line)
             except (ValueError, RecursionError):
                 continue
-            if line.endswith(b"\n") and isinstance(record, dict) and isinstance(record.get("step"), int):
+            if line.endswith(b"\n") and isinstance(record, dict) and _is_step(record.get("step")):
                 yield record, file.tell()

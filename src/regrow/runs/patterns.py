@@ -1,6 +1,7 @@
 """Reading back where a run's connections were, from its files in `patterns/` or else from its checkpoints."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from regrow.base.errors import InputError
 from regrow.runs.checkpoint import by_step, checkpoints_of, read_some_tensors, verify
+from regrow.runs.state_file import read_state
 
 PATTERNS = "patterns"
 SUFFIX = ".safetensors"
@@ -17,6 +19,14 @@ SUFFIX = ".safetensors"
 def patterns_of(run: Path) -> dict[int, Path]:
     """The files and checkpoints that hold a pattern, in step order."""
     return dict(sorted((checkpoints_of(run) | by_step(run / PATTERNS, SUFFIX)).items()))
+
+
+def may_be_sparse(run: Path) -> bool:
+    """A quick look, which reads no tensors. A model may have sparse layers that its run's settings do not mention."""
+    for path in reversed(patterns_of(run).values()):
+        with suppress(InputError, OSError):
+            return path.suffix == SUFFIX or bool(read_state(path).get("sparse"))
+    return False
 
 
 def read_pattern(path: Path) -> dict[str, tuple[Any, Tensor]]:

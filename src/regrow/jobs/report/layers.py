@@ -1,20 +1,18 @@
 """What became of a run's sparse layers: their density, their turnover, and their pattern over time."""
 
 import logging
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from regrow.base.errors import InputError
 from regrow.jobs.report.curves import thin
 from regrow.jobs.report.pictures import Cells, Pattern
+from regrow.jobs.report.pixels import as_images, first_layer
 from regrow.jobs.report.runs import Run
-from regrow.runs.checkpoint import checkpoints_of, read_some_tensors, verify
 from regrow.runs.patterns import patterns_of, read_pattern
 from regrow.sparse.pattern import Grid
 from regrow.sparse.stored import _read as read_description
@@ -42,7 +40,7 @@ class Layer:
 
     @property
     def density(self) -> float:
-        return self.nonzeros / (self.grid.out_features * self.grid.in_features)
+        return self.nonzeros / self.grid.shape.numel()
 
 
 @dataclass
@@ -57,18 +55,18 @@ class History:
 
 def history(run: Run, most_pictured: int) -> History:
     """From a few of the run's patterns, spread over its length. Only the first and one other are held at a time."""
-    found, first, last = History(), {}, {}
-    inputs = []
+    found, reads_pixels, inputs = History(), first_layer(run), []
+    first: dict[str, Pattern] = {}
+    last = first
     for step, last in _patterns(run.path):
         first = first or last
         found.steps.append(step)
         for name in _spread(list(last), most_pictured):
             found.matrices.setdefault(name, []).append(last[name].binned())
-        if (name := _first_layer(run)) in last:
-            inputs.append(last[name].per_input())
+        if reads_pixels in last:
+            inputs.append(last[reads_pixels].per_input())
     found.layers = [_layer(run, name, first[name], pattern) for name, pattern in last.items()]
-    if inputs and (order := _pixel_order(run, len(inputs[0]))) is not None:
-        found.pixels = _as_images([connections[order.argsort()] for connections in inputs])
+    found.pixels = as_images(run, reads_pixels, inputs) if reads_pixels and inputs else []
     return found
 
 
@@ -103,34 +101,3 @@ def _layer(run: Run, name: str, first: Pattern, last: Pattern) -> Layer:
     moved = moved[np.isfinite(moved[:, 2])]
     trend = thin(moved[:, [0, 1, 2, 2, 2]], _TREND_POINTS)[:, 2].tolist()
     return Layer(name, last.grid, last.nonzeros, new, float(moved[:, 2].mean()) if trend else None, trend)
-
-
-def _first_layer(run: Run) -> str | None:
-    """The layer that reads the pixels, if the model is the image task's MLP."""
-    if (run.settings.get("task"), run.settings.get("model.name")) != ("image", "mlp"):
-        return None
-    return "hidden1.linear" if run.settings.get("model.hidden") else "head.linear"
-
-
-def _pixel_order(run: Run, features: int) -> NDArray[np.int64] | None:
-    """The pixel that each input feature is. A permutation is known only once a checkpoint holds it."""
-    if not run.settings.get("model.permute"):
-        return np.arange(features)
-    name = str(_first_layer(run)).replace("linear", "permute.order")
-    for folder in reversed(checkpoints_of(run.path).values()):
-        try:
-            verify(folder)
-            order = read_some_tensors(folder, [name]).get(name)
-        except InputError:
-            continue
-        return order.long().numpy() if order is not None and order.shape == (features,) else None
-    return None
-
-
-def _as_images(frames: Sequence[Cells]) -> list[Cells]:
-    """Summed over the channels. A run does not record its images' shape, so they are taken to be square."""
-    for channels in (1, 3):
-        side = math.isqrt(len(frames[0]) // channels)
-        if channels * side * side == len(frames[0]):
-            return [frame.reshape(channels, side, side).sum(0) for frame in frames]
-    return []

@@ -20,7 +20,7 @@ function format(value, notation = "standard") {
   const size = Math.abs(value);
   if (size && (size < 1e-3 || size >= 1e15)) return Number(value.toPrecision(4)).toExponential();
   if (size >= 1e4 && notation === "standard") return Math.round(value).toLocaleString("en");
-  return value.toLocaleString("en", { notation: size < 1e4 ? "standard" : notation, maximumSignificantDigits: 5 });
+  return value.toLocaleString("en", { notation, maximumSignificantDigits: 5 });
 }
 
 function linearTicks(low, high, count) {

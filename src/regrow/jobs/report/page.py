@@ -18,7 +18,7 @@ from regrow.jobs.report.groups import Group, split_settings, telling_settings
 from regrow.jobs.report.layers import history
 from regrow.jobs.report.pictures import COLOURS, Cells, as_png
 from regrow.jobs.report.summary import show_figure, spreadsheet, summarize
-from regrow.runs.patterns import patterns_of
+from regrow.runs.patterns import may_be_sparse
 
 _HERE = Path(__file__).parent
 _MARK = b'<meta name="generator" content="regrow '
@@ -75,7 +75,7 @@ def is_report(file: Path) -> bool:
 def _sparse_runs(groups: Sequence[Group]) -> dict[str, Any]:
     """Where there are too many to show, each group's first run goes before any group's second."""
     by_turns = [run for turn in zip_longest(*(group.runs for group in groups)) for run in turn if run]
-    sparse = [run for run in by_turns if run.settings.get("sparsity", True) is not None and patterns_of(run.path)]
+    sparse = [run for run in by_turns if may_be_sparse(run.path)]
     chosen = [run for group in groups for run in group.runs if run in sparse[:_MOST_SPARSE_RUNS]]
     histories = {run: history(run, _MOST_STRIPS // len(chosen)) for run in chosen}
     shown = {run: found for run, found in histories.items() if found.layers}

@@ -26,7 +26,7 @@ class Pattern:
 
     @property
     def nonzeros(self) -> int:
-        return int(self._per_block_column() @ _pieces(self.grid.in_features, self.grid.block))
+        return int(self.per_input().sum())
 
     def binned(self) -> Cells:
         """The share of blocks that is active in each cell of the matrix, which has up to 128 cells a side."""
@@ -37,13 +37,11 @@ class Pattern:
         return np.bincount(cells, minlength=areas.size).reshape(areas.shape) / areas
 
     def per_input(self) -> Cells:
-        """The connections of each input feature."""
-        return self._per_block_column().repeat(_pieces(self.grid.in_features, self.grid.block))
-
-    def _per_block_column(self) -> Cells:
-        rows, columns = np.divmod(self.positions, self.grid.columns)
-        heights = np.minimum(self.grid.block, self.grid.out_features - rows * self.grid.block)
-        return np.bincount(columns, heights, self.grid.columns).astype(np.float64)
+        """The connections of each input feature, or of each channel at each tap of a convolution."""
+        grid = self.grid
+        rows, columns = np.divmod(self.positions, grid.columns)
+        counts = np.bincount(columns, _pieces(grid.out_features, grid.block)[rows], grid.columns)
+        return counts.astype(np.float64).repeat(np.tile(_pieces(grid.in_features, grid.block), grid.taps))
 
 
 def as_png(cells: Cells, brightest: float) -> str:

@@ -63,8 +63,13 @@ def _read(path: Path, name: str) -> Run:
                 readings[key].extend((*when, value))
     except OSError as error:
         raise InputError(f"cannot read {error.filename or path}: {error.strerror}; check its permissions") from None
-    series = {key: np.frombuffer(values).reshape(-1, 3) for key, values in readings.items()}
+    series = {key: _in_step_order(np.frombuffer(values).reshape(-1, 3)) for key, values in readings.items()}
     return Run(path, name, dict(_leaves(folder.stored_config() or {})), result, series)
+
+
+def _in_step_order(series: Series) -> Series:
+    """As a run writes them. Someone may have joined two files, though."""
+    return series[series[:, 0].argsort(kind="stable")]
 
 
 def _numbers(record: Mapping[str, Any]) -> dict[str, float]:
