@@ -1,4 +1,5 @@
 import hashlib
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -7,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 from idx_files import write_split
+from image_files import write_cifar
 
 from regrow.base.errors import InputError
 from regrow.tasks.image.config import ImageDataSection
@@ -15,7 +17,7 @@ from regrow.tasks.image.sources import load_images
 
 
 @pytest.fixture
-def site(tmp_path, monkeypatch):
+def site(tmp_path, monkeypatch, cache):
     """Stands in for both of MNIST's mirrors, on loopback. Only the second has the files."""
     asked, root = [], tmp_path / "site"
     write_split(root / "second", "train", 7, suffix=".gz")
@@ -30,9 +32,8 @@ def site(tmp_path, monkeypatch):
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         mirrors = tuple(f"http://127.0.0.1:{server.server_port}/{mirror}/" for mirror in ("first", "second"))
         monkeypatch.setitem(SOURCES, "mnist", Source(mirrors, files))
-        monkeypatch.setenv("REGROW_CACHE", str(tmp_path / "cache"))
         monkeypatch.setenv("no_proxy", "*")
-        yield SimpleNamespace(asked=asked, files=root / "second", cache=tmp_path / "cache/datasets/mnist")
+        yield SimpleNamespace(asked=asked, files=root / "second", cache=cache / "datasets/mnist")
         server.shutdown()
 
 
@@ -63,3 +64,14 @@ def test_a_wrong_download_is_not_kept_and_the_next_try_goes_on_from_there(site):
     file.write_bytes(whole)
     assert (downloaded("mnist") / file.name).read_bytes() == whole
     assert site.asked.count("/second/train-images-idx3-ubyte.gz") == 1
+
+
+@pytest.mark.parametrize("classes", [10, 100])
+def test_cifar_is_fetched_and_unpacked_when_no_path_is_given(site, tmp_path, monkeypatch, classes):
+    name, file = f"cifar{classes}", f"cifar-{classes}-binary.tar.gz"
+    _, (pixels, _) = write_cifar(tmp_path / "packed/cifar-batches", classes)
+    shutil.make_archive(site.files / file.removesuffix(".tar.gz"), "gztar", tmp_path / "packed")
+    assert list(SOURCES[name].files) == [file]
+    files = {file: hashlib.sha256((site.files / file).read_bytes()).hexdigest()}
+    monkeypatch.setitem(SOURCES, name, Source(SOURCES["mnist"].mirrors, files))
+    assert load_images(ImageDataSection(name=name)).val.pixels.tolist() == pixels.tolist()

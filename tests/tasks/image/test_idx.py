@@ -108,14 +108,14 @@ def test_several_paths_are_joined_and_validation_may_lie_apart(tmp_path):
 def test_files_that_do_not_belong_together_are_refused(tmp_path):
     with pytest.raises(InputError, match=r"data\.path: .*absent does not exist"):
         load(tmp_path / "absent")
-    with pytest.raises(InputError, match="has no train-images-idx3-ubyte"):
+    with pytest.raises(InputError, match="has no labelled images"):
         load(tmp_path)
     write_split(tmp_path, "train", 7)
     write_split(tmp_path, "t10k", 5, size=(6, 4))
     with pytest.raises(InputError, match="images of 6 x 4, and the others are 4 x 6"):
         load(tmp_path)
     write_split(tmp_path, "t10k", 5, classes=5)
-    with pytest.raises(InputError, match=r"classes that the training data lacks: \[3, 4\]"):
+    with pytest.raises(InputError, match=r"classes that the training data lacks: 3, 4;"):
         load(tmp_path)
     (tmp_path / "t10k-labels-idx1-ubyte").replace(tmp_path / "train-labels-idx1-ubyte")
     with pytest.raises(InputError, match="7 images but train-labels-idx1-ubyte has 5 labels"):
@@ -123,6 +123,25 @@ def test_files_that_do_not_belong_together_are_refused(tmp_path):
     (tmp_path / "train-labels-idx1-ubyte").unlink()
     with pytest.raises(InputError, match="put train-labels-idx1-ubyte beside it"):
         load(tmp_path)
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_any_damage_gives_a_refusal_or_exactly_what_the_file_says(tmp_path, pack):
+    draws, outcomes = np.random.default_rng(0), set()
+    for _ in range(300):
+        array = draws.integers(0, 256, draws.integers(1, 5, 3))
+        content = bytearray(pack(idx_bytes(array)))
+        at = draws.integers(len(content))
+        content[at : at + draws.integers(3)] = draws.bytes(draws.integers(3))
+        (tmp_path / "images").write_bytes(content)
+        try:
+            read = read_idx(tmp_path / "images", 3).numpy()
+        except InputError:
+            outcomes.add("refused")
+        else:
+            outcomes.add("read")
+            assert idx_bytes(read) == (content if pack is bytes else idx_bytes(array))
+    assert outcomes == {"refused", "read"}
 
 
 @pytest.mark.skipif("REGROW_TEST_DATA" not in os.environ, reason="needs real data in REGROW_TEST_DATA")

@@ -1,3 +1,4 @@
+import math
 import pickle
 import shutil
 
@@ -5,14 +6,11 @@ import numpy as np
 import pytest
 import torch
 from idx_files import write_split
+from image_files import task_on
 
 from regrow.base.errors import InputError
 from regrow.jobs.recipes import resolve
 from regrow.tasks.registry import make_task
-
-
-def task_on(path, files=None, **settings):
-    return make_task(resolve({"task": "image", "data": {"path": path}, **settings}).config, files or {})
 
 
 @pytest.fixture
@@ -21,21 +19,23 @@ def folder(tmp_path):
     return tmp_path / "data"
 
 
-def test_both_splits_are_standardised_with_the_training_sets_statistics(tmp_path):
+def test_pixels_travel_as_bytes_and_the_model_standardises_them_by_the_training_sets_statistics(tmp_path):
     (train, _), (val, labels) = write_split(tmp_path, "train", 7), write_split(tmp_path, "t10k", 5)
-    data = pickle.loads(pickle.dumps(task_on(tmp_path).val))
+    task = task_on(tmp_path)
+    data = pickle.loads(pickle.dumps(task.val))
     for _ in range(2):
         inputs, targets = data.fetch(torch.tensor([4, 0]), epoch=0)
-        np.testing.assert_allclose(inputs[:, 0], (val[[4, 0]] - train.mean()) / train.std(), atol=1e-6)
+        assert inputs.dtype == torch.uint8
+        normal = task.model.hidden1.normalize(inputs)
+        np.testing.assert_allclose(normal[:, 0], (val[[4, 0]] - train.mean()) / train.std(), atol=1e-6)
         assert targets.tolist() == labels[[4, 0]].tolist()
 
 
 def test_a_checkpoints_statistics_scale_other_data(tmp_path):
     (first, _), (other, _) = write_split(tmp_path / "a", "train", 7), write_split(tmp_path / "b", "train", 3)
     task = task_on(tmp_path / "b", task_on(tmp_path / "a")._extras.files)
-    np.testing.assert_allclose(
-        task.train.fetch(torch.arange(3), 0)[0][:, 0], (other - first.mean()) / first.std(), atol=1e-6
-    )
+    normal = task.model.hidden1.normalize(task.train.fetch(torch.arange(3), 0)[0])
+    np.testing.assert_allclose(normal[:, 0], (other - first.mean()) / first.std(), atol=1e-6)
 
 
 def test_data_is_known_by_its_content(folder, tmp_path):
@@ -63,8 +63,8 @@ def test_the_mlp_is_a_chain_of_named_blocks_with_a_dense_head(folder):
     assert [name for name, _ in task.model.named_children()] == ["hidden1", "hidden2", "head"]
     assert task._extras.dense == ("head",)
     w1, b1, w2, b2, w3, b3 = task.model.parameters()
-    x = torch.randn(64, 1, 4, 6)
-    expected = ((x.flatten(1) @ w1.T + b1).relu() @ w2.T + b2).relu() @ w3.T + b3
+    x = torch.rand(64, 1, 4, 6) * 255
+    expected = ((task.model.hidden1.normalize(x).flatten(1) @ w1.T + b1).relu() @ w2.T + b2).relu() @ w3.T + b3
     assert not torch.allclose(task.model(x), expected, atol=1e-4)
     torch.testing.assert_close(task.model.eval()(x), expected)
 
@@ -88,9 +88,20 @@ def test_a_random_order_follows_the_seed_and_travels_with_the_weights(folder):
     assert first != sorted(first) == list(range(24))
 
 
-def test_a_tile_that_nothing_uses_is_refused(folder):
-    with pytest.raises(InputError, match="permute: tiles"):
-        task_on(folder, model={"tile": 2})
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"model": {"tile": 2}}, "permute: tiles"),
+        ({"model": {"name": "resnet8", "hidden": 3}}, "resnet8 does not use hidden"),
+        ({"model": {"name": "resnet8", "norm": "group", "norm_momentum": 0.5}}, "norm: batch"),
+        ({"data": {"on_device": True}}, "only `generated` uses on_device"),
+        ({"data": {"generated": 5}}, "leave out path"),
+        ({"data": {"path": None}}, "needs data; give data.path"),
+    ],
+)
+def test_settings_that_do_not_fit_together_are_refused(folder, settings, message):
+    with pytest.raises(InputError, match=message):
+        task_on(folder, **settings)
 
 
 def test_label_smoothing_spreads_its_share_over_all_classes_and_accuracy_counts_hits(folder):
@@ -99,3 +110,21 @@ def test_label_smoothing_spreads_its_share_over_all_classes_and_accuracy_counts_
     targets = torch.tensor([[0.8, 0.1, 0.1], [0.1, 0.1, 0.8]])
     torch.testing.assert_close(task.loss(probabilities.log(), labels), -(targets * probabilities.log()).sum() / 2)
     assert task.metrics(probabilities.log(), labels) == {"accuracy": (1, 2)}
+
+
+def test_top_five_counts_a_label_among_the_five_likeliest_and_a_sample_is_shown_by_name(tmp_path):
+    write_split(tmp_path, "train", 7, classes=7)
+    task, logits, labels = task_on(tmp_path), torch.arange(7.0).expand(4, 7), torch.tensor([1, 2, 6, 0])
+    assert task.metrics(logits, labels) == {"accuracy": (1, 4), "top5": (2, 4)}
+    assert task._extras.decode(logits, labels) == {"prediction": "6", "target": "1"}
+
+
+@pytest.mark.parametrize("on_device", [False, True])
+@pytest.mark.parametrize(("fill", "levels"), [("random", 256), ("zeros", 1)])
+def test_generated_images_are_shaped_like_the_named_data_set(fill, levels, on_device):
+    task = task_on(None, data={"name": "cifar100", "generated": 1000, "fill": fill, "on_device": on_device})
+    inputs, labels = task.train.fetch(torch.arange(990, 1000), 0)
+    assert (len(task.train), len(task.val), isinstance(inputs, torch.Tensor)) == (1000, 100, not on_device)
+    normal = task.model.hidden1.normalize(inputs)
+    assert (normal.shape, len(normal[:, 0].unique())) == ((10, 3, 32, 32), levels)
+    assert task.loss(task.model(inputs), labels).item() == pytest.approx(math.log(100), abs=0.3)

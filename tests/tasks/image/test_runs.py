@@ -1,0 +1,123 @@
+"""The image task through the engine: recipes, layouts, fine-tuning and prediction."""
+
+import math
+import shutil
+
+import pytest
+import torch
+from image_files import QUIET, task_on, write_classes
+from PIL import Image
+
+import regrow
+from regrow.base.errors import InputError
+from regrow.jobs.recipes import stored_config
+from regrow.runs.checkpoint import read_checkpoint
+from regrow.tasks.image.classifier import trained_classifier
+
+SMALL = {"data.size": 8, "batch.size": 8, "batch.micro": 2, "train.steps": 3, "eval.every": None, **QUIET}
+
+
+@pytest.fixture(scope="module")
+def pets(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pets")
+    write_classes(folder / "train", {"ant": 6, "bee": 5, "cat": 5})
+    write_classes(folder / "val", {"ant": 2, "bee": 2, "cat": 1})
+    return folder
+
+
+@pytest.fixture(scope="module")
+def run(pets, tmp_path_factory):
+    """A sparse ResNet that has learnt the classes, and whose training data is gone."""
+    home = tmp_path_factory.mktemp("run")
+    settings = {"model.name": "resnet8", "data.path": shutil.copytree(pets, home / "data"), "data.crop": "none"}
+    settings |= {"batch.size": 16, "batch.micro": 16, "train.steps": 30, "sparsity.every": 10, "out": home / "run"}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("REGROW_CACHE", str(home / "cache"))
+        result = regrow.train("cifar10-resnet20-rigl", SMALL | settings | {"model.norm_momentum": 0.5})
+    shutil.rmtree(home / "data")
+    return home / "run", result
+
+
+@pytest.mark.slow
+def test_batch_norm_augmentation_mixing_and_skipping_give_the_same_bits_on_every_layout(pets, tmp_path):
+    data = shutil.copytree(pets, tmp_path / "data")
+    for split in ("train", "val"):
+        (data / split / "ant/cut.png").write_bytes((data / split / "ant/0.png").read_bytes()[:60])
+    settings = SMALL | {"data.path": data, "data.mixup": 0.5, "data.cutmix": 1, "data.skip_damaged": True}
+    results = []
+    for number, layout in enumerate([{}, {"replicas": 2}, {"stages": 2, "workers": 1}, {"replicas": 2, "stages": 2}]):
+        result = regrow.train("cifar10-resnet8", settings | {"layout": layout, "out": tmp_path / str(number)})
+        results.append((result["weights_sha256"], result["val"]))
+    assert results == results[:1] * 4
+    assert results[0][1]["count"] == 5
+
+
+def test_a_run_resumes_to_the_same_bits_after_its_data_has_moved(pets, tmp_path):
+    settings = SMALL | {"data.path": pets, "data.crop": "resized", "data.mixup": 0.5}
+    straight = regrow.train("cifar10-resnet8", settings | {"out": tmp_path / "straight"})
+    regrow.train("cifar10-resnet8", settings | {"out": tmp_path / "run"}, stop_at=1)
+    moved = {"out": tmp_path / "run", "data.path": shutil.copytree(pets, tmp_path / "moved")}
+    assert regrow.train("cifar10-resnet8", settings | moved)["weights_sha256"] == straight["weights_sha256"]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "more"),
+    [
+        ("cifar10-resnet8", {"precision.mode": "bf16", "data.cutmix": 1}),
+        ("cifar10-resnet8", {"precision.mode": "bf16-mixed", "model.norm": "group", "data.on_device": True}),
+        ("cifar10-resnet20", {}),
+        pytest.param("imagenet-resnet50", {}, marks=pytest.mark.slow),
+        pytest.param("imagenet-resnet50-lars", {"eval.every": 2}, marks=pytest.mark.slow),
+        pytest.param("imagenet-resnet50-rigl", {"sparsity.every": 1}, marks=pytest.mark.slow),
+    ],
+)
+def test_a_recipe_takes_steps_on_generated_images(tmp_path, recipe, more):
+    settings = {"data.generated": 8, "data.size": 40 if "imagenet" in recipe else 8, "batch.size": 4, "batch.micro": 4}
+    result = regrow.train(recipe, SMALL | settings | more | {"checkpoint.enabled": False, "out": tmp_path})
+    assert result["step"] == 3
+    assert math.isfinite(result["train"]["loss"])
+
+
+def test_the_first_convolution_and_the_head_stay_dense(run):
+    sparse = read_checkpoint(run[0]).sparse
+    assert "layer3.0.conv2" in sparse
+    assert not {"conv1", "fc"} & sparse.keys()
+
+
+def test_predict_labels_files_and_folders_from_the_checkpoint_alone(run, pets, tmp_path):
+    Image.open(pets / "val/bee/0.png").resize((90, 60)).save(tmp_path / "large.jpg")
+    answer = regrow.predict(run[0], [tmp_path / "large.jpg", pets / "val"], top_k=2)
+    first, *rest = answer["results"]
+    assert (first["input"], first["label"], len(first["top"])) == (str(tmp_path / "large.jpg"), "bee", 2)
+    assert [each["label"] for each in rest] == ["ant", "ant", "bee", "bee", "cat"]
+    loss = -sum(math.log(each["top"][0]["probability"]) for each in rest) / 5
+    assert loss == pytest.approx(run[1]["val"]["loss"], abs=1e-5)
+    assert answer["images_per_second"] > 0
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("absent.png", "does not exist"), ("", "no image files"), ("a.txt", r"image .*a\.txt")]
+)
+def test_predict_names_what_it_cannot_label(run, tmp_path, name, message):
+    (tmp_path / "a.txt").write_text("words")
+    with pytest.raises(InputError, match=message):
+        regrow.predict(run[0], [tmp_path / name])
+
+
+def test_a_run_serves_as_a_pretrained_model_with_its_architecture_and_pattern(run, pets, tmp_path):
+    recipe = {"task": "image", "model.pretrained": str(run[0]), "data.path": pets, "batch.size": 16, **QUIET}
+    assert regrow.evaluate(recipe)["results"][0]["val"] == run[1]["val"]
+    other = write_classes(tmp_path / "other", {"dog": 3, "elk": 3})
+    state, before = task_on(other, model={"pretrained": str(run[0])}).model.state_dict(), read_checkpoint(run[0]).model
+    assert {name for name in before if not state[name].equal(before[name])} == {"fc.weight", "fc.bias"}
+    regrow.train(recipe, {"data.path": other, "out": tmp_path / "tuned"})
+    assert regrow.predict(tmp_path / "tuned", [other])["results"][0]["label"] in ("dog", "elk")
+
+
+def test_a_trained_classifier_traces_for_any_batch(pets, tmp_path):
+    regrow.train("cifar10-resnet8", SMALL | {"data.path": pets, "train.steps": 1, "out": tmp_path})
+    checkpoint = read_checkpoint(tmp_path)
+    classifier = trained_classifier(checkpoint, stored_config(checkpoint.config, trust_code=False))
+    pixels = torch.randint(256, (5, *classifier.preprocessing.shape), dtype=torch.uint8)
+    traced = torch.export.export(classifier.model, (pixels[:2],), dynamic_shapes=({0: torch.export.Dim("rows")},))
+    torch.testing.assert_close(traced.module()(pixels), classifier.model(pixels))
