@@ -97,7 +97,7 @@ def test_with_many_runs_every_group_is_still_pictured(tmp_path):
     page = Page(tmp_path, tmp_path)
     assert sum(element["tag"] == "img" for element in page.elements) == 12
     assert "<option>r14</option>" in page.file.read_text()
-    assert "3 more runs are left out" in page.text
+    assert "Runs left out here: 3." in page.text
 
 
 def test_a_checkpoint_removed_meanwhile_is_passed_over_in_silence(tmp_path, monkeypatch, caplog):

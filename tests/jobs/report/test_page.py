@@ -38,6 +38,7 @@ def test_seeds_are_grouped_as_mean_and_sample_deviation(tmp_path):
     assert float(rigl["val.accuracy.std"]) == pytest.approx(statistics.stdev([0.80, 0.85, 0.96]))
     assert (dense["name"], dense["val.accuracy"], dense["val.accuracy.std"]) == ("dense", "0.9", "")
     assert page.row("rigl-*")[:3] == ["3", "3", "0.87 ± 0.082"]
+    assert page.rows[2][0] == "rigl-* sparsity.density: 0.1"
     assert page.row("sparsity.density")[1] == "0.1"
     assert not any(row[0] in ("task", "out") for row in page.rows)
     assert page.curves("train.loss")[1]["mean"] == [[1, 2, 5, 4, 6], [2, 4, 4, 2, 6], [3, 6, 1]]

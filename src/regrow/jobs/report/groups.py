@@ -48,9 +48,12 @@ def split_settings(groups: Sequence[Group]) -> tuple[dict[str, list[str]], dict[
 
 
 def telling_settings(differing: dict[str, list[str]], most: int = 3) -> list[str]:
-    """The keys to show beside a group's name: all that set groups apart, if they are few."""
-    keys = [key for key, values in differing.items() if len(set(values)) > 1 and key != "seed"]
-    keys = [key for key in keys if not _only_records(key)]
+    """The keys to show beside a group's name: all that set groups apart, if they are few.
+
+    Of the keys that some groups lack, only the density counts: it tells a sparse run from a dense one.
+    """
+    values = {key: {text for text in texts if text or key == "sparsity.density"} for key, texts in differing.items()}
+    keys = [key for key in values if len(values[key]) > 1 and key != "seed" and not _only_records(key)]
     return keys if len(keys) <= most else []
 
 

@@ -48,14 +48,13 @@ def summarize(groups: Sequence[Group]) -> tuple[list[str], list[Row]]:
 
 def spreadsheet(columns: Sequence[str], rows: Sequence[Row], settings: Sequence[str]) -> Rows:
     """The same with every digit, and with a column for each of these settings."""
-    table: list[list[object]] = [["name", "runs", "finished", *settings]]
-    table[0] += [name for key in columns for name in (key, f"{key}.std")]
+    table: list[list[object]] = [["name", "runs", "finished"]]
+    table[0] += [name for key in columns for name in (key, f"{key}.std")] + list(settings)
     for row in rows:
         cells: list[object] = [row.group.name, len(row.group.runs), sum(bool(run.result) for run in row.group.runs)]
-        cells += map(row.group.setting, settings)
         for figure in map(row.figures.get, columns):
             cells += (_whole_if_it_is(figure.mean), figure.spread) if figure else (None, None)
-        table.append(cells)
+        table.append([*cells, *map(row.group.setting, settings)])
     return table
 
 
