@@ -40,7 +40,9 @@ def lines_of(run, key="train"):
 
 def untimed(run):
     def kept(line):
-        return {key: kept(value) for key, value in line.items() if "second" not in key} if type(line) is dict else line
+        if type(line) is not dict:
+            return line
+        return {key: kept(value) for key, value in line.items() if "second" not in key and "memory" not in key}
 
     return [kept(line) for line in lines_of(run, "step")]
 

@@ -10,7 +10,7 @@ from regrow.base.wire import pack
 from regrow.config.layout import LayoutSection
 from regrow.parallel.launch import run_on_layout
 from regrow.parallel.mailbox import Mailbox
-from regrow.parallel.schedule import process_order
+from regrow.parallel.schedule import Transfer, process_order
 
 LARGE = 1 << 23  # elements: more than any socket buffers
 
@@ -68,6 +68,8 @@ def pipeline(topology, kind):
     """Each pass signs a list and hands it on."""
     mailbox, processes, kept, returned = Mailbox(topology.pipeline), topology.stage_processes, {}, []
     for op in process_order(kind, processes, 5, topology.pipeline.rank):
+        if isinstance(op, Transfer):
+            continue
         step = -1 if op.backward else 1
         if 0 <= op.stage - step < len(processes):
             trail = mailbox.receive(processes[op.stage - step], (op.backward, op.stage, op.micro))

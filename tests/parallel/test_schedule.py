@@ -4,11 +4,11 @@ from itertools import accumulate
 
 import pytest
 
-from regrow.parallel.schedule import Op, idle_share, in_flight, process_order
+from regrow.parallel.schedule import Op, Transfer, idle_share, in_flight, process_order
 
 
 def spelled(ops):
-    return " ".join(f"{'FB'[op.backward]}{op.micro}" for op in ops)
+    return " ".join(f"{'FB'[op.backward]}{op.micro}" for op in ops if isinstance(op, Op))
 
 
 @pytest.mark.parametrize(
@@ -37,24 +37,42 @@ def placements():
             yield tuple(sorted(set(drawn)).index(process) for process in drawn)
 
 
-def needs(op, stages):
-    if not op.backward:
-        return {Op(False, op.stage - 1, op.micro)} if op.stage else set()
-    return {Op(False, op.stage, op.micro)} | ({Op(True, op.stage + 1, op.micro)} if op.stage < stages - 1 else set())
+def needs(action, stages):
+    if isinstance(action, Transfer):
+        return {action.of}
+    feeder = action.stage + (1 if action.backward else -1)
+    fed = {Transfer(Op(action.backward, feeder, action.micro))} if 0 <= feeder < stages else set()
+    return fed | ({Op(False, action.stage, action.micro)} if action.backward else set())
+
+
+def run_blocking(kind, placement, count):
+    """The passes in the order that they run where a transfer holds up both its processes until both have reached it."""
+    queues = {process: deque(process_order(kind, placement, count, process)) for process in placement}
+    done = {}
+    while heads := {process: queue[0] for process, queue in queues.items() if queue}:
+        before = len(done)
+        for action in set(heads.values()):
+            stages = (action.stage,) if isinstance(action, Op) else (action.of.stage, action.target)
+            processes = {placement[stage] for stage in stages}
+            if all(heads.get(process) == action for process in processes):
+                assert needs(action, len(placement)) <= done.keys()
+                done[action] = [queues[process].popleft() for process in processes]
+        assert len(done) > before, f"deadlock under {placement} with {count} micro-batches"
+    return [action for action in done if isinstance(action, Op)]
+
+
+@pytest.mark.parametrize("stages", range(1, 9))
+@pytest.mark.parametrize("kind", ["1f1b", "afab", "forward"])
+def test_sends_and_receives_that_block_in_order_never_deadlock(kind, stages):
+    for count in range(1, 33):
+        assert len(run_blocking(kind, tuple(range(stages)), count)) == stages * count * (1 if kind == "forward" else 2)
 
 
 @pytest.mark.parametrize("count", [0, 1, 2, 3, 7, 32])
 @pytest.mark.parametrize("kind", ["1f1b", "afab", "forward"])
 def test_no_placement_deadlocks_and_every_pass_runs_once_in_rising_order(kind, count):
     for placement in placements():
-        queues = {process: deque(process_order(kind, placement, count, process)) for process in placement}
-        assert all(placement[op.stage] == process for process, queue in queues.items() for op in queue)
-        done, order = set(), []
-        while any(queues.values()):
-            ready = [queue for queue in queues.values() if queue and needs(queue[0], len(placement)) <= done]
-            assert ready, f"deadlock under {placement}"
-            order += [queue.popleft() for queue in ready]
-            done.update(order[-len(ready) :])
+        order = run_blocking(kind, placement, count)
         for stage in range(len(placement)):
             ops = [op for op in order if op.stage == stage]
             assert [op.micro for op in ops if not op.backward] == list(range(count))

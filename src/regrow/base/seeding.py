@@ -21,14 +21,17 @@ def generator_at(*address: int | str) -> torch.Generator:
 
 
 def seed_torch(*address: int | str) -> None:
-    """Seed PyTorch's global CPU generator. `torch.manual_seed` visits every device, at a hundred times the cost."""
-    torch.default_generator.manual_seed(derive_seed(*address))
+    """Seed PyTorch's global generators. `torch.manual_seed` visits every device, at a hundred times the cost."""
+    seed = derive_seed(*address)
+    for generator in _torch_generators():
+        generator.manual_seed(seed)
 
 
 def seed_all(*address: int | str) -> None:
     """Seed the global generators of PyTorch, NumPy and `random`, before a call into a user's code."""
     seed = derive_seed(*address)
-    torch.default_generator.manual_seed(seed)
+    for generator in _torch_generators():
+        generator.manual_seed(seed)
     np.random.seed(seed >> 31)  # PyTorch reads the low 32 bits, and the same seed would give NumPy the same draws
     random.seed(seed)
 
@@ -36,10 +39,19 @@ def seed_all(*address: int | str) -> None:
 @contextmanager
 def keeping_generators() -> Iterator[None]:
     """Leave the global generators as they were found."""
-    torch_state, numpy_state, python_state = torch.get_rng_state(), np.random.get_state(), random.getstate()
+    torch_states = [(generator, generator.get_state()) for generator in _torch_generators()]
+    numpy_state, python_state = np.random.get_state(), random.getstate()
     try:
         yield
     finally:
-        torch.set_rng_state(torch_state)
+        for generator, state in torch_states:
+            generator.set_state(state)
         np.random.set_state(numpy_state)
         random.setstate(python_state)
+
+
+def _torch_generators() -> tuple[torch.Generator, ...]:
+    """The CPU's, and that of this process's GPU if it uses one."""
+    if torch.cuda.is_initialized():
+        return torch.default_generator, torch.cuda.default_generators[torch.cuda.current_device()]
+    return (torch.default_generator,)

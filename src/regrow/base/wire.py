@@ -43,8 +43,8 @@ def _pack(value: object, pickler: Any) -> Tensor:
     class Packer(pickler):  # type: ignore[misc]
         def persistent_id(self, item: object) -> object:
             nonlocal end
-            if not isinstance(item, Tensor) or item.layout != torch.strided:  # a sparse one pickles as dense parts
-                return None
+            if not isinstance(item, Tensor) or item.layout != torch.strided or item.is_meta:
+                return None  # a sparse one pickles as its dense parts, and a meta one has no elements
             start, end = end, end + aligned(item.nbytes)
             channels_last = standard_format(item) == torch.channels_last
             stored = item.detach().movedim(1, -1) if channels_last else item.detach()

@@ -54,6 +54,7 @@ def main() -> None:
 )
 @click.option("--each", type=PATH, metavar="DIR", help="One run for each checkpoint under DIR, as model.pretrained.")
 @click.option("--data-only", is_flag=True, help="Run the input pipeline alone, and report its throughput.")
+@click.option("--compile-only", is_flag=True, help="Fill the cache of compute.compile, and train nothing.")
 def train(recipe: str, overrides: dict[str, Any], **options: Any) -> None:
     """Train a recipe, or resume its run.
 

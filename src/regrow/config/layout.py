@@ -1,5 +1,6 @@
 """The `compute` section, which decides the rounding, and the `layout` section, which decides speed and memory only."""
 
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ByteSize, NonNegativeInt, PositiveInt, model_validator
@@ -8,18 +9,22 @@ from regrow.config.section import Names, OneOrMore, Section
 
 
 def _check_device(value: Any) -> Any:
-    if str(value).partition(":")[0] in ("cuda", "mps"):
-        raise ValueError("the engine runs on the CPU only; give cpu or auto")
+    if value == "mps":
+        raise ValueError("regrow has no kernels for Apple's GPUs; give cpu or auto")
+    if str(value).startswith("cuda:"):
+        raise ValueError("each process takes the next GPU; give cuda, and choose GPUs with CUDA_VISIBLE_DEVICES")
     return value
 
 
 class ComputeSection(Section):
     """What does the arithmetic. A change here changes the last bits of the weights."""
 
-    device: Annotated[Literal["auto", "cpu"], BeforeValidator(_check_device)] = "auto"
-    """Where the model runs. `auto` is the CPU."""
+    device: Annotated[Literal["auto", "cpu", "cuda"], BeforeValidator(_check_device)] = "auto"
+    """Where the model runs. `auto` is a CUDA GPU where there is one, and otherwise the CPU."""
     threads: PositiveInt | None = None
     """Threads in each process. By default the machine's physical cores, at most 8, whatever the layout."""
+    compile: bool = False
+    """Run each block through `torch.compile`."""
     exact: bool = True
     """Sum gradients in one fixed order. Off, a step needs less memory, and the bits depend on the layout."""
 
@@ -41,6 +46,12 @@ class LayoutSection(Section):
     """The order of a stage's work: one forward then one backward, or all forwards then all backwards."""
     shard_optimizer: bool = False
     """Each replica keeps the optimiser state of its own share of the parameters."""
+    offload_optimizer: bool = False
+    """On a GPU, keep the optimiser's state in host memory between updates."""
+    host_embedding: bool = False
+    """On a GPU, keep embedding tables that are not being trained in host memory, and send only the rows looked up."""
+    compile_cache: Path | None = None
+    """Where compiled blocks are kept between runs. By default in regrow's cache."""
     recompute: bool | Names = False
     """Compute activations again in backward instead of keeping them: all blocks, or those of these names or types."""
     workers: NonNegativeInt = 0

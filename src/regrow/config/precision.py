@@ -54,6 +54,10 @@ class PrecisionSection(Section):
     """How the optimiser stores its momentum or mean gradient."""
     second_moment: Annotated[Literal["fp32", "bf16"], BeforeValidator(_check_second_moment)] = "fp32"
     """How the optimiser stores its mean squared gradient."""
+    tf32: bool = False
+    """On a GPU, let fp32 products and convolutions round their inputs to 10 bits, and so use the tensor cores."""
+    reduced_accumulation: bool = False
+    """On a GPU, let dense 16-bit products add their partial sums in 16 bits."""
     loss_scale: Scale | None = None
     """A number, `dynamic`, or a table of scales by time. By default `dynamic` in the fp16 modes, and otherwise 1."""
     ramp_to: PositiveFloat | None = None

@@ -22,7 +22,8 @@ _SWAPPED = ("running_mean", "running_var", "num_batches_tracked", "momentum")
 class BatchNorms:
     """The batch norms of a model, and its instance norms, which may keep running statistics in the same way."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, *, compiled: bool = False) -> None:
+        self._compiled = compiled
         self.modules = {name: module for name, module in model.named_modules() if isinstance(module, _NormBase)}
         self._real: dict[str, list[Any]] = {}
         self._tally: Tally | None = None
@@ -33,6 +34,8 @@ class BatchNorms:
         with ExitStack() as hooks:
             for name, norm in self.modules.items():
                 before, after = partial(self._before, name), partial(self._after, name)
+                if self._compiled:  # their bookkeeping would have a graph compiled anew for each micro-batch
+                    before, after = torch.compiler.disable(before), torch.compiler.disable(after)
                 hooks.enter_context(norm.register_forward_pre_hook(before, with_kwargs=True))
                 hooks.enter_context(norm.register_forward_hook(after, with_kwargs=True, always_call=True))
             yield
@@ -54,7 +57,7 @@ class BatchNorms:
             if not norm.running_mean.numel():
                 continue
             norm.num_batches_tracked += 1
-            own = 1 / int(norm.num_batches_tracked) if norm.momentum is None else norm.momentum
+            own = 1 / norm.num_batches_tracked.double() if norm.momentum is None else norm.momentum
             for running, new in zip((norm.running_mean, norm.running_var), statistics, strict=True):
                 running.copy_(running.double().lerp(new, momentum or own))
 

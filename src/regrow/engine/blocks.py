@@ -1,6 +1,6 @@
 """A model as a chain of blocks, and the boundary between two of them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +25,7 @@ class Block:
     parameters: Mapping[str, nn.Parameter]
     foreign: bool
     """It runs code that may draw from NumPy or `random`, which cost more to seed than a small block does to run."""
+    compiled: Callable[..., Any] | None = None
 
     def call(self, value: Any, precision: Precision, address: Sequence[int | str]) -> Any:
         """The block's output, which depends on its weights and on these arguments alone."""
@@ -32,8 +33,9 @@ class Block:
         value = map_tensors(standard_copy, value)
         if self.index == 0:
             value = map_tensors(precision.cast_input, value)
+        forward = self.module if self.compiled is None else self.compiled
         with precision.autocast():
-            return self.module(**value) if self.index == 0 and isinstance(value, Mapping) else self.module(value)
+            return forward(**value) if self.index == 0 and isinstance(value, Mapping) else forward(value)
 
 
 def standard_copy(tensor: Tensor) -> Tensor:

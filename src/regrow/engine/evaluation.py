@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from regrow.base.numbers import read
 from regrow.config.schema import Config
 from regrow.engine.batches import Batches
 from regrow.engine.loading import Loader
@@ -38,7 +39,8 @@ def evaluate(pipeline: Pipeline, batches: Batches, config: Config) -> dict[str, 
             scoring = Pass(pipeline, (config.seed, "val"), micros, data, counts)
             scoring.run()
             tallies |= scoring.tallies
-    total = total_across(pipeline.topology.world.gather(subtrees_of(tallies, share)), pipeline.topology.pipeline.size)
+    everyone = pipeline.topology.world.gather(read(subtrees_of(tallies, share)))
+    total = total_across(everyone, pipeline.topology.pipeline.size)
     return {"count": items(total)} | derived(network.task._extras, scores(total))
 
 

@@ -13,6 +13,7 @@ from regrow.config.layout import LayoutSection
 from regrow.config.schema import Config
 from regrow.engine.blocks import Block
 from regrow.engine.network import Network
+from regrow.engine.placement import tensors_of
 from regrow.optim.updater import bytes_per_weight
 from regrow.parallel.planner import BlockCost, choose_split, given_split
 from regrow.parallel.shards import assign_owners
@@ -73,7 +74,7 @@ def release_others(network: Network, holdings: Holdings, process: int) -> set[Te
     mine: set[Tensor] = set()
     others: set[Tensor] = set()
     for block, holder in zip(network.blocks, holdings.block_processes, strict=True):
-        (mine if holder == process else others).update(chain(block.module.parameters(), block.module.buffers()))
+        (mine if holder == process else others).update(tensors_of(block.module))
     for tensor in others - mine:
         tensor.data = tensor.new_empty(0)
     return others - mine

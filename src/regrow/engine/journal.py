@@ -7,6 +7,7 @@ from typing import Any
 
 from regrow.engine.evaluation import derived
 from regrow.engine.loop import StepRecord
+from regrow.engine.tally import items, scores
 from regrow.engine.task import Extras
 
 
@@ -28,7 +29,7 @@ class Journal:
         self.seconds += record.seconds
         self.samples += samples
         self.skipped += record.skipped
-        self.window.append({"scores": record.scores, "items": record.items, "seconds": record.seconds})
+        self.window.append({"scores": scores(record.tally), "items": items(record.tally), "seconds": record.seconds})
         del self.window[:-window]
 
     def train(self, extras: Extras) -> dict[str, float]:

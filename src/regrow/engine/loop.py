@@ -1,26 +1,27 @@
 """The training loop. It yields one record a step, and everything else listens."""
 
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
+from regrow.base.errors import RunError
+from regrow.base.numbers import Number, read
 from regrow.engine.loading import Loader
-from regrow.engine.step import Regrown, accept, forward_backward, update
-from regrow.engine.tally import items, scores
+from regrow.engine.step import Regrown, accept, forward_backward, is_finite, update
+from regrow.engine.tally import Tally
 from regrow.engine.trainer import Trainer
 
 
 @dataclass(frozen=True)
 class StepRecord:
-    """The same on every process, but for the times."""
+    """The same on every process, but for the times. From a GPU, its numbers are there until `read_back`."""
 
     step: int
     """The steps completed, this one included."""
-    scores: dict[str, float]
-    items: int
+    tally: Tally
     lr: float
     loss_scale: float
-    gradient_norm: float
+    gradient_norm: Number
     skipped: bool
     regrown: Regrown | None
     sample: dict[str, str] | None
@@ -38,8 +39,7 @@ def train_steps(trainer: Trainer, steps: range) -> Iterator[StepRecord]:
             totals.gradients.clear()  # or they would stay beside the next step's
             yield StepRecord(
                 step=step + 1,
-                scores=scores(totals.tally),
-                items=items(totals.tally),
+                tally={key: value for key, value in totals.tally.items() if key[0] != "statistics"},
                 lr=trainer.rate(step),
                 loss_scale=totals.loss_scale,
                 gradient_norm=totals.gradient_norm,
@@ -48,6 +48,20 @@ def train_steps(trainer: Trainer, steps: range) -> Iterator[StepRecord]:
                 sample=totals.sample,
                 seconds=time.perf_counter() - started,
             )
+
+
+def read_back(records: Sequence[StepRecord]) -> list[StepRecord]:
+    """Wait for a GPU to finish these steps. The host only queued them, so their whole time is shared out evenly."""
+    started = time.perf_counter()
+    records = read(list(records))
+    for record in records:
+        if not (record.skipped or is_finite(record.gradient_norm, record.tally)):
+            raise RunError(
+                f"step {record.step}: the run has met a NaN or an infinity; to learn in which block, run the same "
+                "command with --log.check_finite true"
+            )
+    seconds = (sum(record.seconds for record in records) + time.perf_counter() - started) / len(records)
+    return [replace(record, seconds=seconds) for record in records]
 
 
 def _loader(trainer: Trainer, steps: range) -> Loader:

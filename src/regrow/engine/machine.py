@@ -1,17 +1,34 @@
-"""What decides a run's last bits besides its settings."""
+"""The machine under a run: what of it decides the last bits, and how much of its memory has been used."""
 
 import platform
+import resource
+import sys
 from pathlib import Path
 
 import torch
 
+from regrow.base.numbers import CPU
+from regrow.config.layout import ComputeSection
+from regrow.engine.device import device_name, peak_device_memory
+from regrow.parallel.topology import Topology
 from regrow.sparse.kernels import backend_name
 
 _CPU_INFO = Path("/proc/cpuinfo")
 
 
-def describe_machine() -> dict[str, str]:
-    return {"torch": str(torch.__version__), "processor": _processor(), "kernels": backend_name()}
+def describe_machine(compute: ComputeSection) -> dict[str, str]:
+    device = device_name(compute)
+    kernels = backend_name(device="cpu" if device == "cpu" else "cuda")
+    return {"torch": str(torch.__version__), "processor": _processor(), "device": device, "kernels": kernels}
+
+
+def peak_memory(topology: Topology) -> dict[str, int]:
+    """The most bytes that any process of the job has held so far. Every process takes part."""
+    mine = {"memory": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)}
+    if topology.device != CPU:
+        mine["device_memory"] = peak_device_memory(topology.device)
+    everyone = topology.world.gather(mine)
+    return {key: max(peaks[key] for peaks in everyone) for key in mine}
 
 
 def _processor() -> str:

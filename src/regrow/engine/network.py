@@ -4,7 +4,7 @@ Every process does this to the whole model, so all of them come to the same answ
 """
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -15,14 +15,17 @@ from torch import Tensor, nn
 
 from regrow.base.errors import InputError
 from regrow.base.nest import tensors_in
+from regrow.base.numbers import CPU
 from regrow.config.lengths import Timeline
 from regrow.config.schema import Config
 from regrow.config.sparsity import SparsitySection
 from regrow.engine.batch_norm import BatchNorms
 from regrow.engine.batches import Batches, MicroBatch
 from regrow.engine.blocks import Block, blocks_of, one_block
+from regrow.engine.compiling import compiled
 from regrow.engine.objective import Objective, shifts_labels
-from regrow.engine.survey import Entangled, Measure, call_chain, measure, watching_state
+from regrow.engine.placement import Feeder, host_embeddings, move, tensors_of, visiting
+from regrow.engine.survey import Entangled, Measure, Visitor, call_chain, measure, watching_state
 from regrow.engine.task import Extras, Task
 from regrow.optim.precision import Precision
 from regrow.optim.settings import ParameterSettings, parameter_settings
@@ -48,6 +51,8 @@ class Network:
     """Of the whole state dict, which a process may hold only part of later."""
     sparse: dict[str, Any]
     """What a checkpoint says of each sparse layer."""
+    on_host: Collection[Tensor]
+    """The embedding tables that never go to the device."""
 
     @property
     def flops_per_sample(self) -> float:
@@ -71,7 +76,9 @@ def training_batches(task: Task, config: Config) -> tuple[Batches, Timeline]:
     return batches, Timeline(config.train.total_steps(batches.steps_per_epoch), batches.steps_per_epoch)
 
 
-def prepare(task: Task, config: Config, batches: Batches, timeline: Timeline | None) -> Network:
+def prepare(
+    task: Task, config: Config, batches: Batches, timeline: Timeline | None, device: torch.device = CPU
+) -> Network:
     """Changes the task's model in place. What would go wrong hours into the run is refused here.
 
     Without a timeline the network will only be scored, so it is surveyed in eval mode.
@@ -82,7 +89,7 @@ def prepare(task: Task, config: Config, batches: Batches, timeline: Timeline | N
     if config.sparsity:
         _make_sparse(model, config.sparsity, task._extras, int(config.seed))
     _check_state(model)
-    precision = Precision.of(config.precision)
+    precision = Precision.of(config.precision, device)
     precision.cast_model(model)
     trainable = parameter_settings(model, config.optimizer)
     blocks = blocks_of(task)
@@ -91,17 +98,23 @@ def prepare(task: Task, config: Config, batches: Batches, timeline: Timeline | N
         for module in (model, *(block.module for block in blocks)):
             module.train(timeline is not None)
 
-    norms, first = BatchNorms(model), batches.fetch(0, 0)
+    on_host = _tables_on_host(model, config, device, trainable if timeline else ())
+    fits_whole = device == CPU or len(set(config.layout.stage_processes)) == 1
+    placed = [module for module in (task.loss, model if fits_whole else None) if isinstance(module, nn.Module)]
+    move((tensor for tensor in tensors_of(*placed) if tensor not in on_host), device)
+    visit, feed = partial(visiting, device=device, staying=on_host), Feeder(device)
+
+    norms, first = BatchNorms(model, compiled=config.compute.compile), feed(batches.fetch(0, 0))
     with norms.intercepted(), watching_state(model) as stateful:
-        objective = Objective(task, shifts_labels(task, first, partial(call_chain, blocks, precision)))
-        blocks, measures = _survey(blocks, objective, precision, first)
+        objective = Objective(task, shifts_labels(task, first, partial(call_chain, blocks, precision, visit)))
+        blocks, measures = _survey(blocks, objective, precision, first, visit)
         if timeline and norms.modules and (lone := _lone_row(batches, timeline)):
-            call_chain(blocks, precision, lone.inputs)
-        if task.blocks is not None:
-            _compare_with_model(model, blocks, precision, first)
+            call_chain(blocks, precision, visit, feed(lone.inputs))
+        if task.blocks is not None and fits_whole:
+            _compare_with_model(model, blocks, partial(call_chain, precision=precision, visit=visit), first)
     return Network(
         task=task,
-        blocks=blocks,
+        blocks=compiled(blocks, exact=config.compute.exact) if config.compute.compile else blocks,
         objective=objective,
         precision=precision,
         norms=norms,
@@ -111,6 +124,7 @@ def prepare(task: Task, config: Config, batches: Batches, timeline: Timeline | N
         stateful=tuple(dict.fromkeys(stateful)),
         shapes={name: tensor.shape for name, tensor in model.state_dict().items()},
         sparse=describe(model),
+        on_host=on_host,
     )
 
 
@@ -144,6 +158,16 @@ def _make_sparse(model: nn.Module, section: SparsitySection, extras: Extras, see
     )
 
 
+def _tables_on_host(model: nn.Module, config: Config, device: torch.device, trained: Collection[str]) -> set[Tensor]:
+    tables = host_embeddings(model, device) if config.layout.host_embedding and device != CPU else {}
+    if name := next((name for name in tables.values() if name in trained), None):
+        raise InputError(
+            f"layout.host_embedding would have {name} trained on the host, which rounds otherwise than the GPU; "
+            "add it to optimizer.freeze, or turn layout.host_embedding off"
+        )
+    return set(tables)
+
+
 def _check_state(model: nn.Module) -> None:
     for name, tensor in model.state_dict(keep_vars=True).items():
         if not isinstance(tensor, Tensor):
@@ -158,16 +182,16 @@ def _check_state(model: nn.Module) -> None:
 
 
 def _survey(
-    blocks: Sequence[Block], objective: Objective, precision: Precision, batch: MicroBatch
+    blocks: Sequence[Block], objective: Objective, precision: Precision, batch: MicroBatch, visit: Visitor
 ) -> tuple[Sequence[Block], list[Measure]]:
     try:
-        return blocks, measure(blocks, objective, precision, batch)
+        return blocks, measure(blocks, objective, precision, batch, visit)
     except Entangled as entangled:
         if objective.task.blocks is not None:
             raise InputError(f"Task.blocks is not a chain: {entangled}; merge those blocks into one") from None
         log.info("The model runs as one block, since %s.", entangled)
     whole = one_block(objective.task.model)
-    return whole, measure(whole, objective, precision, batch)
+    return whole, measure(whole, objective, precision, batch, visit)
 
 
 def _lone_row(batches: Batches, timeline: Timeline) -> MicroBatch | None:
@@ -178,12 +202,12 @@ def _lone_row(batches: Batches, timeline: Timeline) -> MicroBatch | None:
     return None
 
 
-def _compare_with_model(model: nn.Module, blocks: Sequence[Block], precision: Precision, batch: MicroBatch) -> None:
+def _compare_with_model(model: nn.Module, blocks: Sequence[Block], call: Callable[..., Any], batch: MicroBatch) -> None:
     """The blocks are what is trained, and the model is what is exported. A model that draws at random may differ."""
     with evaluating(model, blocks):
-        chained = tensors_in(call_chain(blocks, precision, batch.inputs))
+        chained = tensors_in(call(blocks, value=batch.inputs))
         try:
-            direct = tensors_in(call_chain(one_block(model), precision, batch.inputs))
+            direct = tensors_in(call(one_block(model), value=batch.inputs))
         except (NotImplementedError, TypeError):  # the model only holds the blocks, or takes its input in another form
             return
     for ours, theirs in zip(chained, direct, strict=False):

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from regrow.base.errors import InputError
 from regrow.base.nest import map_tensors
+from regrow.base.numbers import Number, number
 from regrow.engine.batches import MicroBatch
 from regrow.engine.tally import Tally
 from regrow.engine.task import Task
@@ -57,7 +58,7 @@ class Objective:
         tally: Tally = {("items", ""): (0.0, size)}
         for name, term in terms.items():
             if count := count_of(counts, name):  # the mean of nothing is NaN, and NaN times 0 is NaN
-                tally["loss", name] = (term.item() * count, count)
+                tally["loss", name] = (number(term) * count, count)
         return tally
 
     @torch.no_grad()
@@ -68,9 +69,9 @@ class Objective:
         if not isinstance(found, Mapping) or not all(map(_is_pair, found.values())):
             raise InputError("Task.metrics must return {name: (sum, count)}, so that micro-batches can be added up")
         return {
-            ("metric", name): (_number(value, "Task.metrics"), size)
+            ("metric", name): (_unread(value, _number), size)
             for name, (value, count) in found.items()
-            if (size := _count(count, "Task.metrics"))
+            if isinstance(size := _unread(count, _count), Tensor) or size
         }
 
 
@@ -131,6 +132,12 @@ def _own_loss(output: Any) -> Any:
 
 def _is_pair(value: Any) -> bool:
     return isinstance(value, tuple | list) and len(value) == 2
+
+
+def _unread(value: Any, check: Callable[[Any, str], float]) -> Number:
+    """Part of a metric. One on a GPU stays there."""
+    on_gpu = isinstance(value, Tensor) and not value.is_cpu and value.numel() == 1
+    return number(value) if on_gpu else check(value, "Task.metrics")
 
 
 def _number(value: Any, source: str) -> float:

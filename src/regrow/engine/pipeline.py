@@ -15,10 +15,11 @@ from regrow.engine.faults import Inspector
 from regrow.engine.holdings import Holdings, release_others
 from regrow.engine.network import Network
 from regrow.engine.objective import Counts, count_of, widen
+from regrow.engine.placement import Feeder, move, tensors_of
 from regrow.engine.stage import Gradients, GradientSink, Stage, Visit
 from regrow.engine.tally import Tally
-from regrow.parallel.mailbox import Mailbox
-from regrow.parallel.schedule import process_order
+from regrow.parallel.direct import Link
+from regrow.parallel.schedule import Op, Transfer, process_order
 from regrow.parallel.topology import Topology
 
 
@@ -28,7 +29,12 @@ class Pipeline:
     def __init__(self, network: Network, holdings: Holdings, topology: Topology) -> None:
         self.network, self.topology = network, topology
         self.released = release_others(network, holdings, topology.pipeline.rank)
-        self.mailbox = Mailbox(topology.pipeline)
+        held = tensors_of(network.task.model, *(block.module for block in network.blocks))
+        move(
+            (tensor for tensor in held if tensor not in self.released and tensor not in network.on_host),
+            topology.device,
+        )
+        self.link, self.feed = Link(topology.pipeline, topology.device), Feeder(topology.device)
         self.last = len(holdings.split) - 1
         self.stages = {
             index: Stage([network.blocks[block] for block in blocks], holdings.recomputed, network.precision)
@@ -46,11 +52,17 @@ class Pipeline:
         whole = self.network.task.model.state_dict(keep_vars=True)
         return {name: tensor.detach() for name, tensor in whole.items() if tensor not in self.released}
 
-    def send(self, stage: int, key: tuple[str, int], value: Any) -> None:
-        self.mailbox.send(self.topology.stage_processes[stage], (stage, *key), value)
+    def transfer(self, transfer: Transfer, results: dict[Op, Any]) -> None:
+        """Take this process's part in it. What it sends leaves `results`."""
+        op, processes = transfer.of, self.topology.stage_processes
+        if op.stage in self.stages:
+            self.link.send(processes[transfer.target], op, results.pop(op))
+        else:
+            self.link.expect(processes[op.stage], op)
 
-    def receive(self, stage: int, source: int, key: tuple[str, int]) -> Any:
-        return self.mailbox.receive(self.topology.stage_processes[source], (stage, *key))
+    def result_of(self, op: Op) -> Any:
+        """Of a neighbouring stage, once it has been transferred."""
+        return self.link.receive(self.topology.stage_processes[op.stage], op)
 
 
 @dataclass(frozen=True)
@@ -81,21 +93,26 @@ class Pass:
     tallies: dict[int, Tally] = field(default_factory=lambda: defaultdict(dict))
     sample: dict[str, str] | None = None
     _visits: dict[tuple[int, int], list[Visit]] = field(default_factory=dict)
+    _results: dict[Op, Any] = field(default_factory=dict)
     _loss_weights: dict[int, Gradients] = field(default_factory=dict)
 
     def run(self) -> None:
-        topology = self.pipeline.topology
+        pipeline, topology = self.pipeline, self.pipeline.topology
         schedule = self.learning.schedule if self.learning else "forward"
         for op in process_order(schedule, topology.stage_processes, len(self.micros), topology.pipeline.rank):
-            if self.learning and op.backward:
-                self._backward(op.stage, self.micros[op.micro], self.learning)
+            if isinstance(op, Transfer):
+                pipeline.transfer(op, self._results)
+            elif self.learning and op.backward:
+                self._backward(op, self.learning)
             else:
-                self._forward(op.stage, self.micros[op.micro])
-        self.pipeline.mailbox.flush()
+                self._forward(op)
+        pipeline.link.flush()
 
-    def _forward(self, stage: int, micro: int) -> None:
-        pipeline = self.pipeline
-        value = pipeline.receive(stage, stage - 1, ("output", micro)) if stage else self.batches[micro].inputs
+    def _forward(self, op: Op) -> None:
+        pipeline, stage, micro = self.pipeline, op.stage, self.micros[op.micro]
+        value = (
+            pipeline.result_of(Op(False, stage - 1, op.micro)) if stage else pipeline.feed(self.batches[micro].inputs)
+        )
         if self.inspector and stage == 0:
             self.inspector.data(micro, tensors_in(value))
         with pipeline.network.norms.recording(self.tallies[micro]):
@@ -105,20 +122,21 @@ class Pass:
         if stage == pipeline.last:
             self._score(value, micro)
         else:
-            pipeline.send(stage + 1, ("output", micro), value)
+            self._results[op] = value
 
     def _score(self, output: Any, micro: int) -> None:
         network, batch, counts = self.pipeline.network, self.batches[micro], self.counts[micro]
+        target = self.pipeline.feed(batch.target)
         if network.precision.compute.itemsize == 2:
             output = widen(output)
         seed_all(*self.address, micro, "loss")
-        terms = network.objective.terms(output, batch.target)
+        terms = network.objective.terms(output, target)
         self.tallies[micro] |= network.objective.tally(batch, terms, counts)
         if self.wants_metrics:
-            self.tallies[micro] |= network.objective.metrics(output, batch.target)
+            self.tallies[micro] |= network.objective.metrics(output, target)
         if self.wants_sample and micro == 0 and (decode := network.task._extras.decode):
             with torch.no_grad():
-                self.sample = decode(output, batch.target)
+                self.sample = decode(output, target)
 
         counted = {name: term for name, term in terms.items() if count_of(counts, name)}
         if self.inspector:
@@ -133,14 +151,14 @@ class Pass:
                 for name, term in counted.items()
             ]
 
-    def _backward(self, stage: int, micro: int, learning: Learning) -> None:
-        pipeline = self.pipeline
+    def _backward(self, op: Op, learning: Learning) -> None:
+        pipeline, stage, micro = self.pipeline, op.stage, self.micros[op.micro]
         if stage == pipeline.last:
             gradients = self._loss_weights.pop(micro)
         else:
-            gradients = pipeline.receive(stage, stage + 1, ("gradients", micro))
+            gradients = pipeline.result_of(Op(True, stage + 1, op.micro))
         visits = self._visits.pop((stage, micro))
         gradients = pipeline.stages[stage].backward(visits, gradients, micro, learning.sink, self.inspector)
         if stage:
-            pipeline.send(stage - 1, ("gradients", micro), gradients)
+            self._results[op] = gradients
         learning.after_backward(micro)

@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from regrow.base.numbers import CPU
 from regrow.config.lengths import to_seconds
 from regrow.config.recording import EvalSection, LogSection
 from regrow.engine.journal import Journal
 from regrow.engine.keeper import Keeper
-from regrow.engine.loop import StepRecord
-from regrow.engine.machine import describe_machine
+from regrow.engine.loop import StepRecord, read_back
+from regrow.engine.machine import describe_machine, peak_memory
 from regrow.engine.snapshot import check_weights, collect_tensors
 from regrow.engine.trainer import Trainer
 from regrow.engine.validator import Validator
@@ -34,6 +35,7 @@ class Recorder:
     identity: Mapping[str, Any]
     """The fingerprint of the data, and the checkpoint that the run started from."""
     events: Events = field(default_factory=Events)
+    _unread: list[StepRecord] = field(default_factory=list)
     _saved_at: float = 0.0
     _read_at: float = 0.0
 
@@ -56,10 +58,13 @@ class Recorder:
     def record(self, record: StepRecord) -> None:
         """Write all that belongs to this step. It comes before the step's checkpoint, which a resume goes on from."""
         config, step = self.trainer.config, record.step
-        self.journal.add(record, sum(self.trainer.batches.micro_rows(step - 1)), config.log.window)
+        self._unread.append(record)
+        writes = record.regrown or self._is_due(step, config.log) or self._is_due(step, config.eval)
+        if writes or self.trainer.topology.device == CPU:
+            self._catch_up()
         if record.skipped:
             log.debug("Step %d overflowed at loss scale %g, and its update is skipped.", step, record.loss_scale)
-        if self._is_due(step, config.log):
+        if self._is_due(step, config.log) and config.log.metrics:
             self._write(step, self._training_line(record))
         if record.sample:
             log.info("Step %d, target:     %r", step, record.sample["target"])
@@ -88,12 +93,13 @@ class Recorder:
 
     def save(self, step: int) -> None:
         trainer, network = self.trainer, self.trainer.network
+        self._catch_up()
         check_weights(trainer, step)
         model, optimizer = collect_tensors(trainer, self.keeper)
         state = {
             **self.identity,
             "epoch": step / trainer.timeline.steps_per_epoch,
-            "machine": describe_machine(),
+            "machine": describe_machine(trainer.config.compute),
             "loss_scale": trainer.loss_scale.state_dict(),
             "journal": asdict(self.journal),
         }
@@ -109,7 +115,9 @@ class Recorder:
         trainer = self.trainer
         if not (trainer.config.log.patterns and trainer.network.sparse):
             return
-        mine = {name: layer.positions for name, layer in trainer.layers.items() if trainer.topology.replicas.rank == 0}
+        mine = {
+            name: layer.positions.cpu() for name, layer in trainer.layers.items() if not trainer.topology.replicas.rank
+        }
         positions = {name: tensor for part in self.keeper.collect(mine) for name, tensor in part.items()}
         self.keeper.does(lambda: self.folder.save_pattern(step, positions, trainer.network.sparse))
 
@@ -165,6 +173,12 @@ class Recorder:
         self.journal.evaluations.append(evaluation)
         self._write(step, evaluation)
 
+    def _catch_up(self) -> None:
+        """Enter the last steps in the journal. On a GPU this is where the host waits."""
+        trainer, records, self._unread = self.trainer, self._unread, []
+        for record in read_back(records) if records and trainer.topology.device != CPU else records:
+            self.journal.add(record, sum(trainer.batches.micro_rows(record.step - 1)), trainer.config.log.window)
+
     def _read_clock(self) -> None:
         before, self._read_at = self._read_at, time.monotonic()
         self.journal.elapsed += self._read_at - before
@@ -175,8 +189,9 @@ class Recorder:
             "epoch": record.step / self.trainer.timeline.steps_per_epoch,
             "train": self.journal.train(extras),
             "lr": record.lr,
-            "grad_norm": record.gradient_norm,
+            "grad_norm": float(record.gradient_norm),
             f"{extras.unit}_per_second": self.journal.throughput(),
+            **peak_memory(self.trainer.topology),
         }
         if self.trainer.loss_scale.tolerates_overflow:
             line |= {"loss_scale": record.loss_scale, "skipped": self.journal.skipped}

@@ -7,6 +7,7 @@ from typing import TypeVar
 from torch import Tensor
 
 from regrow.base.errors import InputError, RunError
+from regrow.base.nest import map_tensors
 from regrow.engine.keeper import Keeper
 from regrow.engine.network import Network
 from regrow.engine.pipeline import Pipeline
@@ -46,7 +47,7 @@ def collect_tensors(trainer: Trainer, keeper: Keeper) -> tuple[dict[str, Tensor]
     first_replica = trainer.topology.replicas.rank == 0
     model = trainer.pipeline.state() if first_replica else {}
     slots = trainer.updater.state_dict() if first_replica or trainer.holdings.owners is not None else {}
-    parts = keeper.collect((model, slots))
+    parts = keeper.collect(map_tensors(Tensor.cpu, (model, slots)))
     return _merged(model for model, _ in parts), _merged(slots for _, slots in parts)
 
 

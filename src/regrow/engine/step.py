@@ -5,11 +5,13 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from itertools import permutations
 
 import torch
 from torch import Tensor
 
 from regrow.base.errors import RunError
+from regrow.base.numbers import CPU, Number
 from regrow.engine.batches import MicroBatch
 from regrow.engine.faults import Fault, Inspector
 from regrow.engine.objective import sum_counts
@@ -17,6 +19,7 @@ from regrow.engine.pipeline import Learning, Pass
 from regrow.engine.tally import Tally, means, subtrees_of, total_across
 from regrow.engine.trainer import Trainer, values_name
 from regrow.optim.clipping import clip_factor, gradient_norms, total_norm
+from regrow.parallel.direct import gather
 from regrow.parallel.shards import share_updates
 
 
@@ -27,15 +30,10 @@ class Totals:
     gradients: dict[str, Tensor]
     """Of the parameters that this process updates, summed over the whole batch, and still times `loss_scale`."""
     loss_scale: float
-    gradient_norm: float
+    gradient_norm: Number
     tally: Tally
     sample: dict[str, str] | None
     fault: Fault | None
-
-    @property
-    def finite(self) -> bool:
-        losses, statistics = means(self.tally, "loss").values(), means(self.tally, "statistics").values()
-        return all(map(math.isfinite, [self.gradient_norm, *losses])) and all(s.isfinite().all() for s in statistics)
 
 
 @dataclass(frozen=True)
@@ -44,6 +42,8 @@ class Regrown:
     """The share of the active blocks that moved."""
     factor: float
     seconds: float
+    layers: dict[str, float]
+    """The share that moved in each layer."""
 
 
 def forward_backward(trainer: Trainer, step: int, batch: Sequence[MicroBatch], *, inspect: bool) -> Totals:
@@ -75,7 +75,7 @@ def forward_backward(trainer: Trainer, step: int, batch: Sequence[MicroBatch], *
 
     fault = min(work.inspector.faults, default=None) if work.inspector else None
     found = gradient_norms(gradients), subtrees_of(work.tallies, share), work.sample, fault
-    norms, subtrees, samples, faults = zip(*topology.world.gather(found), strict=True)
+    norms, subtrees, samples, faults = zip(*gather(topology.world, found, topology.device), strict=True)
     return Totals(
         gradients,
         scale,
@@ -87,8 +87,13 @@ def forward_backward(trainer: Trainer, step: int, batch: Sequence[MicroBatch], *
 
 
 def accept(trainer: Trainer, step: int, batch: Sequence[MicroBatch], totals: Totals) -> bool:
-    """Whether to update. An overflow is skipped where the loss is scaled, and otherwise it ends the run."""
-    loss_scale, finite = trainer.loss_scale, totals.finite
+    """Whether to update. An overflow is skipped where the loss is scaled, and otherwise it ends the run.
+
+    On a GPU, asking would make the host wait. So where the answer could only end the run, `loop.read_back` asks later.
+    """
+    loss_scale = trainer.loss_scale
+    later = trainer.topology.device != CPU and not (loss_scale.tolerates_overflow or trainer.config.log.check_finite)
+    finite = later or is_finite(totals.gradient_norm, totals.tally)
     loss_scale.update(not finite)
     patient = loss_scale.tolerates_overflow and loss_scale.skips_in_a_row < trainer.config.precision.max_skips
     if totals.fault is None and (finite or patient):
@@ -102,11 +107,18 @@ def accept(trainer: Trainer, step: int, batch: Sequence[MicroBatch], totals: Tot
     raise RunError(f"step {step + 1}: the run has met a NaN or an infinity; {where}")
 
 
+def is_finite(gradient_norm: Number, tally: Tally) -> bool:
+    losses, statistics = means(tally, "loss").values(), means(tally, "statistics").values()
+    return all(map(math.isfinite, [gradient_norm, *losses])) and all(each.isfinite().all() for each in statistics)
+
+
 def update(trainer: Trainer, step: int, totals: Totals) -> Regrown | None:
     """Move the weights and the batch norms' statistics and, when it is due, the pattern."""
     gradients = totals.gradients
     factor = clip_factor(totals.gradient_norm, trainer.config.optimizer.clip_norm) / totals.loss_scale
-    if gradients and factor != 1:
+    if gradients and isinstance(factor, Tensor):
+        torch._foreach_mul_(list(gradients.values()), factor.float())
+    elif gradients and factor != 1:
         torch._foreach_mul_(list(gradients.values()), factor)
     due = trainer.regrowth.due(step)
     # The optimiser may overwrite its gradients, and a rule may want them.
@@ -116,23 +128,28 @@ def update(trainer: Trainer, step: int, totals: Totals) -> Regrown | None:
     if trainer.holdings.owners is not None:
         share_updates(trainer.parameters, trainer.holdings.owners, trainer.topology.replicas)
     trainer.network.norms.apply(totals.tally)
-    return _regrow(trainer, step, kept, totals.loss_scale) if due else None
+    if not due:
+        return None
+    with trainer.updater.fetched(map(values_name, trainer.layers)):
+        return _regrow(trainer, step, kept, totals.loss_scale)
 
 
 def _add_tied(trainer: Trainer, sums: Mapping[tuple[str, int], Tensor]) -> dict[str, Tensor]:
     """One gradient for each parameter: that of a tied one is the sum over its blocks, in their order."""
-    holdings, mailbox, me = trainer.holdings, trainer.pipeline.mailbox, trainer.topology.pipeline.rank
-    parts = dict(sums)
-    peers = {name: set(holdings.holders(name)) - {me} for name in trainer.updated if len(holdings.uses[name]) > 1}
-    for name, processes in peers.items():
-        for process in processes:
-            mine = {(name, block): sums[name, block] for block in holdings.uses[name] if (name, block) in sums}
-            mailbox.send(process, name, mine)
-    for name, processes in peers.items():
-        for process in processes:
-            for use, part in mailbox.receive(process, name).items():
-                parts[use] = torch.empty_like(trainer.updated[name], dtype=part.dtype).copy_(part)
-    mailbox.flush()
+    holdings, link, me = trainer.holdings, trainer.pipeline.link, trainer.topology.pipeline.rank
+    parts, expected = dict(sums), []
+    for name in sorted(name for name in trainer.updated if len(holdings.uses[name]) > 1):
+        mine = {(name, block): sums[name, block] for block in holdings.uses[name] if (name, block) in sums}
+        for source, target in permutations(holdings.holders(name), 2):  # in one order on every process
+            if source == me:
+                link.send(target, name, mine)
+            elif target == me:
+                link.expect(source, name)
+                expected.append((source, name))
+    for source, name in expected:
+        for use, part in link.receive(source, name).items():
+            parts[use] = torch.empty_like(trainer.updated[name], dtype=part.dtype).copy_(part)
+    link.flush()
 
     gradients = {}
     for name in trainer.updated:
@@ -150,13 +167,14 @@ def _regrow(trainer: Trainer, step: int, gradients: Mapping[str, Tensor], scale:
         return trainer.updater.slots(values_name(layer))
 
     moves = regrowth.propose(step, gradients, slots, scale=scale, owners=owners)
-    sizes = None if moves is None else [(move.moved, move.active) for move in moves.values()]
+    sizes = None if moves is None else {name: (move.moved, move.active) for name, move in moves.items()}
     by_process = trainer.topology.pipeline.gather(sizes)
     if moves is None or None in by_process:  # one stage's scores are not finite, so no stage moves, as in one process
         return None
     regrowth.apply(moves, slots)
-    layers = [layer for part in by_process for layer in part or ()]
+    layers = {name: size for part in by_process for name, size in (part or {}).items()}
     if not layers:
         return None
-    moved, active = map(sum, zip(*layers, strict=True))
-    return Regrown(moved / active, regrowth.schedule.factor(step + 1), time.perf_counter() - started)
+    moved, active = map(sum, zip(*layers.values(), strict=True))
+    shares = {name: layers[name][0] / layers[name][1] for name in trainer.network.sparse if name in layers}
+    return Regrown(moved / active, regrowth.schedule.factor(step + 1), time.perf_counter() - started, shares)

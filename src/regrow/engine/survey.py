@@ -1,7 +1,7 @@
 """A trial pass of one micro-batch before the first step: what each block costs, and whether the blocks are a chain."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,8 @@ from regrow.engine.stage import propagate
 from regrow.optim.precision import Precision
 
 TRIAL = ("trial",)
+Visitor = Callable[[nn.Module], AbstractContextManager[object]]
+"""Has a module on the device while it runs."""
 
 
 @dataclass(frozen=True)
@@ -32,14 +34,16 @@ class Entangled(Exception):
     """A gradient has to flow between blocks by some other way than their inputs and outputs."""
 
 
-def measure(blocks: Sequence[Block], objective: Objective, precision: Precision, batch: MicroBatch) -> list[Measure]:
+def measure(
+    blocks: Sequence[Block], objective: Objective, precision: Precision, batch: MicroBatch, visit: Visitor
+) -> list[Measure]:
     """Each block's backward follows its forward at once, so this needs the memory of one block's activations."""
     model = objective.task.model
     elsewhere = {parameter: f"the parameter {name}" for name, parameter in model.named_parameters()}
     measures, value = [], batch.inputs
     for block in blocks:
         value, inputs = cut(value)
-        with FlopMeter() as meter:
+        with visit(block.module), FlopMeter() as meter:
             with saved_bytes([*block.module.parameters(), *block.module.buffers()]) as saved:
                 value = block.call(value, precision, TRIAL)
                 last = block is blocks[-1]
@@ -50,16 +54,17 @@ def measure(blocks: Sequence[Block], objective: Objective, precision: Precision,
                     who = f"block {block.name!r}{' or the loss' if last else ''}"
                     raise Entangled(f"{who} uses {elsewhere[leaf]} without holding it or getting it as input")
             propagate(outputs, [torch.ones_like(output) for output in outputs])
-        block.module.zero_grad()
+            block.module.zero_grad()
         elsewhere |= dict.fromkeys(inputs, f"a result of block {block.name!r}")
         measures.append(Measure(meter.flops, sum(saved.values()), sum(map(_bytes_of, inputs))))
     return measures
 
 
 @torch.no_grad()
-def call_chain(blocks: Sequence[Block], precision: Precision, value: Any) -> Any:
+def call_chain(blocks: Sequence[Block], precision: Precision, visit: Visitor, value: Any) -> Any:
     for block in blocks:
-        value = block.call(value, precision, TRIAL)
+        with visit(block.module):
+            value = block.call(value, precision, TRIAL)
     return value
 
 

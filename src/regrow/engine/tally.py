@@ -7,8 +7,8 @@ from typing import Any, Literal
 from regrow.base.ordered_sum import OrderedSum, Subtree, finish
 
 Kind = Literal["loss", "metric", "items", "statistics"]
-Tally = dict[tuple[Kind, str], tuple[Any, float]]
-"""`{(kind, name): (sum, count)}`. A sum is a float, or a float64 tensor for the statistics of a batch norm."""
+Tally = dict[tuple[Kind, str], tuple[Any, Any]]
+"""`{(kind, name): (sum, count)}`. Each is a `Number`, but a sum of a batch norm's statistics is a float64 tensor."""
 
 
 def add(left: Tally, right: Tally) -> Tally:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-Number = Tensor | float
+from regrow.base.numbers import Number
 
 
 class BatchedData(ABC):

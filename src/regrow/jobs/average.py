@@ -16,13 +16,15 @@ from regrow.engine.holdings import share_out
 from regrow.engine.network import prepare, training_batches
 from regrow.engine.pipeline import Pipeline
 from regrow.engine.statistics import recompute_statistics
-from regrow.jobs.building import task_of
-from regrow.jobs.recipes import stored_config
+from regrow.jobs.building import computing, task_of
+from regrow.jobs.recipes import for_another_job, stored_config
 from regrow.parallel.topology import Topology
 from regrow.parallel.world import run_alone
 from regrow.runs import durable
 from regrow.runs.averaging import average_weights, shares
 from regrow.runs.checkpoint import AVERAGES, Checkpoint, checkpoints_of, read_checkpoint, write_checkpoint
+
+_STATISTICS = ("running_mean", "running_var")
 
 
 def average(
@@ -64,8 +66,8 @@ def average(
     newest = read_checkpoint(found[steps[-1]])
     each = (read_checkpoint(found[step], optimizer=False) for step in steps)
     model = average_weights(each, shares(len(steps), decay), newest)
-    if any(key.endswith("running_mean") for key in model):
-        config = stored_config(newest.config | {"layout": {}}, overrides, trust_code=trust_code)
+    if any(key.endswith(_STATISTICS) for key in model):
+        config = stored_config(for_another_job(newest.config), overrides, trust_code=trust_code)
         weights = replace(newest, model=model)
         model = run_alone(lambda alone: _with_new_statistics(config, weights, alone), LayoutSection(), 1)
     if folder.exists():
@@ -75,12 +77,12 @@ def average(
 
 
 def _with_new_statistics(config: Config, checkpoint: Checkpoint, alone: Topology) -> dict[str, Tensor]:
-    with keeping_generators():
+    with keeping_generators(), computing(config, alone) as alone:
         task = task_of(config, checkpoint.files)
         batches, timeline = training_batches(task, config)
-        network = prepare(task, config, batches, timeline)
+        network = prepare(task, config, batches, timeline, alone.device)
         task.model.load_state_dict(checkpoint.model)
         pipeline = Pipeline(network, share_out(network, config, replicas=1, micro_count=1), alone)
         recompute_statistics(pipeline, batches)
     measured = pipeline.state()
-    return checkpoint.model | {key: measured[key] for key in measured if key.endswith(("running_mean", "running_var"))}
+    return checkpoint.model | {key: measured[key].cpu() for key in measured if key.endswith(_STATISTICS)}

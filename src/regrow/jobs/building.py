@@ -1,6 +1,7 @@
-"""Making a config's task in the same way in every job and every process."""
+"""Making what a config describes in the same way in every job and every process."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -8,9 +9,24 @@ import torch
 from regrow.base.errors import InputError
 from regrow.base.seeding import seed_all
 from regrow.config.schema import Config
+from regrow.engine.compiling import compiler_set_up
+from regrow.engine.device import on_device
 from regrow.engine.task import Task
+from regrow.parallel.topology import Topology
 from regrow.sparse.rules import Rule, find_rule
 from regrow.tasks.registry import import_named, make_task
+
+
+@contextmanager
+def computing(config: Config, topology: Topology) -> Iterator[Topology]:
+    """Set the device and the compiler up as the config says. The topology comes back with the device in it."""
+    with on_device(config, topology) as placed, compiler_set_up(config):
+        yield placed
+
+
+def with_fixed_seed(config: Config) -> Config:
+    """For a job that writes no run, in which `seed: random` could be recorded."""
+    return config.model_copy(update={"seed": 0}) if config.seed == "random" else config
 
 
 def task_of(config: Config, files: Mapping[str, bytes], function: Callable[[Config], Any] | None = None) -> Task:

@@ -6,7 +6,7 @@ from typing import Any
 from regrow.base.seeding import keeping_generators
 from regrow.engine.loading import Loader
 from regrow.engine.network import training_batches
-from regrow.jobs.building import task_of
+from regrow.jobs.building import task_of, with_fixed_seed
 from regrow.jobs.console import showing_progress, speaking
 from regrow.jobs.recipes import Recipe
 from regrow.parallel.topology import Topology
@@ -14,8 +14,7 @@ from regrow.parallel.topology import Topology
 
 def load_only(recipe: Recipe, stop_at: int | None, topology: Topology) -> dict[str, Any]:
     """Fetch the batches of the first epoch, or of `stop_at` steps, as a run would. Nothing is trained or written."""
-    config, layout = recipe.config, recipe.config.layout
-    config = config.model_copy(update={"seed": 0}) if config.seed == "random" else config
+    config, layout = with_fixed_seed(recipe.config), recipe.config.layout
     with speaking(config.log, aloud=topology.world.rank == 0) as console, keeping_generators():
         batches, timeline = training_batches(task_of(config, {}, recipe.make_task), config)
         steps = range(min(stop_at or timeline.steps_per_epoch, timeline.total_steps))

@@ -57,6 +57,14 @@ def stored_config(plain: Mapping[str, Any], overrides: Mapping[str, Any] | None 
     return config
 
 
+def for_another_job(plain: Mapping[str, Any]) -> dict[str, Any]:
+    """A checkpoint's config, without what tied its run to a machine: the layout, the device and the logging."""
+    kept = {key: value for key, value in plain.items() if key not in ("layout", "log", "out")}
+    if isinstance(compute := kept.get("compute"), Mapping):
+        kept["compute"] = {key: value for key, value in compute.items() if key not in ("device", "compile")}
+    return kept
+
+
 def summaries() -> dict[str, str]:
     """Each built-in recipe's name, and the comment on its first line."""
     return {

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,10 +21,10 @@ from regrow.engine.network import prepare
 from regrow.engine.pipeline import Pipeline
 from regrow.engine.snapshot import load_tensors, without_tensors
 from regrow.engine.sweep import Goal
-from regrow.jobs.building import task_of
+from regrow.jobs.building import computing, task_of, with_fixed_seed
 from regrow.jobs.console import speaking
 from regrow.jobs.evaluate import Request
-from regrow.jobs.recipes import Recipe, stored_config
+from regrow.jobs.recipes import Recipe, for_another_job, stored_config
 from regrow.jobs.start import require_agreement
 from regrow.parallel.cores import advice
 from regrow.parallel.topology import Topology
@@ -50,7 +51,7 @@ def evaluate_here(request: Request, topology: Topology) -> dict[str, Any]:
         elif not request.pooled:
             outcomes = _score_checkpoints(keeper.does(lambda: find_checkpoints(source)), request, topology, keeper)
         else:
-            folders, alone = keeper.does(lambda: find_checkpoints(source)), Topology()
+            folders, alone = keeper.does(lambda: find_checkpoints(source)), Topology(local_rank=topology.local_rank)
             mine = [folders[index] for index in topology.share(len(folders))]  # neighbours, which share a model
             parts = world.gather(_score_checkpoints(mine, request, alone, Keeper(alone.world, 0)))
             outcomes = [outcome for part in parts for outcome in part]
@@ -66,30 +67,32 @@ def _score_checkpoints(folders: Sequence[Path], request: Request, topology: Topo
     """The model and the data are made anew only where the config changes."""
     outcomes: list[Outcome] = []
     built_for = None
-    for folder in folders:
-        try:
-            checkpoint = keeper.does(partial(read_checkpoint, folder, optimizer=False), without_tensors)
-        except Damaged as damage:
-            outcomes.append(({"checkpoint": str(folder), "error": str(damage)}, None))
-            continue
-        plain = {key: value for key, value in checkpoint.config.items() if key not in ("layout", "log", "out")}
-        config = stored_config(plain, request.overrides, trust_code=request.trust_code)
-        if built_for != (config, checkpoint.files):
-            built_for = config, checkpoint.files
-            pipeline, batches = _build(config, checkpoint.files, None, topology)
-        load_tensors(pipeline, keeper, checkpoint)
-        where = {"checkpoint": str(folder), "step": checkpoint.step, "epoch": checkpoint.state["epoch"]}
-        outcomes.append(_score(where, pipeline, batches, config))
+    with ExitStack() as built:
+        for folder in folders:
+            try:
+                checkpoint = keeper.does(partial(read_checkpoint, folder, optimizer=False), without_tensors)
+            except Damaged as damage:
+                outcomes.append(({"checkpoint": str(folder), "error": str(damage)}, None))
+                continue
+            config = stored_config(for_another_job(checkpoint.config), request.overrides, trust_code=request.trust_code)
+            if built_for != (config, checkpoint.files):
+                built.close()
+                built_for, placed = (config, checkpoint.files), built.enter_context(computing(config, topology))
+                pipeline, batches = _build(config, checkpoint.files, None, placed)
+            load_tensors(pipeline, keeper, checkpoint)
+            where = {"checkpoint": str(folder), "step": checkpoint.step, "epoch": checkpoint.state["epoch"]}
+            outcomes.append(_score(where, pipeline, batches, config))
     return outcomes
 
 
 def _score_pretrained(recipe: Recipe, topology: Topology) -> Outcome:
-    config = recipe.config.model_copy(update={"seed": 0}) if recipe.config.seed == "random" else recipe.config
+    config = with_fixed_seed(recipe.config)
     pretrained = getattr(config.model, "pretrained", None)
     if not pretrained and config.task in BUILT_IN_TASKS:
         raise InputError(f"the recipe {recipe.name} has no trained weights; give its run, or model.pretrained")
     where = {"checkpoint": str(pretrained or config.task), "step": 0, "epoch": 0.0}
-    return _score(where, *_build(config, {}, recipe.make_task, topology), config)
+    with computing(config, topology) as placed:
+        return _score(where, *_build(config, {}, recipe.make_task, placed), config)
 
 
 def _build(
@@ -101,7 +104,8 @@ def _build(
     if topology.world.size > 1:
         data = {"val": fingerprint(task.val, "Task.val")}
         require_agreement(topology.world, "data", data, "give every host the same files")
-    network = prepare(task, config, Batches(task.val, task.collate, size=2, micro=2, purpose="val"), None)
+    trial = Batches(task.val, task.collate, size=2, micro=2, purpose="val")
+    network = prepare(task, config, trial, None, topology.device)
     holdings = share_out(network, config, replicas=1, micro_count=1)  # replicas that only score share no state
     return Pipeline(network, holdings, topology), validation_batches(task, config)
 

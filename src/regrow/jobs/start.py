@@ -85,16 +85,15 @@ def find_start(config: Config, folder: RunFolder, source: Path | None) -> Start:
         raise InputError(f"{folder.path} is a run that did not start from {source}; give another --out")
     if own and stored and not result:
         before = {"compute": stored.compute.model_dump(), **own.state["machine"]}
-        if changed := differences(before, {"compute": compute.model_dump(), **describe_machine()}):
+        if changed := differences(before, {"compute": compute.model_dump(), **describe_machine(compute)}):
             log.warning("the bits will differ from an unbroken run's (then against now: %s)", "; ".join(changed))
     return Start(folder.path, seed, compute, own, own is not None, origin, result)
 
 
 def shared_settings(config: Config) -> dict[str, Any]:
     """What every process must be given alike. Paths may differ from host to host."""
-    return recipe_of(config) | config.model_dump(
-        mode="json", include={"compute", "layout", "log", "eval", "checkpoint"}
-    )
+    sections = {"compute", "layout", "log", "eval", "checkpoint"}
+    return recipe_of(config) | config.model_dump(mode="json", include=sections, exclude={"layout": {"compile_cache"}})
 
 
 def require_agreement(world: Group, what: str, mine: Mapping[str, Any], mend: str) -> None:
@@ -104,8 +103,8 @@ def require_agreement(world: Group, what: str, mine: Mapping[str, Any], mend: st
             raise InputError(f"ranks 0 and {rank} do not have the same {what} ({changed[0]:.200}); {mend}")
 
 
-def warn_of_unlike_hosts(world: Group) -> None:
-    first, *others = world.gather(describe_machine())
+def warn_of_unlike_hosts(world: Group, compute: ComputeSection) -> None:
+    first, *others = world.gather(describe_machine(compute))
     if changed := next(filter(None, (differences(first, other) for other in others)), None):
         log.warning("the hosts are not alike, so the bits depend on the layout (%s)", "; ".join(changed))
 

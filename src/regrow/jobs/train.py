@@ -23,6 +23,7 @@ def train(
     from_checkpoint: str | os.PathLike[str] | None = None,
     each: str | os.PathLike[str] | None = None,
     data_only: bool = False,
+    compile_only: bool = False,
 ) -> dict[str, Any]:
     """Train a run to its end, going on from its last checkpoint if its folder has one.
 
@@ -35,6 +36,7 @@ def train(
         each: A folder of checkpoints. Each becomes `model.pretrained` in a run of its own, under `out`, and the results
             come back as `runs`.
         data_only: Run the input pipeline alone, for an epoch or until `stop_at`, and return its throughput.
+        compile_only: Compile the blocks into the cache, and train nothing.
 
     Returns:
         What `result.json` holds, with the run's folder as `out`, and `finished`, which is false after `stop_at`.
@@ -46,12 +48,14 @@ def train(
     """
     if stop_at is not None and (not isinstance(stop_at, int) or stop_at < 0):
         raise InputError(f"--stop-at is {stop_at!r}; give a number of steps")
-    if (from_checkpoint is not None) + (each is not None) + data_only > 1:
-        raise InputError("give only one of --from, --each and --data-only")
+    if (from_checkpoint is not None) + (each is not None) + data_only + compile_only > 1:
+        raise InputError("give only one of --from, --each, --data-only and --compile-only")
     source = None if from_checkpoint is None else Path(from_checkpoint).expanduser()
 
     def run(recipe: Recipe) -> dict[str, Any]:
-        job = partial(_load_only, recipe, stop_at) if data_only else partial(_train, recipe, stop_at, source)
+        job = partial(_train, recipe, stop_at, source)
+        if data_only or compile_only:
+            job = partial(_load_only, recipe, stop_at) if data_only else partial(_compile_only, recipe)
         return run_on_layout(job, recipe.config.layout, recipe.config.compute.threads)
 
     if each is None:
@@ -74,3 +78,9 @@ def _load_only(recipe: Recipe, stop_at: int | None, topology: "Topology") -> dic
     from regrow.jobs.data_rate import load_only
 
     return load_only(recipe, stop_at, topology)
+
+
+def _compile_only(recipe: Recipe, topology: "Topology") -> dict[str, Any]:
+    from regrow.jobs.rehearsal import compile_only
+
+    return compile_only(recipe, topology)

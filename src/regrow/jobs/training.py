@@ -25,7 +25,7 @@ from regrow.engine.snapshot import load_tensors
 from regrow.engine.task import Task
 from regrow.engine.trainer import Trainer, assemble
 from regrow.engine.validator import Validator
-from regrow.jobs.building import rule_of, task_of
+from regrow.jobs.building import computing, rule_of, task_of
 from regrow.jobs.console import showing_progress, speaking
 from regrow.jobs.recipes import Recipe
 from regrow.jobs.start import Start, default_out, find_start, require_agreement, shared_settings, warn_of_unlike_hosts
@@ -51,6 +51,7 @@ def train_here(recipe: Recipe, stop_at: int | None, source: Path | None, topolog
         console = stack.enter_context(speaking(given.log, aloud=keeper.here))
         start = keeper.does(lambda: find_start(given, stack.enter_context(folder), source), Start.without_tensors)
         config = start.settle(given, topology)
+        topology = topology if start.result else stack.enter_context(computing(config, topology))
         task = task_of(config, start.checkpoint.files if start.checkpoint else {}, recipe.make_task)
         parts = {"train": task.train, "val": task.val}
         data = {name: fingerprint(part, f"Task.{name}") for name, part in parts.items() if part is not None}
@@ -60,7 +61,7 @@ def train_here(recipe: Recipe, stop_at: int | None, source: Path | None, topolog
             log.info("%s has finished already.", folder.path)
             return start.result | {"out": str(folder.path), "finished": True}
 
-        trainer = _make_trainer(config, task, topology)
+        trainer = make_trainer(config, task, topology)
         identity = {"data": data} | ({"from": start.origin} if start.origin else {})
         recorder = Recorder(trainer, keeper, folder, Journal(), _make_validator(trainer), identity)
         first = _go_to(start, recorder)
@@ -80,16 +81,16 @@ def train_here(recipe: Recipe, stop_at: int | None, source: Path | None, topolog
         return result | {"out": str(folder.path), "finished": finished}
 
 
-def _make_trainer(config: Config, task: Task, topology: Topology) -> Trainer:
+def make_trainer(config: Config, task: Task, topology: Topology) -> Trainer:
     rule = rule_of(config)
     if config.log.mlperf:
         mlperf.library()
     batches, timeline = training_batches(task, config)
-    network = prepare(task, config, batches, timeline)
+    network = prepare(task, config, batches, timeline, topology.device)
     if topology.world.size > 1:
         mend = "have the task draw only from the global generators, which are seeded, and load the same files"
         require_agreement(topology.world, "starting weights", tensor_digests(task.model.state_dict()), mend)
-        warn_of_unlike_hosts(topology.world)
+        warn_of_unlike_hosts(topology.world, config.compute)
     holdings = share_out(network, config, topology.replicas.size, len(batches.micro_rows(0)))
     announce(config, network, topology, holdings, batches, timeline)
     return assemble(config, network, topology, holdings, batches, timeline, rule)
@@ -134,6 +135,8 @@ def _listen(recorder: Recorder, steps: range, signals: list[int], console: Conso
     total, extras = trainer.timeline.total_steps, trainer.network.task._extras
 
     def status() -> str:
+        if not journal.window:
+            return "starting"
         loss = journal.train(extras).get("loss")
         return f"loss {'-' if loss is None else f'{loss:.4f}'}  {journal.throughput():,.0f} {extras.unit}/s"
 

@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from regrow.base.numbers import Number
 from regrow.config.optimizer import OptimizerSection
 from regrow.optim.vectors import norm
 
@@ -90,7 +91,8 @@ def _adam(section: OptimizerSection, operands: Operands, step: Step) -> None:
         operands.slot("exp_avg"),
         operands.slot("exp_avg_sq"),
         [],
-        [torch.scalar_tensor(step.number, dtype=torch.float32)] * len(operands.weights),
+        [torch.scalar_tensor(step.number, dtype=torch.float32, device=operands.weights[0].device)]
+        * len(operands.weights),
         lr=step.lr,
         weight_decay=step.decoupled_decay or step.coupled_decay,
         beta1=section.betas[0],
@@ -116,9 +118,7 @@ def _rmsprop(section: OptimizerSection, operands: Operands, step: Step) -> None:
 def _lars(section: OptimizerSection, operands: Operands, step: Step) -> None:
     decay = step.coupled_decay
     for weight, gradient in zip(operands.weights, operands.gradients, strict=True):
-        trust = 1.0
-        if step.trusted and (weight_norm := norm(weight)) and (gradient_norm := norm(gradient)):
-            trust = section.eta * weight_norm / (gradient_norm + decay * weight_norm + section.eps)
+        trust = _trust(weight, gradient, section.eta, decay, section.eps) if step.trusted else 1.0
         gradient.add_(weight, alpha=decay).mul_(trust)
     _sgd(section, operands, step._replace(coupled_decay=0.0))
 
@@ -131,11 +131,19 @@ def _lamb(section: OptimizerSection, operands: Operands, step: Step) -> None:
         mean_square = slots["exp_avg_sq"].mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
         divisor = torch.div(mean_square, correction2, out=gradient).sqrt_().add_(section.eps).mul_(correction1)
         direction = torch.div(mean, divisor, out=gradient).add_(weight, alpha=step.coupled_decay)
-        trust = 1.0
-        if step.trusted and (weight_norm := norm(weight)) and (direction_norm := norm(direction)):
-            trust = weight_norm / direction_norm
+        trust = _trust(weight, direction) if step.trusted else 1.0
         _shrink([weight], step)
-        weight.sub_(direction, alpha=step.lr * trust)
+        weight.sub_(direction.mul_(step.lr * trust))
+
+
+def _trust(weight: Tensor, direction: Tensor, eta: float = 1.0, decay: float = 0.0, eps: float = 0.0) -> Number:
+    """LARS's ratio, of which LAMB's is a special case. It is 1 where either norm is 0."""
+    weight_norm, direction_norm = norm(weight), norm(direction)
+    above, below = eta * weight_norm, direction_norm + decay * weight_norm + eps
+    defined = (weight_norm != 0) & (direction_norm != 0)
+    if isinstance(defined, Tensor):
+        return torch.where(defined, above / below, 1.0)
+    return above / below if defined else 1.0
 
 
 _ALGORITHMS: dict[str, Callable[[OptimizerSection, Operands, Step], None]] = {

@@ -8,6 +8,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from regrow.base.numbers import CPU
 from regrow.config.precision import PrecisionSection
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -18,15 +19,16 @@ _ARITHMETIC = {"bf16": ("avx512_bf16", "amx_bf16", "bf16"), "fp16": ("avx512_fp1
 
 @dataclass(frozen=True)
 class Precision:
-    """The dtype that weights are stored in, and the one that layers compute in."""
+    """The dtype that weights are stored in, and the one that layers compute in, and where they do."""
 
     weights: torch.dtype
     compute: torch.dtype
+    device: torch.device = CPU
 
     @classmethod
-    def of(cls, section: PrecisionSection) -> Self:
+    def of(cls, section: PrecisionSection, device: torch.device = CPU) -> Self:
         name, _, mixed = section.mode.partition("-")
-        return cls(weights=torch.float32 if mixed else DTYPES[name], compute=DTYPES[name])
+        return cls(weights=torch.float32 if mixed else DTYPES[name], compute=DTYPES[name], device=device)
 
     def cast_model(self, model: nn.Module) -> None:
         """Convert floating-point parameters and buffers in place. Ties hold, and `fp32` leaves float64 alone."""
@@ -49,11 +51,11 @@ class Precision:
 
     def autocast(self) -> AbstractContextManager[object]:
         """The context for a forward pass."""
-        return nullcontext() if self.compute == self.weights else torch.autocast("cpu", self.compute)
+        return nullcontext() if self.compute == self.weights else torch.autocast(self.device.type, self.compute)
 
     def notice(self) -> str | None:
         """What to tell someone who may expect 16 bits to be faster on a processor where they cannot be."""
-        for name, extensions in _ARITHMETIC.items():
+        for name, extensions in _ARITHMETIC.items() if self.device == CPU else ():
             if self.compute == DTYPES[name] and not any(map(torch.cpu.get_capabilities().get, extensions)):
                 return f"This processor has no {name} arithmetic, so 16-bit will save memory but not time."
         return None

@@ -23,14 +23,14 @@ _FP16 = torch.finfo(torch.float16)
 def round_into(stored: Tensor, exact: Tensor, draw: int) -> None:
     """Write a vector of at most `WINDOW` fp32 entries into a bf16 or fp16 one. `exact` is used up."""
     start = draw % WINDOW
-    noise = _ring(stored.dtype)[start : start + exact.numel()]
+    noise = _ring(stored.dtype, stored.device)[start : start + exact.numel()]
     stored.copy_(_on_bf16_grid(exact, noise) if stored.dtype == torch.bfloat16 else _on_fp16_grid(exact, noise))
 
 
 @cache
-def _ring(dtype: torch.dtype) -> Tensor:
+def _ring(dtype: torch.dtype, device: torch.device) -> Tensor:
     """Noise for the bits that the format drops, laid out twice so that a window never has to wrap."""
-    levels = torch.randperm(WINDOW, dtype=torch.int32, generator=generator_at("rounding")).repeat(2)
+    levels = torch.randperm(WINDOW, dtype=torch.int32, generator=generator_at("rounding")).repeat(2).to(device)
     return levels % 2**16 if dtype == torch.bfloat16 else (levels % 2**13).float() / 2**13
 
 

@@ -1,12 +1,14 @@
 """The optimiser: its state by parameter name, and a step that widens and rounds whatever is stored in 16 bits."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 
 from regrow.base.errors import InputError
+from regrow.base.numbers import CPU
 from regrow.base.seeding import derive_seed
 from regrow.config.optimizer import OptimizerSection
 from regrow.config.precision import PrecisionSection
@@ -38,13 +40,17 @@ class Updater:
         section: OptimizerSection,
         precision: PrecisionSection,
         seed: int,
+        *,
+        offload: bool = False,
     ) -> None:
+        """With `offload`, the state of parameters on a GPU lies in pinned host memory between updates."""
         for name, parameter in parameters.items():
             _check_updatable(name, parameter)
         self._parameters = dict(parameters)
         self._settings = settings
         self._section = section
         self._seed = seed
+        self._offloads = offload and not all(parameter.is_cpu for parameter in parameters.values())
         self._rounds_weights_at_random = precision.stochastic_rounding
         self._slot_dtypes = _slot_dtypes(section, precision)
         self._has_narrow_slots = any(dtype.itemsize == 2 for dtype in self._slot_dtypes.values())
@@ -54,10 +60,32 @@ class Updater:
     @torch.no_grad()
     def step(self, gradients: Mapping[str, Tensor], step: int, lr: float) -> None:
         """Update the parameters that have a gradient, which is fp32 (float64 for float64 weights) and is used up."""
+        if not self._offloads:
+            self._step(gradients, step, lr)
+            return
+        for name, gradient in gradients.items():
+            with self.fetched([name]):
+                self._step({name: gradient}, step, lr)
+
+    @contextmanager
+    def fetched(self, names: Iterable[str]) -> Iterator[None]:
+        """Have the state of these parameters beside them, if it is offloaded."""
+        names = [name for name in names if self._offloads and name in self._parameters]
+        homes = {name: self._slots[name] for name in names if name in self._slots}
+        for name, slots in homes.items():
+            device = self._parameters[name].device
+            self._slots[name] = {key: slot.to(device, non_blocking=True) for key, slot in slots.items()}
+        yield
+        for name in self._slots.keys() & names:
+            home = homes.get(name) or self._new_slots(self._parameters[name], on_host=True)
+            self._slots[name] = {
+                key: home[key].copy_(slot, non_blocking=True) for key, slot in self._slots[name].items()
+            }
+
+    def _step(self, gradients: Mapping[str, Tensor], step: int, lr: float) -> None:
         alike: dict[tuple[ParameterSettings, int, torch.dtype], Operands] = {}
-        for name, weight in self._parameters.items():
-            gradient = gradients.get(name)
-            if gradient is None:
+        for name, gradient in gradients.items():
+            if (weight := self._parameters.get(name)) is None:
                 continue
             if gradient.stride() != weight.stride():  # the fused kernels walk memory, and would be silently wrong
                 gradient = torch.empty_like(weight, dtype=gradient.dtype).copy_(gradient)
@@ -81,6 +109,8 @@ class Updater:
 
     def state_dict(self) -> dict[str, dict[str, Tensor]]:
         """The live slots, and the number of updates as `step`, of each parameter that has any."""
+        if self._offloads:
+            torch.accelerator.synchronize()  # the last copies to the host may still be under way
         return {
             name: {**slots, "step": torch.tensor(self._updates[name])} for name, slots in self._slots.items() if slots
         }
@@ -93,7 +123,7 @@ class Updater:
         if len(usable) < len(held):
             logger.warning("The saved state is another optimiser's, so %s starts without it.", self._section.name)
         for name, saved in usable.items():
-            self._slots[name] = self._new_slots(self._parameters[name])
+            self._slots[name] = self._new_slots(self._parameters[name], on_host=self._offloads)
             self._updates[name] = int(saved["step"])
             for key, slot in self._slots[name].items():
                 if saved[key].shape != slot.shape:
@@ -103,12 +133,13 @@ class Updater:
                     )
                 slot.copy_(saved[key])
 
-    def _new_slots(self, weight: Tensor) -> dict[str, Tensor]:
-        full = torch.promote_types(weight.dtype, torch.float32)
-        return {
-            slot: torch.zeros_like(weight, dtype=full if dtype == torch.float32 else dtype)
-            for slot, dtype in self._slot_dtypes.items()
+    def _new_slots(self, weight: Tensor, *, on_host: bool = False) -> dict[str, Tensor]:
+        full, device = torch.promote_types(weight.dtype, torch.float32), CPU if on_host else weight.device
+        slots = {
+            key: torch.zeros_like(weight, dtype=full if dtype == torch.float32 else dtype, device=device)
+            for key, dtype in self._slot_dtypes.items()
         }
+        return {key: slot.pin_memory() for key, slot in slots.items()} if on_host else slots
 
     def _numbers(self, settings: ParameterSettings, number: int, lr: float) -> Step:
         decoupled = self._section.decoupled or self._section.name == "adamw"

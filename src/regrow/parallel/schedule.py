@@ -1,7 +1,8 @@
 """The order in which the processes of a pipeline run their stages' forward and backward passes.
 
 Each stage has a list of its own. All lists are merged into one order, in which every pass comes after the one that
-feeds it, and a process runs its own part of that order. Sends never block, so this cannot deadlock.
+feeds it, and the transfer between the two has a place of its own. A process runs its part of that order. So the first
+thing in it that is left to do can always be done, even where a send blocks until its receive, and nothing deadlocks.
 """
 
 from collections import deque
@@ -24,8 +25,22 @@ class Op:
     micro: int
 
 
-def process_order(kind: Kind, stage_processes: Sequence[int], micro_count: int, process: int) -> Sequence[Op]:
-    """What `process` runs, in order. Micro-batches rise within each stage and direction."""
+@dataclass(frozen=True)
+class Transfer:
+    """The result of a pass goes to the stage that needs it. Both their processes take part."""
+
+    of: Op
+
+    @property
+    def target(self) -> int:
+        return self.of.stage + (-1 if self.of.backward else 1)
+
+
+Action = Op | Transfer
+
+
+def process_order(kind: Kind, stage_processes: Sequence[int], micro_count: int, process: int) -> Sequence[Action]:
+    """What `process` does, in order. Micro-batches rise within each stage and direction."""
     return _process_order(kind, tuple(stage_processes), micro_count, process)
 
 
@@ -44,8 +59,18 @@ def idle_share(kind: Kind, stage_processes: Sequence[int], micro_count: int, sta
 
 
 @lru_cache(maxsize=64)
-def _process_order(kind: Kind, stage_processes: tuple[int, ...], micro_count: int, process: int) -> tuple[Op, ...]:
-    return tuple(op for op in _merged_order(kind, stage_processes, micro_count) if stage_processes[op.stage] == process)
+def _process_order(kind: Kind, stage_processes: tuple[int, ...], micro_count: int, process: int) -> Sequence[Action]:
+    """A transfer comes as its pass ends, before any pass that starts then."""
+    clock = _Clock(stage_processes, [1 / FORWARD_SHARE] * len(stage_processes))
+    timed: list[tuple[float, Action]] = []
+    for op in _merged_order(kind, stage_processes, micro_count):
+        start, end, transfer = clock.earliest(op), clock.run(op), Transfer(op)
+        here = stage_processes[op.stage] == process
+        if here:
+            timed.append((start, op))
+        if 0 <= transfer.target < len(stage_processes) and (here or stage_processes[transfer.target] == process):
+            timed.append((end, transfer))
+    return tuple(action for _, action in sorted(timed, key=lambda pair: (pair[0], isinstance(pair[1], Op))))
 
 
 def _stage_order(kind: Kind, stage: int, stage_count: int, micro_count: int) -> deque[Op]:
@@ -89,8 +114,10 @@ class _Clock:
             fed = self._ends.get(Op(op.backward, neighbour, op.micro), float("inf"))
         return max(fed, self.free[self._processes[op.stage]])
 
-    def run(self, op: Op) -> None:
+    def run(self, op: Op) -> float:
+        """Returns when it ends."""
         forward = self._work[op.stage] * FORWARD_SHARE
         duration = self._work[op.stage] - forward if op.backward else forward
         self._ends[op] = self.free[self._processes[op.stage]] = self.earliest(op) + duration
         self.busy += duration
+        return self._ends[op]

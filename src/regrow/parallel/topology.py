@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass, field
 
+import torch
+
 from regrow.base.group import Group
+from regrow.base.numbers import CPU
 
 
 @dataclass(frozen=True)
@@ -15,6 +18,8 @@ class Topology:
         pipeline: The processes of this replica.
         stage_processes: For each stage, the member of `pipeline` that runs it.
         local_size: How many of the job's processes are on this host.
+        local_rank: This process's place among those.
+        device: Where it computes.
     """
 
     world: Group = field(default_factory=Group)
@@ -22,6 +27,8 @@ class Topology:
     pipeline: Group = field(default_factory=Group)
     stage_processes: tuple[int, ...] = (0,)
     local_size: int = 1
+    local_rank: int = 0
+    device: torch.device = CPU
 
     @property
     def stages(self) -> tuple[int, ...]:

@@ -85,13 +85,15 @@ def _default_group(store: dist.Store, rank: int, size: int) -> Iterator[None]:
 def _topology(layout: LayoutSection) -> Iterator[Topology]:
     """The job's own groups, since the default one may be a caller's, with another back end and a short timeout."""
     rank, size, depth = dist.get_rank(), dist.get_world_size(), len(set(layout.stage_processes))
+    # Tensors on a GPU go by NCCL, which connects only when the first of them does.
+    backend = "cpu:gloo,cuda:nccl" if dist.is_nccl_available() and torch.cuda.is_available() else "gloo"
     with ExitStack() as stack:
 
         def new_group(partition: list[range]) -> Group:
             """This process's part of the world. Every process has to take part in making every group."""
             if len(partition) == size:
                 return Group()
-            handles = {ranks: dist.new_group(list(ranks), _PATIENCE, backend="gloo") for ranks in partition}
+            handles = {ranks: dist.new_group(list(ranks), _PATIENCE, backend=backend) for ranks in partition}
             mine = next(handle for ranks, handle in handles.items() if rank in ranks)
             stack.callback(dist.destroy_process_group, mine)
             return Group.of(mine)
@@ -99,8 +101,8 @@ def _topology(layout: LayoutSection) -> Iterator[Topology]:
         world = new_group([range(size)])
         replicas = new_group([range(process, size, depth) for process in range(depth)])
         pipeline = new_group([range(first, first + depth) for first in range(0, size, depth)])
-        host = socket.gethostname()
-        yield Topology(world, replicas, pipeline, layout.stage_processes, world.gather(host).count(host))
+        hosts = world.gather(host := socket.gethostname())
+        yield Topology(world, replicas, pipeline, layout.stage_processes, hosts.count(host), hosts[:rank].count(host))
 
 
 @contextmanager

@@ -1,0 +1,45 @@
+"""Filling the compiler's cache without training: `regrow train --compile-only`."""
+
+import time
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.utils.data import Subset
+
+from regrow.base.errors import InputError
+from regrow.base.seeding import keeping_generators
+from regrow.engine.compiling import compiler_cache
+from regrow.engine.evaluation import evaluate, validation_batches
+from regrow.engine.step import forward_backward
+from regrow.jobs.building import computing, task_of, with_fixed_seed
+from regrow.jobs.console import speaking
+from regrow.jobs.recipes import Recipe
+from regrow.jobs.training import make_trainer
+from regrow.parallel.topology import Topology
+
+
+def compile_only(recipe: Recipe, topology: Topology) -> dict[str, Any]:
+    """Go through a full and a short batch, in training and in evaluation. No run is written."""
+    config, started = with_fixed_seed(recipe.config), time.perf_counter()
+    if not config.compute.compile:
+        raise InputError("--compile-only has nothing to compile; give --compute.compile true as well")
+    with (
+        speaking(config.log, aloud=topology.world.rank == 0),
+        keeping_generators(),
+        torch.enable_grad(),
+        computing(config, topology) as topology,
+    ):
+        task = task_of(config, {}, recipe.make_task)
+        trainer = make_trainer(config, task, topology)
+        batches = trainer.batches
+        with trainer.network.norms.intercepted():
+            for step in (0, batches.steps_per_epoch - 1):
+                micros = topology.share(len(batches.micro_rows(step)))
+                forward_backward(trainer, step, batches.fetch_many(step, micros), inspect=False)
+            if task.val is not None and config.eval.enabled:
+                whole = validation_batches(task, config)
+                ends = sum(whole.micro_rows(0) + whole.micro_rows(whole.steps_per_epoch - 1))
+                few = replace(task, val=Subset(task.val, range(min(ends, whole.samples))))
+                evaluate(trainer.pipeline, validation_batches(few, config), config)
+        return {"cache": str(compiler_cache(config)), "seconds": time.perf_counter() - started}

@@ -1,0 +1,39 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from engine_cases import TAGGING, train
+from gpu_checks import CHECKS, LAYOUTS, ON_GPU
+from torch import nn
+from torch.utils.data import TensorDataset
+
+import regrow
+
+
+@pytest.mark.parametrize("name", CHECKS)
+def test_one_gpu(tmp_path, name):
+    CHECKS[name](tmp_path)
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_every_layout_gives_the_same_bits(tmp_path, name):
+    needed, layout = LAYOUTS[name]
+    if torch.cuda.device_count() < needed:
+        pytest.skip(f"needs {needed} GPUs")
+    alone, together = train(TAGGING, tmp_path / "a", ON_GPU), train(TAGGING, tmp_path / "b", ON_GPU | layout)
+    assert together["weights_sha256"] == alone["weights_sha256"]
+
+
+def test_compiled_blocks_resume_to_the_same_bits(tmp_path):
+    settings = ON_GPU | {"compute.compile": True, "train.steps": 8, "sparsity.every": 3, "eval.enabled": False}
+    whole = train({"base": "digits-rigl"}, tmp_path / "whole", settings)
+    train({"base": "digits-rigl"}, tmp_path / "broken", settings, stop_at=4)
+    assert train({"base": "digits-rigl"}, tmp_path / "broken", settings)["weights_sha256"] == whole["weights_sha256"]
+
+
+def test_an_operation_that_cannot_repeat_is_named(tmp_path):
+    def task(config):
+        model = nn.Sequential(nn.Conv2d(1, 2, 1), nn.AdaptiveAvgPool2d(2), nn.Flatten())
+        return regrow.Task(model, TensorDataset(torch.randn(4, 1, 5, 5), torch.randn(4, 8)), loss=F.mse_loss)
+
+    with pytest.raises(regrow.InputError, match="adaptive_avg_pool2d_backward"):
+        train(task, tmp_path, ON_GPU)
