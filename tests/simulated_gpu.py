@@ -13,10 +13,10 @@ from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
 import regrow.engine.device
+from regrow.base.nest import map_tensors, tensors_in
 
 NAME = "simulated"
 waits = []
@@ -26,6 +26,8 @@ _READS = ("_local_scalar_dense", "equal", "nonzero", "masked_select", "_unique",
 _CROSSES = ("copy_", "_to_copy", "index", "index_put", "index_put_", "_index_put_impl_")
 _VIEWS = ("as_strided", "view", "_reshape_alias", "unfold", "is_set_to")
 _TAG = 7
+_signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+_pointer_in = _signature(("PyCapsule_GetPointer", ctypes.pythonapi))
 
 
 class _Gpus(_DummyBackendModule):
@@ -79,7 +81,7 @@ def plug_in():
 
 
 def _run(op, name, *args, **kwargs):
-    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    tensors = tensors_in((args, kwargs))
     hosts = [tensor for tensor in tensors if tensor.is_cpu and (tensor.ndim or name.startswith("_fused"))]
     if hosts and name not in _CROSSES:
         raise RuntimeError(f"{op}: expected all tensors to be on the same device")
@@ -92,11 +94,11 @@ def _run(op, name, *args, **kwargs):
 
     on_host = {id(tensor): _on_host(tensor) for tensor in tensors}
     given = {id(on_host[id(tensor)]): tensor for tensor in tensors}
-    args, kwargs = tree_map_only(torch.Tensor, lambda tensor: on_host[id(tensor)], (args, kwargs))
+    args, kwargs = map_tensors(lambda tensor: on_host[id(tensor)], (args, kwargs))
     result = op(*args, **kwargs | ({"device": torch.device("cpu")} if "device" in kwargs else {}))
     if leaves:
         return result
-    return tree_map_only(torch.Tensor, lambda each: given[id(each)] if id(each) in given else _on_gpu(each), result)
+    return map_tensors(lambda each: given[id(each)] if id(each) in given else _on_gpu(each), result)
 
 
 def _on_host(tensor):
@@ -111,8 +113,7 @@ def _on_gpu(tensor):
     """The same memory, handed over through DLPack with another device's number in it."""
     storage = tensor.untyped_storage() if tensor.numel() else torch.UntypedStorage(16)
     capsule = torch.utils.dlpack.to_dlpack(torch.empty(0, dtype=tensor.dtype).set_(storage))
-    pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    address = pointer_in(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
+    address = _pointer_in(capsule, b"dltensor")
     ctypes.c_int32.from_address(address + 8).value = 12  # DLTensor.device.device_type = kDLExtDev
     whole = torch.utils.dlpack.from_dlpack(capsule)
     return whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).data
@@ -122,7 +123,7 @@ def _carry_collectives():
     """Gloo carries the memory behind the stand-in's tensors."""
 
     def lowered(function):
-        return lambda *args, **kwargs: function(*tree_map_only(torch.Tensor, _on_host, args), **kwargs)
+        return lambda *args, **kwargs: function(*map_tensors(_on_host, args), **kwargs)
 
     def blocking(function):
         def call(tensor, **kwargs):

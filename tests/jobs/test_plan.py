@@ -164,7 +164,9 @@ def test_a_budget_that_no_split_fits_refuses_only_a_run_that_needs_one_chosen():
 
 def test_memory_over_the_budget_is_pointed_out():
     assert regrow.plan(recipe(layout={"memory": 26240}))["cautions"] == []
-    (caution,) = regrow.plan(recipe(layout={"memory": 26239}))["cautions"]
+    with pytest.raises(regrow.InputError, match=r"the smallest split found needs 25\.6 KiB"):  # as a run would be
+        regrow.plan(recipe(layout={"memory": 26239}))
+    *_, caution = regrow.plan(recipe(layout={"memory": 26239, "split": [3]}))["cautions"]
     assert caution.startswith("a process will hold 25.6 KiB, which is more than layout.memory")
 
 

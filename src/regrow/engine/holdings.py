@@ -84,7 +84,7 @@ def block_costs(network: Network, config: Config, replicas: int = 1, share: int 
     """`share` is the micro-batches that one replica has in a step."""
     recomputed = recomputed_blocks(network.blocks, config.layout)
     # The ordered sum holds a gradient for each level of its tree, and about as many again on their way to the others.
-    copies = share.bit_length() * min(replicas, 2) if config.compute.exact else 1
+    copies = ((share + 1).bit_length() - 1) * min(replicas, 2) if config.compute.exact else 1
     state_bytes = bytes_per_weight(config.optimizer, config.precision) / (
         replicas if config.layout.shard_optimizer else 1
     )
