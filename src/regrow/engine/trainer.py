@@ -18,7 +18,7 @@ from regrow.optim.schedules import rate_schedule
 from regrow.optim.updater import Updater
 from regrow.parallel.exchange import GradientSums
 from regrow.parallel.topology import Topology
-from regrow.sparse.linear import SparseLinear
+from regrow.sparse.layer import SparseLayer
 from regrow.sparse.regrowth import Regrowth
 from regrow.sparse.rules import Rule
 from regrow.sparse.schedule import RegrowthSchedule
@@ -38,7 +38,7 @@ class Trainer:
     """The trainable parameters of this process's stages."""
     updated: Mapping[str, nn.Parameter]
     """Those of `parameters` whose optimiser state is here."""
-    layers: Mapping[str, SparseLinear]
+    layers: Mapping[str, SparseLayer]
     """The sparse layers of this process's stages."""
     sums: GradientSums[tuple[str, int]]
     updater: Updater

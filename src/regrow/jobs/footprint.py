@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
-from itertools import chain
 from operator import add
 
 import torch
@@ -12,6 +11,7 @@ from regrow.base.ordered_sum import OrderedSum
 from regrow.config.schema import Config
 from regrow.engine.holdings import Holdings, block_costs
 from regrow.engine.network import Network
+from regrow.engine.placement import tensors_of
 from regrow.optim.updater import bytes_per_weight
 from regrow.parallel.planner import process_memory
 
@@ -42,8 +42,7 @@ def footprints(network: Network, config: Config, holdings: Holdings, shares: Seq
     found = []
     for process in sorted(set(layout.stage_processes)):
         blocks = [block for block in network.blocks if holdings.block_processes[block.index] == process]
-        weights = {tensor for block in blocks for tensor in chain(block.module.parameters(), block.module.buffers())}
-        weight_bytes = sum(tensor.nbytes for tensor in weights)
+        weight_bytes = sum(tensor.nbytes for tensor in tensors_of(*(block.module for block in blocks)))
         # A tied weight has a gradient for each of its blocks, and one state.
         uses = [(name, p) for block in blocks for name, p in block.parameters.items() if name in holdings.uses]
         gradient_bytes = sum(_wide_bytes(parameter) for _, parameter in uses)

@@ -7,9 +7,11 @@ from collections.abc import Sequence
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from regrow.base.numbers import CPU
 from regrow.config.lengths import Timeline
 from regrow.config.schema import Config
 from regrow.engine.batches import Batches
+from regrow.engine.device import device_name
 from regrow.engine.holdings import Holdings
 from regrow.engine.network import Network
 from regrow.engine.trainer import regrowth_schedule
@@ -36,11 +38,12 @@ def announce(
         f"({timeline.steps_per_epoch:,} an epoch, {micro_count} micro-batch{'es' * (micro_count > 1)} each), "
         f"in {config.precision.mode}."
     )
-    log.info(f"Layout: {topology.describe()}, with {threads} thread{'s' * (threads > 1)} a process.")
+    gpu = "" if topology.device == CPU else f" and one {device_name(config.compute)}"
+    log.info(f"Layout: {topology.describe()}, with {threads} thread{'s' * (threads > 1)}{gpu} a process.")
     for stage, blocks in enumerate(holdings.split if len(holdings.split) > 1 else ()):
         log.info("  stage %d: %s", stage, ", ".join(network.blocks[index].name for index in blocks))
     _name_kernels(network)
-    if hint := advice(threads, topology.local_size):
+    if not gpu and (hint := advice(threads, topology.local_size)):
         log.info("%s.", hint)
     for warning in cautions(config, network, topology.replicas.size, micro_count, timeline):
         log.warning("%s", warning)
@@ -73,9 +76,10 @@ def cautions(config: Config, network: Network, replicas: int, micro_count: int, 
 
 def _name_kernels(network: Network) -> None:
     dtypes = {layer.values.dtype for layer in sparse_layers(network.task.model).values()}
-    for backend, dtype in {backend_name(dtype): dtype for dtype in dtypes}.items():
+    device = network.precision.device
+    for backend, dtype in {backend_name(dtype, device): dtype for dtype in dtypes}.items():
         log.info("Sparse kernels: %s.", backend)
-        if backend == "reference":
+        if backend == "reference" and device == CPU:  # the GPU's back end says itself what it lacks
             missing = "they are not built or are switched off; install regrow with a C++ compiler at hand"
             why = missing if backend_name() == "reference" else f"they do not take {dtype}"
             log.warning("sparse layers run on the slow reference back end, and not the vector kernels: %s", why)

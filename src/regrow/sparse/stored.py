@@ -48,7 +48,7 @@ def restore(model: nn.Module, descriptions: Descriptions) -> None:
     blocked = obstacles(model)
     changes = {}
     for name, description in descriptions.items():
-        grid, count = _read(name, description)
+        grid, count = read_description(name, description)
         for alias in (name, *description["aliases"]):
             module = modules.get(alias)
             if module is None or not (has_sparse_form(module) or isinstance(module, SparseLayer)):
@@ -77,7 +77,7 @@ def densify(state_dict: Mapping[str, Tensor], descriptions: Descriptions) -> dic
     """The state dict of the model as it was before `sparsify`, with zeros for the missing connections."""
     dense = dict(state_dict)
     for name, description in descriptions.items():
-        grid, count = _read(name, description)
+        grid, count = read_description(name, description)
         for alias in (name, *description["aliases"]):
             prefix = f"{alias}." if alias else ""
             try:
@@ -100,7 +100,7 @@ def _outline(layer: SparseLayer) -> dict[str, Any]:
     return {"kind": "linear", "out_features": outputs, "in_features": inputs, "transposed": is_transposed(layer)}
 
 
-def _read(name: str, description: Mapping[str, Any]) -> tuple[Grid, int]:
+def read_description(name: str, description: Mapping[str, Any]) -> tuple[Grid, int]:
     """The grid and the number of active blocks of a description, which came from a file and may be anything."""
     match description:
         case {"kind": "linear", "out_features": outputs, "in_features": inputs, "transposed": bool()}:
