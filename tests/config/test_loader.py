@@ -97,7 +97,7 @@ def test_your_own_task_takes_its_keys_under_args_only():
 
 def test_another_task_keeps_a_bases_training_settings_but_not_its_model_or_data():
     config = over({"task": "mine:make"}, {})
-    assert (config.model.model_dump(), config.optimizer.momentum) == ({"args": {}}, 0.9)
+    assert (config.model.model_dump(exclude_none=True), config.optimizer.momentum) == ({"args": {}}, 0.9)
 
 
 def test_a_bases_run_folder_is_not_inherited():

@@ -59,7 +59,7 @@ class _Composer(yaml.BaseLoader):
         super().__init__(text)
         self._allowance, self._level = _Allowance(), 0
 
-    def compose_node(self, parent: Any, index: Any) -> yaml.Node | None:
+    def compose_node(self, parent: Any, index: Any) -> yaml.Node:
         self._allowance.spend(self._level)
         self._level += 1
         node = super().compose_node(parent, index)

@@ -22,7 +22,7 @@ class _Dumper(yaml.SafeDumper):
 
 
 class _Loader(yaml.SafeLoader):
-    def compose_node(self, parent: Any, index: Any) -> yaml.Node | None:
+    def compose_node(self, parent: Any, index: Any) -> yaml.Node:
         """Neither an alias nor a tag is ever written here, and an alias may expand without bound."""
         event = self.peek_event()
         if isinstance(event, yaml.AliasEvent) or event.tag:
