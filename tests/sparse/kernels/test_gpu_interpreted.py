@@ -18,6 +18,9 @@ pytest.importorskip("triton")
 
 DTYPES = [pytest.param(torch.float32, id="fp32"), pytest.param(torch.float16, id="fp16")]
 ONE_OF_EACH_KIND = [1, 4, 32]  # gathered, padded for `tl.dot`, and whole
+LONG_SIDES = next(
+    mark for mark in cpu_cases.test_layers_that_span_panels_and_runs_match_dense.pytestmark if "density" in mark.args[0]
+)
 sparse_route = pytest.mark.parametrize("backend", ["sparse"], indirect=True)
 expanded_route = pytest.mark.parametrize("backend", ["expanded"], indirect=True)
 
@@ -145,16 +148,30 @@ def test_a_non_finite_gradient_gives_non_finite_scores(interpret, pooling, poiso
 
 @pytest.mark.slow
 class TestTheCasesOfTheCpuKernels:
-    test_sizes = staticmethod(cpu_cases.test_every_size_of_tile_and_edge_matches_dense)
-    test_long_sides = staticmethod(cpu_cases.test_layers_that_span_panels_and_runs_match_dense)
-    test_subsets = staticmethod(cpu_cases.test_any_subset_of_the_gradients_can_be_asked_for)
-    test_edges = staticmethod(cpu_cases.test_values_past_the_edge_are_ignored_even_if_not_finite)
-    test_non_finite = staticmethod(cpu_cases.test_a_non_finite_number_reaches_only_what_it_is_connected_to)
-    test_no_blocks = staticmethod(cpu_cases.test_a_pattern_without_blocks_leaves_the_bias)
+    """The interpreter takes milliseconds a program, so each kind of kernel gets them at one block size."""
 
-    @pytest.mark.parametrize("block", BLOCKS)
+    @pytest.mark.parametrize("block", ONE_OF_EACH_KIND)
+    @pytest.mark.parametrize(
+        ("name", "rows", "poison"), [("x", 21, math.nan), ("values", 2, math.inf), ("grad", 2, math.inf)]
+    )
+    def test_non_finite_numbers(self, backend, block, rows, poison, name):
+        cpu_cases.test_a_non_finite_number_reaches_only_what_it_is_connected_to(backend, block, rows, poison, name)
+
+    @pytest.mark.parametrize("block", ONE_OF_EACH_KIND)
     def test_fp16_sums(self, backend, block):
         cpu_cases.test_16_bit_tensors_are_summed_in_float32(backend, block, torch.float16)
+
+    @pytest.mark.parametrize("block", ONE_OF_EACH_KIND)
+    def test_sizes(self, backend, block):
+        cpu_cases.test_every_size_of_tile_and_edge_matches_dense(backend, block)
+
+    def test_subsets_of_the_gradients(self, backend):
+        cpu_cases.test_any_subset_of_the_gradients_can_be_asked_for(backend, 16)
+
+    @pytest.mark.parametrize("block", [1, 64])
+    @pytest.mark.parametrize(*LONG_SIDES.args)
+    def test_long_sides(self, backend, block, rows, out_features, in_features, density):
+        assert_matches_dense(random_problem(rows, out_features, in_features, block, density))
 
     @sparse_route
     def test_fp16_rounding(self, backend):

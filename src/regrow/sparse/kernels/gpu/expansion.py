@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-untyped-decorators
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
 """The route for layers too dense to gain from their pattern: PyTorch's dense product, a band of weights at a time.
 
 Bands cut the result and never a sum, so each number is rounded once. Products are written with `out=`, which autocast

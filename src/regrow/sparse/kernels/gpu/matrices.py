@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-untyped-decorators
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
 """How a kernel reads and writes a `[rows, features]` matrix, and laying one out so that it reads it fast.
 
 A matrix is five arguments: its address, its two sizes and its two strides. Triton compiles a kernel anew for strides of

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-untyped-decorators
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
 """A dense matrix times a sparse one: the forward pass and, on the transposed lines, the input gradient."""
 
 import triton

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-untyped-decorators
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
 """RigL's growth scores. A tile of the dense gradient is summed and pooled in registers, and only scores are stored."""
 
 import torch
