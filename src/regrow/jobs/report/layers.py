@@ -15,7 +15,7 @@ from regrow.jobs.report.pixels import as_images, first_layer
 from regrow.jobs.report.runs import Run
 from regrow.runs.patterns import patterns_of, read_pattern
 from regrow.sparse.pattern import Grid
-from regrow.sparse.stored import read_description as read_description
+from regrow.sparse.stored import read_description
 
 _FRAMES = 6
 _TREND_POINTS = 24
