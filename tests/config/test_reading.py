@@ -128,6 +128,7 @@ def test_dotted_keys_dashes_anchors_and_empty_headings_work(load):
         ),
         ("// a note\nseed: 1\n// another\nout: x", "start a comment with #, not //"),
         ('out: "\\UFFFFFFFF"', "put a value with backslashes in single quotes"),
+        ("data.path: ['']", "run.yaml:3: data.path is empty; give a path"),
         ("---\nseed: 1", "keep one recipe in a file"),
         ("seed: &loop [*loop]", "run.yaml: its values are nested more than 32 deep"),
         ("seed:\n" + "- " * 5000, "run.yaml: its values are nested more than 32 deep"),

@@ -43,7 +43,7 @@ def entries_of(layer: Layer, schema: type[Section], leave_out: Key = ()) -> list
         section = section_in(kind)
         if not isinstance(value, Mapping) or not (section or entry_type(kind)):
             if not section or NoneType in options(kind):
-                yield Entry(key, _anchor(key, kind, interpret(value, kind), layer), source)
+                yield Entry(key, _anchor(key, kind, interpret(value, kind), layer, source), source)
             elif not (isinstance(value, Bare) and value == ""):  # a heading with nothing under it changes nothing
                 plain = interpret(value, kind)
                 yield Entry(key, {} if plain is None else plain, source)
@@ -115,15 +115,18 @@ def _explain_unknown(key: Key, parts: list[str], section: type[Section], schema:
     return f"{prefix}{'.'.join(parts)} is not a setting; {mend}"
 
 
-def _anchor(key: Key, kind: Any, value: Any, layer: Layer) -> Any:
+def _anchor(key: Key, kind: Any, value: Any, layer: Layer, source: str) -> Any:
     """Make the paths in a value absolute, so that the stored config means the same from any folder."""
     if isinstance(value, list):
-        return [_anchor(key, kind, item, layer) for item in value]
+        return [_anchor(key, kind, item, layer, source) for item in value]
+    is_path = Path in options(kind) + item_types(kind)
+    if is_path and value == "":  # which Path would take for the working folder
+        raise InputError(f"{source}: {'.'.join(key)} is empty; give a path, or leave it out")
     if not value or not isinstance(value, str | os.PathLike):
         return value
     if key == ("out",):
         return os.path.expanduser(value)  # noqa: PTH111
-    if Path in options(kind) + item_types(kind):
+    if is_path:
         return str(locate(value, layer.folders))
     file, _, name = str(value).rpartition(":")
     return f"{locate(file, layer.folders)}:{name}" if key in CODE_KEYS and file.endswith(".py") else value
