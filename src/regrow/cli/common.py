@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from regrow.cli.output import printable
+from regrow.base.plain_text import printable
 from regrow.parallel.launchers import find_launcher
 
 PATH = click.Path(path_type=Path, readable=False)

@@ -4,9 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from regrow.base.plain_text import Rows
-from regrow.base.plain_text import as_csv as as_csv
-from regrow.base.plain_text import printable as printable
+from regrow.base.plain_text import Rows, printable
 from regrow.runs.state_file import map_non_finite
 
 

@@ -46,5 +46,5 @@ def library() -> Any:
     try:
         from mlperf_logging.mllog import mllog
     except ImportError:
-        raise InputError("log.mlperf needs a package that is not installed; run: pip install mlperf-logging") from None
+        raise InputError("log.mlperf needs the package mlperf-logging; run `pip install 'regrow[mlperf]'`") from None
     return mllog

@@ -113,7 +113,7 @@ def read_description(name: str, description: Mapping[str, Any]) -> tuple[Grid, i
         case {"block": block, "blocks": count, "aliases": [*aliases]} if shape:
             if all(map(is_whole, (*shape, block, count))) and all(isinstance(alias, str) for alias in aliases):
                 grid = Grid.of(shape, block)
-                if count <= grid.size:
+                if count <= grid.size and grid.size * block * block < 2**63:
                     return grid, count
     raise InputError(
         f"the description of sparse layer {name!r} is damaged, or from a newer regrow: {description!r:.300}"

@@ -33,7 +33,7 @@ class TransformerSection(Section):
     @model_validator(mode="after")
     def _heads_fit(self) -> Self:
         if self.width % (2 * self.heads):
-            fitting = (heads for heads in range(1, self.width) if self.width % (2 * heads) == 0)
+            fitting = (heads for heads in range(1, min(self.width, 4096)) if self.width % (2 * heads) == 0)
             nearest = min(fitting, key=lambda heads: abs(heads - self.heads), default=None)
             mend = f"try model.heads {nearest}" if nearest else "give an even model.width"
             raise ValueError(f"{self.heads} heads cannot each take an even share of width {self.width}; {mend}")
