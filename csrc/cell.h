@@ -18,6 +18,7 @@ struct Work {
     Vec* sums;
     const Vec* partners;
     float* dots;
+    int64_t rows;
 };
 
 // Finishes the dot products of a step two steps later. Folding is a long chain of dependent instructions, which would
@@ -85,111 +86,134 @@ void single_weights(Work w) {
     late.advance();
 }
 
-// The kernels for larger blocks keep kStrip x 4 sums in half of the registers.
-constexpr int kStrip = kRegisters / 8;
+// The kernels for larger pieces keep a strip of sums, `Across` vectors wide, in up to three quarters of the registers.
+constexpr int strips(int height, int across) { return ceil_div(height, kRegisters * 3 / 4 / across); }
+
+// Call `run(first, height)` for strips of about one height, a constant, that add up to `Total`.
+template <int Total, int Across, class Run>
+REGROW_INLINE void for_each_strip(Run run) {
+    constexpr int kStrips = strips(Total, Across), kLow = Total / kStrips;
+    int64_t first = 0;
+    if constexpr (Total % kStrips != 0) {
+        REGROW_ROLLED
+        for (; first < Total % kStrips * (kLow + 1); first += kLow + 1)
+            run(first, std::integral_constant<int, kLow + 1>{});
+    }
+    REGROW_ROLLED
+    for (; first < Total; first += kLow) run(first, std::integral_constant<int, kLow>{});
+}
+
+// sums[i][k] += scalars[i * ScalarStride] * vectors[k * VectorStride]
+template <int ScalarStride, int VectorStride, int Height, int Across>
+REGROW_INLINE void add_outer_product(Vec (&sums)[Height][Across], const float* scalars, const Vec* vectors) {
+    Vec loaded[Across];
+    REGROW_UNROLL
+    for (int k = 0; k < Across; ++k) loaded[k] = held(vectors[k * VectorStride]);
+    REGROW_UNROLL
+    for (int i = 0; i < Height; ++i) {
+        REGROW_UNROLL
+        for (int k = 0; k < Across; ++k) sums[i][k] += scalars[i * ScalarStride] * loaded[k];
+    }
+}
+
+template <int Stride, int Height, int Across>
+REGROW_INLINE void add_strip(const Vec (&strip)[Height][Across], Vec* to) {
+    REGROW_UNROLL
+    for (int i = 0; i < Height * Across; ++i) to[i / Across * Stride + i % Across] += strip[i / Across][i % Across];
+}
 
 template <int B, int V, bool Transposed>
 void block_sums(Work w) {
     constexpr int kTargetStride = Transposed ? 1 : B, kSourceStride = Transposed ? B : 1;
+    constexpr int kAcross = min(V, kRegisters / 8);
+    // The first pass over a segment would wait for all its weights, so each fetches its share of the next segment's.
+    constexpr int kLines = B < 8 ? 0 : ceil_div(B * B / 16, V / kAcross * strips(B, kAcross));
     int64_t begin = 0;
     for (const Segment* segment = w.begin; segment != w.end; begin += segment++->slots) {
         const int64_t end = begin + segment->slots;
+        const float* ahead = w.weights + end * B * B;
         REGROW_ROLLED
-        for (int64_t strip = 0; strip < B; strip += kStrip) {
-            Vec sum[kStrip][V] = {};
-            for (int64_t slot = begin; slot < end; ++slot) {
-                const Vec* source = w.panel + int64_t(w.offsets[slot]) * V;
-                const float* weights = w.weights + slot * B * B + strip * kTargetStride;
-                REGROW_UNROLL
-                for (int j = 0; j < B; ++j) {
-                    Vec s[V];
+        for (int64_t v = 0; v < V; v += kAcross) {
+            for_each_strip<B, kAcross>([&](int64_t first, auto height) REGROW_INLINE_LAMBDA {
+                Vec sums[height][kAcross] = {};
+                for (int64_t slot = begin; slot < end; ++slot) {
+                    const Vec* const source = held(w.panel + int64_t(w.offsets[slot]) * V + v);
+                    const float* const weights = w.weights + slot * B * B + first * kTargetStride;
                     REGROW_UNROLL
-                    for (int v = 0; v < V; ++v) s[v] = held(source[j * V + v]);
+                    for (int line = 0; line < kLines; ++line, ahead += 16) __builtin_prefetch(ahead, 0, 2);
                     REGROW_UNROLL
-                    for (int i = 0; i < kStrip; ++i) {
-                        REGROW_UNROLL
-                        for (int v = 0; v < V; ++v) sum[i][v] += weights[i * kTargetStride + j * kSourceStride] * s[v];
-                    }
+                    for (int j = 0; j < B; ++j)
+                        add_outer_product<kTargetStride, 1>(sums, weights + j * kSourceStride, source + j * V);
                 }
-            }
-            Vec* const sums = w.sums + (segment->target + strip) * V;
-            REGROW_UNROLL
-            for (int i = 0; i < kStrip * V; ++i) sums[i] += sum[i / V][i % V];
+                add_strip<V>(sums, w.sums + (segment->target + first) * V + v);
+            });
         }
     }
 }
 
-// A block as wide as a vector takes its partners packed by quads. Each vector of sums then belongs to several targets,
-// which leaves a quarter as much folding on the widest vectors.
-constexpr bool by_quads(int block) { return block >= kWidth; }
+// A piece as wide as a vector takes its partners upright. Its dots are then a sum of outer products, with no folding.
+constexpr bool upright_partners(int piece) { return piece >= kWidth; }
 
-// The dot products of kStrip sources with four partners, folded: `quads[j * Stride]` gets those of source j.
+template <int B, int V>
+REGROW_INLINE void wide_dots(const Vec* source, const Vec* partners, int64_t rows, Vec* dots) {
+    constexpr int kAcross = B / kWidth;
+    for_each_strip<B, kAcross>([&](int64_t first, auto height) REGROW_INLINE_LAMBDA {
+        const float* const scalars = reinterpret_cast<const float*>(source + first * V);
+        Vec sums[height][kAcross] = {};
+        _Pragma("GCC unroll 2") for (int64_t row = 0; row < rows; ++row)
+            add_outer_product<V * kWidth, V * kWidth>(sums, scalars + row, partners + row);
+        add_strip<kAcross>(sums, dots + first * kAcross);
+    });
+}
+
+// The dot products of as many sources as fill half of the registers, each with four partners.
+constexpr int kDotSources = kRegisters / 8;
+
+// Folded once: `quads[j * Stride]` gets those of source j.
 template <int V, int Stride>
 REGROW_INLINE void dots_of_four(const Vec* source, const Vec* partner, Vec* quads) {
-    Vec terms[kStrip][4] = {};
+    Vec terms[kDotSources][4] = {};
     REGROW_UNROLL
     for (int v = 0; v < V; ++v) {
         Vec p[4];
         REGROW_UNROLL
         for (int i = 0; i < 4; ++i) p[i] = held(partner[i * V + v]);
         REGROW_UNROLL
-        for (int j = 0; j < kStrip; ++j) {
+        for (int j = 0; j < kDotSources; ++j) {
             const Vec s = held(source[j * V + v]);
             REGROW_UNROLL
             for (int i = 0; i < 4; ++i) terms[j][i] = v ? terms[j][i] + p[i] * s : p[i] * s;
         }
     }
     REGROW_UNROLL
-    for (int j = 0; j < kStrip; ++j) quads[j * Stride] = fold_all<4>(terms[j]);
+    for (int j = 0; j < kDotSources; ++j) quads[j * Stride] = fold_all<4>(terms[j]);
 }
 
-// The same for kWidth partners packed by quads. These need no more folding.
-template <int V, int Stride>
-REGROW_INLINE void dots_by_quads(const Vec* source, const Vec* partner, Vec* dots) {
-    Vec terms[kStrip][4] = {};
+template <int B, int V>
+REGROW_INLINE void narrow_dots(const Vec* source, const Vec* partners, Vec* dots) {
     REGROW_ROLLED
-    for (int64_t v = 0; v < V; ++v) {
+    for (int64_t first = 0; first < B; first += kDotSources, dots += kDotSources * B / kWidth) {
+        Vec quads[kDotSources * B / 4];
         REGROW_UNROLL
-        for (int row = 0; row < kWidth; row += 4) {
-            Vec p[4];
-            REGROW_UNROLL
-            for (int i = 0; i < 4; ++i) p[i] = held(partner[(row + i) * V + v]);
-            REGROW_UNROLL
-            for (int j = 0; j < kStrip; ++j) {
-                const Vec s = repeat_quad(reinterpret_cast<const float*>(source + j * V + v) + row);
-                REGROW_UNROLL
-                for (int i = 0; i < 4; ++i) terms[j][i] += p[i] * s;
-            }
-        }
+        for (int i = 0; i < B; i += 4)
+            dots_of_four<V, B / 4>(held(source + first * V), held(partners + i * V), quads + i / 4);
+        REGROW_UNROLL
+        for (int i = 0; i < kDotSources * B; i += kWidth) dots[i / kWidth] += fold_all<kWidth / 4, 4>(quads + i / 4);
     }
-    REGROW_UNROLL
-    for (int j = 0; j < kStrip; ++j) dots[j * Stride] += fold_all<4>(terms[j]);
 }
 
-// Only for a transposed Index: a block of dots has a row for each source.
+// Only for a transposed Index: a piece of dots has a row for each source.
 template <int B, int V>
 void block_dots(Work w) {
     const uint16_t* offset = w.offsets;
     Vec* dots = reinterpret_cast<Vec*>(w.dots);
     for (const Segment* segment = w.begin; segment != w.end; ++segment) {
         const Vec* const partners = w.partners + int64_t(segment->target) * V;
-        for (const uint16_t* end = offset + segment->slots; offset != end; ++offset) {
-            REGROW_ROLLED
-            for (int64_t strip = 0; strip < B; strip += kStrip, dots += kStrip * B / kWidth) {
-                const Vec* const source = w.panel + (*offset + strip) * V;
-                if constexpr (by_quads(B)) {
-                    REGROW_ROLLED
-                    for (int64_t i = 0; i < B; i += kWidth)
-                        dots_by_quads<V, B / kWidth>(held(source), held(partners + i * V), dots + i / kWidth);
-                } else {
-                    Vec quads[kStrip * B / 4];
-                    REGROW_UNROLL
-                    for (int i = 0; i < B; i += 4)
-                        dots_of_four<V, B / 4>(held(source), held(partners + i * V), quads + i / 4);
-                    REGROW_UNROLL
-                    for (int i = 0; i < kStrip * B; i += kWidth)
-                        dots[i / kWidth] += fold_all<kWidth / 4, 4>(quads + i / 4);
-                }
+        for (const uint16_t* end = offset + segment->slots; offset != end; ++offset, dots += B * B / kWidth) {
+            if constexpr (upright_partners(B)) {
+                wide_dots<B, V>(w.panel + int64_t(*offset) * V, partners, w.rows, dots);
+            } else {
+                narrow_dots<B, V>(w.panel + int64_t(*offset) * V, partners, dots);
             }
         }
     }
@@ -215,15 +239,12 @@ Kernel kernel_for(bool sums, bool dots, bool transposed) {
     }
 }
 
-// Null if there is nothing to do.
-Kernel kernel_for(const Index& index, int64_t vectors, bool sums, bool dots) {
+Kernel kernel_for(const Index& index, Tile tile, bool sums, bool dots) {
     Kernel kernel = nullptr;
-    with_block(index.block, [&](auto block) {
-        constexpr int B = decltype(block)::value;
-        if (sums || dots)
-            kernel = (vectors == 1   ? kernel_for<B, 1>
-                      : vectors == 2 ? kernel_for<B, 2>
-                                     : kernel_for<B, kVectors>)(sums, dots, index.transposed);
+    with_constant<1, 4, 8, 16>(index.piece, [&](auto piece) {
+        with_constant<1, 2, kVectors>(tile.vectors, [&](auto vectors) {
+            kernel = kernel_for<decltype(piece)::value, decltype(vectors)::value>(sums, dots, index.transposed);
+        });
     });
     return kernel;
 }

@@ -9,39 +9,65 @@
 namespace regrow {
 namespace {
 
+// Compilers take several instructions for each of these on AVX2, where one or two will do.
+REGROW_INLINE Bits extend(Halves halves) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    return Bits(_mm256_cvtepu16_epi32(__m128i(halves)));
+#else
+    return __builtin_convertvector(halves, Bits);
+#endif
+}
+
+REGROW_INLINE Halves shorten(Bits bits) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    return Halves(_mm_packus_epi32(_mm256_castsi256_si128(__m256i(bits)), _mm256_extracti128_si256(__m256i(bits), 1)));
+#else
+    return __builtin_convertvector(bits, Halves);
+#endif
+}
+
 // Narrowing rounds to nearest even, and keeps infinities and NaNs.
 struct BFloat16 {
     uint16_t bits;
 
-    static REGROW_INLINE Vec widen(Bits half) { return Vec(half << 16); }
+    static REGROW_INLINE Vec widen(Halves halves) { return Vec(extend(halves) << 16); }
 
-    static REGROW_INLINE Bits narrow(Vec v) {
+    static REGROW_INLINE Halves narrow(Vec v) {
         const Bits bits = Bits(v);
-        return v == v ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : Bits{} + 0x7fc0;
+        return shorten(v == v ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : Bits{} + 0x7fc0);
     }
 };
 
 struct Float16 {
     uint16_t bits;
 
+#if defined(__AVX512F__)
+    static REGROW_INLINE Vec widen(Halves halves) { return _mm512_maskz_cvtph_ps(0xffff, __m256i(halves)); }
+    static REGROW_INLINE Halves narrow(Vec v) {
+        return Halves(_mm512_maskz_cvtps_ph(0xffff, v, _MM_FROUND_TO_NEAREST_INT));
+    }
+#elif defined(__AVX2__)
+    static REGROW_INLINE Vec widen(Halves halves) { return _mm256_cvtph_ps(__m128i(halves)); }
+    static REGROW_INLINE Halves narrow(Vec v) { return Halves(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
+#else
     static constexpr uint32_t kRebias = (127 - 15) << 23;
 
-    static REGROW_INLINE Vec widen(Bits half) {
-        const Bits size = half & 0x7fff, normal = (size << 13) + kRebias;
+    static REGROW_INLINE Vec widen(Halves halves) {
+        const Bits half = extend(halves), size = half & 0x7fff, normal = (size << 13) + kRebias;
         const Bits subnormal = Bits(Vec(normal + (1 << 23)) - 0x1p-14f);
-        return Vec((Ints(size) < 0x400    ? subnormal
-                    : Ints(size) < 0x7c00 ? normal
-                                          : normal + kRebias) |
-                   (half ^ size) << 16);
+        const Bits wide = Ints(size) < 0x400 ? subnormal : Ints(size) < 0x7c00 ? normal : normal + kRebias;
+        return Vec(wide | (half ^ size) << 16);
     }
 
-    static REGROW_INLINE Bits narrow(Vec v) {
+    static REGROW_INLINE Halves narrow(Vec v) {
         const Bits size = Bits(v) & 0x7fffffff;
         const Bits normal = (size - kRebias + 0xfff + (size >> 13 & 1)) >> 13;
         const Bits subnormal = Bits(Vec(size) + 0.5f) & 0x7ff;  // the last place of 0.5 is that of a subnormal
         const Bits beyond = v == v ? Bits{} + 0x7c00 : Bits{} + 0x7e00;
-        return (Vec(size) < 0x1p-14f ? subnormal : Vec(size) < 0x1p16f ? normal : beyond) | (Bits(v) ^ size) >> 16;
+        const Bits half = Vec(size) < 0x1p-14f ? subnormal : Vec(size) < 0x1p16f ? normal : beyond;
+        return shorten(half | (Bits(v) ^ size) >> 16);
     }
+#endif
 };
 
 // `count` elements as floats, then zeros.
@@ -54,7 +80,7 @@ REGROW_INLINE Vec load(const T* from, int64_t count = kWidth) {
     } else {
         Halves halves{};
         __builtin_memcpy(&halves, from, count * sizeof(T));
-        return T::widen(__builtin_convertvector(halves, Bits));
+        return T::widen(halves);
     }
 }
 
@@ -63,7 +89,7 @@ REGROW_INLINE void store(T* to, Vec v, int64_t count = kWidth) {
     if constexpr (sizeof(T) == sizeof(float)) {
         __builtin_memcpy(to, &v, count * sizeof(T));
     } else {
-        const Halves halves = __builtin_convertvector(T::narrow(v), Halves);
+        const Halves halves = T::narrow(v);
         __builtin_memcpy(to, &halves, count * sizeof(T));
     }
 }
@@ -80,8 +106,10 @@ REGROW_INLINE void store_up_to(T* to, Vec v, int64_t count) {
 }
 
 template <class From, class To>
-void convert(const From* from, int64_t count, To* to) {
-    for (int64_t i = 0; i < count; i += kWidth) store_up_to(to + i, load_up_to(from + i, count - i), count - i);
+REGROW_INLINE void convert(const From* from, int64_t count, To* to) {
+    if (count < kWidth) return store(to, load(from, count), count);
+    for (int64_t i = 0; i < count - kWidth; i += kWidth) store(to + i, load(from + i));
+    store(to + count - kWidth, load(from + count - kWidth));  // may overlap the one before
 }
 
 // Call `run` with a value of the type that stores this dtype.
@@ -92,13 +120,22 @@ REGROW_INLINE void with_type(Dtype dtype, Run run) {
     if (dtype == Dtype::float16) run(Float16{});
 }
 
-// Call `run` with a constant for this block size.
-template <class Run>
-REGROW_INLINE void with_block(int block, Run run) {
-    if (block == 1) run(std::integral_constant<int, 1>{});
-    if (block == 4) run(std::integral_constant<int, 4>{});
-    if (block == 8) run(std::integral_constant<int, 8>{});
-    if (block == 16) run(std::integral_constant<int, 16>{});
+// Call `run` with a constant for `size`, which is one of `Sizes`.
+template <int... Sizes, class Run>
+REGROW_INLINE void with_constant(int64_t size, Run run) {
+    ((size == Sizes ? run(std::integral_constant<int, Sizes>{}) : void()), ...);
+}
+
+bool all_finite(Dtype dtype, const void* array, int64_t count) {
+    Ints found{};
+    with_type(dtype, [&](auto type) {
+        for (int64_t i = 0; i < count; i += kWidth) {
+            const Vec v = load_up_to(static_cast<const decltype(type)*>(array) + i, count - i);
+            found |= v - v != 0;
+        }
+    });
+    for (int i = 1; i < kWidth; ++i) found[0] |= found[i];
+    return !found[0];
 }
 
 }  // namespace

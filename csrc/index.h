@@ -7,6 +7,13 @@
 
 namespace regrow {
 
+// Single weights are never filled out with zeros below this density, nor in a matrix of more entries than this.
+constexpr double kLeastFilled = 0.2;
+constexpr int64_t kMostFilledEntries = 1 << 24;
+
+// The share of a filled Index that would be weights. It is padded to whole bands on both sides.
+double filled_density(const Pattern& pattern);
+
 // A Pattern and the arrays that it points to.
 class OwnedPattern {
 public:
@@ -14,19 +21,22 @@ public:
     // them.
     template <class Position>
     OwnedPattern(const Position* positions, int64_t count, int64_t out_features, int64_t in_features, int block);
-    OwnedPattern(const OwnedPattern&) = delete;
+    OwnedPattern(OwnedPattern&&) = default;
 
     const Pattern& view() const { return pattern_; }
 
 private:
+    void add_lines();
+
     Pattern pattern_;
     std::vector<int32_t> row_starts_, columns_;
+    std::vector<Line> lines_;
 };
 
 // An Index and the arrays that it points to.
 class OwnedIndex {
 public:
-    OwnedIndex(const Pattern& pattern, bool transposed, const Variant& variant);
+    OwnedIndex(const Pattern& pattern, bool transposed, bool filled, const Variant& variant);
     OwnedIndex(const OwnedIndex&) = delete;
 
     const Index& view() const { return index_; }

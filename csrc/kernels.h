@@ -8,6 +8,15 @@ namespace regrow {
 
 enum class Dtype { float32, bfloat16, float16 };
 
+// Features of a band, which is the least work that a thread can be given.
+constexpr int kBand = 128;
+
+// Which weights of one row of the matrix are present, among kBand columns.
+struct Line {
+    int32_t origin, count;  // in `values`
+    uint8_t mask[kBand / 8];
+};
+
 // The blocks of an [out_features, in_features] matrix, as compressed rows.
 struct Pattern {
     int64_t out_features, in_features;
@@ -15,9 +24,11 @@ struct Pattern {
     int64_t count;
     const int32_t* row_starts;  // for each row of blocks, and one more
     const int32_t* columns;     // in blocks, rising within a row
+    const Line* lines;          // [out_features][in_features / kBand, rounded up]; null unless it may be filled
 };
 
-constexpr int kMaxBlock = 16;
+// The kernels take a larger block as several pieces of this size.
+constexpr int kMaxPiece = 16;
 
 // Single weights are taken so many at a time, so at block 1 a segment is padded to a multiple of this.
 constexpr int kStep = 4;
@@ -33,17 +44,20 @@ struct Cell {
 };
 
 // A pattern in the order that the kernels walk it. Weights lead from source features to target features: from inputs to
-// outputs, or the other way if `transposed`. A band of targets and a panel of sources meet in a cell.
+// outputs, or the other way if `transposed`. A band of targets and a panel of sources meet in a cell, and each of its
+// slots holds a piece of `piece` x `piece` weights.
 struct Index {
-    int64_t targets, sources;  // features
-    int block;
+    const Pattern* pattern;
     bool transposed;
-    int band, panel;  // features in each
+    bool filled;  // with zeros between the pattern's single weights, so that every piece is there, in order
+    int64_t targets, sources;  // features
+    int piece, panel;          // features in each
     int64_t bands, panels;
-    const Cell* cells;  // [bands][panels], and one more
+    int64_t most_slots;  // in one cell
+    const Cell* cells;   // [bands][panels], and one more
     const Segment* segments;
     const uint16_t* offsets;  // by slot: its first source, from the start of the panel; `panel` for padding
-    const int32_t* origins;   // by slot: its block of `values`; -1 for padding
+    const int32_t* origins;   // by slot: its piece of `values`; for padding, that of the slot before
 };
 
 // With W as an Index sees it, [targets, sources]. All arrays are contiguous, and a null output is not computed.
@@ -59,10 +73,29 @@ struct Operands {
     void* totals;         // [sources]: the sum of the rows of `source`
 };
 
+// Along one axis of an image. The output's size settles how much padding follows the input.
+struct Axis {
+    int64_t input, output;  // pixels
+    int64_t kernel, stride, dilation, padding;
+};
+
+// A convolution is a matrix product with a row for each output pixel. The matrix's inputs are the channels of each tap
+// in turn, padded to whole blocks. Every array of the Operands that has rows is then a batch of images.
+struct Convolution {
+    int64_t images, channels;  // of the input
+    Axis down, across;
+    bool channels_last;
+};
+
+// Up to so many rows, reading the pattern once a row costs less than gathering the weights and filling a tile.
+constexpr int kFewRows = 3;
+
 struct Variant {
     int feature_bytes;  // that one feature takes in a full tile
-    void (*tiled)(const Index&, const Operands&, int threads);
-    void (*by_row)(const Pattern&, const Operands&, int threads);  // only `product`, and only from inputs to outputs
+    void (*linear)(const Index&, const Operands&, int threads);
+    void (*by_row)(const Pattern&, bool filled, const Operands&, int threads);  // only forward, on up to kFewRows
+    void (*convolve)(const Index&, const Convolution&, const Operands&, int threads);
+    bool (*all_finite)(Dtype, const void* array, int64_t count);
 };
 
 extern const Variant avx512, avx2, portable;

@@ -1,14 +1,15 @@
 // The Python module. It takes arrays by DLPack and checks every size, so that the kernels need not.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include <mutex>
-#include <optional>
+#include <algorithm>
+#include <cstring>
 #include <stdexcept>
 
-#include "index.h"
+#include "layer.h"
 #include "runtime.h"
 
 namespace nb = nanobind;
@@ -19,38 +20,6 @@ namespace {
 
 using Array = nb::ndarray<nb::c_contig, nb::device::cpu>;
 
-// Up to so many rows, reading the pattern once a row costs less than gathering the weights and filling a tile.
-constexpr int64_t kFewRows = 3;
-
-// Multiplications that take about as long as waking the other threads.
-constexpr double kLittleWork = 1 << 20;
-
-// Those that this processor can run, fastest first.
-std::vector<std::pair<std::string, const Variant*>> variants() {
-    std::vector<std::pair<std::string, const Variant*>> found;
-#ifdef REGROW_X86
-    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw") &&
-        __builtin_cpu_supports("avx512dq"))
-        found.emplace_back("avx512", &avx512);
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.emplace_back("avx2", &avx2);
-#endif
-    found.emplace_back("portable", &portable);
-    return found;
-}
-
-std::vector<std::string> variant_names() {
-    std::vector<std::string> names;
-    for (const auto& entry : variants()) names.push_back(entry.first);
-    return names;
-}
-
-const Variant& find_variant(const std::string& name) {
-    for (const auto& entry : variants()) {
-        if (entry.first == name) return *entry.second;
-    }
-    throw std::invalid_argument("this processor cannot run kernels named '" + name + "'");
-}
-
 Dtype dtype_of(const Array& array) {
     using Code = nb::dlpack::dtype_code;
     if (array.dtype() == nb::dtype<float>()) return Dtype::float32;
@@ -59,11 +28,16 @@ Dtype dtype_of(const Array& array) {
     throw std::invalid_argument("arrays must be float32, bfloat16 or float16");
 }
 
-// The memory of an array of so many rows and columns, whatever its shape; null for None.
-void* checked(const char* name, const Array& array, Dtype dtype, int64_t rows, int64_t columns) {
+// So many rows, planes or blocks, of so many numbers each.
+struct Size {
+    int64_t count, each;
+};
+
+// The memory of an array of this size, whatever its shape; null for None.
+void* checked(const char* name, const Array& array, Dtype dtype, Size expected) {
     if (!array.is_valid()) return nullptr;
     const int64_t size = array.size();
-    if (dtype_of(array) != dtype || size % columns != 0 || size / columns != rows)
+    if (dtype_of(array) != dtype || size % expected.each != 0 || size / expected.each != expected.count)
         throw std::invalid_argument(std::string(name) +
                                     " does not have the dtype and size that the other arguments imply");
     return array.data();
@@ -79,65 +53,69 @@ OwnedPattern read_pattern(const Array& positions, int64_t out_features, int64_t 
     throw std::invalid_argument("positions must be int32 or int64");
 }
 
-// One pattern on one variant.
-class Layer {
-public:
-    Layer(const Array& positions, int64_t out_features, int64_t in_features, int block, const std::string& variant)
-        : variant_(find_variant(variant)),
-          owned_(read_pattern(positions, out_features, in_features, block)),
-          pattern_(owned_.view()) {}
-
-    void forward(const Array& x, const Array& values, const Array& bias, const Array& y, int threads) {
-        Operands op{};
-        op.dtype = dtype_of(x);
-        op.rows = x.size() / pattern_.in_features;
-        op.source = checked("x", x, op.dtype, op.rows, pattern_.in_features);
-        op.values = checked("values", values, op.dtype, pattern_.count, pattern_.block * pattern_.block);
-        op.bias = checked("bias", bias, op.dtype, 1, pattern_.out_features);
-        op.product = checked("y", y, op.dtype, op.rows, pattern_.out_features);
-        nb::gil_scoped_release unlocked;
-        if (op.rows <= kFewRows) {
-            variant_.by_row(pattern_, op, worth_using(threads, op.rows));
-        } else {
-            variant_.tiled(index(false), op, worth_using(threads, op.rows));
-        }
-    }
-
-    void backward(const Array& grad, const Array& x, const Array& values, const Array& grad_x, const Array& grad_values,
-                  const Array& grad_bias, int threads) {
-        Operands op{};
-        op.dtype = dtype_of(x);
-        op.rows = x.size() / pattern_.in_features;
-        op.source = checked("grad", grad, op.dtype, op.rows, pattern_.out_features);
-        op.values = checked("values", values, op.dtype, pattern_.count, pattern_.block * pattern_.block);
-        op.partner = checked("x", x, op.dtype, op.rows, pattern_.in_features);
-        op.product = checked("grad_x", grad_x, op.dtype, op.rows, pattern_.in_features);
-        op.dots = checked("grad_values", grad_values, op.dtype, pattern_.count, pattern_.block * pattern_.block);
-        op.totals = checked("grad_bias", grad_bias, op.dtype, 1, pattern_.out_features);
-        nb::gil_scoped_release unlocked;
-        variant_.tiled(index(true), op, worth_using(threads, op.rows));
-    }
-
-private:
-    int worth_using(int threads, int64_t rows) const {
-        const double weights = double(pattern_.count) * pattern_.block * pattern_.block;
-        return weights * std::max<int64_t>(rows, 16) < kLittleWork ? 1
-                                                                   : std::max(threads, 1);  // fewer rows cost as much
-    }
-
-    // Inference never pays for the transposed index, nor generation for either.
-    const Index& index(bool transposed) {
-        const std::lock_guard<std::mutex> lock(mutex_);
-        if (!indexes_[transposed]) indexes_[transposed].emplace(pattern_, transposed, variant_);
-        return indexes_[transposed]->view();
-    }
-
-    const Variant& variant_;
-    const OwnedPattern owned_;
-    const Pattern& pattern_;
-    std::mutex mutex_;
-    std::optional<OwnedIndex> indexes_[2];
+struct Sizes {
+    int64_t rows;
+    Size input, output;
 };
+
+Sizes sizes_of(const Pattern& pattern, const Array& x, const Convolution* conv) {
+    if (!conv) {
+        const int64_t rows = x.size() / pattern.in_features;
+        return {rows, {rows, pattern.in_features}, {rows, pattern.out_features}};
+    }
+    const Axis &down = conv->down, &across = conv->across;
+    const int64_t period = (conv->channels + pattern.block - 1) / pattern.block * pattern.block;
+    if (down.kernel * across.kernel * period != pattern.in_features)
+        throw std::invalid_argument("the pattern is not that of this kernel and these channels");
+    const int64_t pixels = down.output * across.output;
+    return {conv->images * pixels,
+            {conv->images * conv->channels, down.input * across.input},
+            {conv->images * pattern.out_features, pixels}};
+}
+
+void forward(Layer& layer, const Array& x, const Array& values, const Array& bias, const Array& y, int threads,
+             const Convolution* conv) {
+    const Pattern& pattern = layer.pattern();
+    const Sizes sizes = sizes_of(pattern, x, conv);
+    Operands op{};
+    op.dtype = dtype_of(x);
+    op.rows = sizes.rows;
+    op.source = checked("x", x, op.dtype, sizes.input);
+    op.values = checked("values", values, op.dtype, {pattern.count, pattern.block * pattern.block});
+    op.bias = checked("bias", bias, op.dtype, {1, pattern.out_features});
+    op.product = checked("y", y, op.dtype, sizes.output);
+    nb::gil_scoped_release unlocked;
+    layer.run(false, op, conv, threads);
+}
+
+void backward(Layer& layer, const Array& grad, const Array& x, const Array& values, const Array& grad_x,
+              const Array& grad_values, const Array& grad_bias, int threads, const Convolution* conv) {
+    const Pattern& pattern = layer.pattern();
+    const Sizes sizes = sizes_of(pattern, x, conv);
+    const Size weights{pattern.count, pattern.block * pattern.block};
+    Operands op{};
+    op.dtype = dtype_of(x);
+    op.rows = sizes.rows;
+    op.source = checked("grad", grad, op.dtype, sizes.output);
+    op.values = checked("values", values, op.dtype, weights);
+    op.partner = checked("x", x, op.dtype, sizes.input);
+    op.product = checked("grad_x", grad_x, op.dtype, sizes.input);
+    op.dots = checked("grad_values", grad_values, op.dtype, weights);
+    op.totals = checked("grad_bias", grad_bias, op.dtype, {1, pattern.out_features});
+    nb::gil_scoped_release unlocked;
+    layer.run(true, op, conv, threads);
+}
+
+Axis read_axis(const std::array<int32_t, 6>& sizes) {
+    const auto [input, output, kernel, stride, dilation, padding] = sizes;
+    if (std::min({input, output, kernel, stride, dilation}) < 1 || padding < 0)
+        throw std::invalid_argument("a convolution's sizes must be positive, and its padding not negative");
+    return {input, output, kernel, stride, dilation, padding};
+}
+
+bool same_bytes(const Array& a, const Array& b) {
+    return a.nbytes() == b.nbytes() && (a.nbytes() == 0 || std::memcmp(a.data(), b.data(), a.nbytes()) == 0);
+}
 
 // An array that had to be converted would be a copy, and what we wrote to it would be lost.
 auto array(const char* name) { return nb::arg(name).noconvert(); }
@@ -149,10 +127,25 @@ NB_MODULE(_native, module) {
     using namespace regrow;
     module.def("variants", variant_names);
     module.def("share_openmp_of", share_openmp_of, "library"_a);
+    module.def("same_bytes", same_bytes, array("a"), array("b"));
+    nb::class_<Convolution>(module, "Convolution")
+        .def(
+            "__init__",
+            [](Convolution* self, uint32_t images, uint32_t channels, const std::array<int32_t, 6>& down,
+               const std::array<int32_t, 6>& across, bool channels_last) {
+                *self = {images, channels, read_axis(down), read_axis(across), channels_last};
+            },
+            "images"_a, "channels"_a, "down"_a, "across"_a, "channels_last"_a);
     nb::class_<Layer>(module, "Layer")
-        .def(nb::init<const Array&, int64_t, int64_t, int, const std::string&>(), array("positions"), "out_features"_a,
-             "in_features"_a, "block"_a, "variant"_a)
-        .def("forward", &Layer::forward, array("x"), array("values"), array("bias").none(), array("y"), "threads"_a)
-        .def("backward", &Layer::backward, array("grad"), array("x"), array("values"), array("grad_x").none(),
-             array("grad_values").none(), array("grad_bias").none(), "threads"_a);
+        .def(
+            "__init__",
+            [](Layer* self, const Array& positions, int64_t out_features, int64_t in_features, int block,
+               const std::string& variant) {
+                new (self) Layer(read_pattern(positions, out_features, in_features, block), variant);
+            },
+            array("positions"), "out_features"_a, "in_features"_a, "block"_a, "variant"_a)
+        .def("forward", forward, array("x"), array("values"), array("bias").none(), array("y"), "threads"_a,
+             "conv"_a.none() = nb::none())
+        .def("backward", backward, array("grad"), array("x"), array("values"), array("grad_x").none(),
+             array("grad_values").none(), array("grad_bias").none(), "threads"_a, "conv"_a.none() = nb::none());
 }

@@ -9,6 +9,10 @@
 #include <memory>
 #include <new>
 
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
+
 namespace regrow {
 namespace {
 
@@ -61,7 +65,7 @@ void run_tasks(int64_t count, int threads, void (*task)(const void*, int64_t), c
 float* scratch(Scratch kind, size_t floats) {
     // In a huge page a tile spreads evenly over the sets of the second-level cache, and needs one TLB entry.
     constexpr size_t kHugePage = 2 << 20;
-    thread_local Buffer buffers[2];
+    thread_local Buffer buffers[3];
     Buffer& buffer = buffers[static_cast<int>(kind)];
     const size_t bytes = (floats * sizeof(float) / kHugePage + 1) * kHugePage;
     if (buffer.bytes < bytes) {
@@ -74,7 +78,12 @@ float* scratch(Scratch kind, size_t floats) {
         buffer.memory.reset(memory);
         buffer.bytes = bytes;
     }
-    return static_cast<float*>(buffer.memory.get());
+    float* const start = static_cast<float*>(buffer.memory.get());
+#ifdef __SANITIZE_ADDRESS__  // or the rest of the buffer would hide an overrun
+    ASAN_POISON_MEMORY_REGION(start, buffer.bytes);
+    ASAN_UNPOISON_MEMORY_REGION(start, floats * sizeof(float));
+#endif
+    return start;
 }
 
 }  // namespace regrow

@@ -18,7 +18,7 @@ static void parallel_for(int64_t count, int threads, const Task& task) {
         count, threads, [](const void* context, int64_t i) { (*static_cast<const Task*>(context))(i); }, &task);
 }
 
-enum class Scratch { shared, local };  // for all the tasks of a call; for one task
+enum class Scratch { shared, local, staging };  // for all the tasks of a call; for one task; for its images
 
 // This thread's buffer of that kind, aligned to a cache line and valid until it is asked for again. It is kept between
 // calls, because faulting in fresh pages would take about as long as the arithmetic.

@@ -12,13 +12,16 @@
 #endif
 
 #define REGROW_INLINE inline __attribute__((always_inline))
+#define REGROW_INLINE_LAMBDA __attribute__((always_inline))
 #define REGROW_UNROLL _Pragma("GCC unroll 16")
 #define REGROW_ROLLED _Pragma("GCC unroll 1")
 
 namespace regrow {
 namespace {
 
-#if defined(__AVX512F__)
+#if defined(REGROW_WIDTH)  // to check the code for another width, on a processor that has no such vectors
+constexpr int kWidth = REGROW_WIDTH, kRegisters = 32;
+#elif defined(__AVX512F__)
 constexpr int kWidth = 16, kRegisters = 32;
 #elif defined(__AVX2__)
 constexpr int kWidth = 8, kRegisters = 16;
@@ -39,6 +42,19 @@ constexpr int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
+struct Range {
+    int64_t begin, end;
+
+    int64_t size() const { return end - begin; }
+};
+
+// One of `parts` nearly equal parts of `count` things.
+constexpr Range share(int64_t count, int64_t parts, int64_t part) {
+    return {count * part / parts, count * (part + 1) / parts};
+}
+
+REGROW_INLINE void zero(void* start, int64_t floats) { __builtin_memset(start, 0, floats * sizeof(float)); }
+
 // Four aligned floats, in every quad of a vector.
 REGROW_INLINE Vec repeat_quad(const float* four) {
 #if defined(__AVX512F__)
@@ -46,7 +62,9 @@ REGROW_INLINE Vec repeat_quad(const float* four) {
 #elif defined(__AVX2__)
     return _mm256_broadcast_ps(reinterpret_cast<const __m128*>(four));
 #else
-    return *reinterpret_cast<const Vec*>(four);
+    Vec v;
+    for (int i = 0; i < kWidth; ++i) v[i] = four[i % 4];
+    return v;
 #endif
 }
 
@@ -96,13 +114,10 @@ REGROW_INLINE void transpose_units(Vec* v) {
     }
 }
 
-// Transposing a square takes both of these, in either order: within each 4 x 4 piece, and the pieces among themselves.
-REGROW_INLINE void transpose_within_quads(Vec (&square)[kWidth]) {
+// Within each 4 x 4 piece, and then the pieces among themselves.
+REGROW_INLINE void transpose(Vec (&square)[kWidth]) {
     REGROW_UNROLL
     for (int i = 0; i < kWidth; i += 4) transpose_units<1, 4, 1>(square + i);
-}
-
-REGROW_INLINE void transpose_quads(Vec (&square)[kWidth]) {
     REGROW_UNROLL
     for (int i = 0; i < 4; ++i) transpose_units<4, kWidth / 4, 4>(square + i);
 }
@@ -138,7 +153,7 @@ REGROW_INLINE Quad finish_quad(Vec v) {
 // Keep a value in a register of its own. Left alone, compilers repeat a load for each use of a vector, and fold an
 // index into each use of an address, which makes Intel cores split the instruction in two.
 REGROW_INLINE Vec held(Vec v) {
-#ifdef __x86_64__
+#if defined(__x86_64__) && !defined(REGROW_WIDTH)
     asm("" : "+v"(v));
 #endif
     return v;

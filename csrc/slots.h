@@ -1,72 +1,152 @@
-// Moving weights between `values` and the slots of an Index, where they are floats in the order that the kernels use.
+// Moving the weights of one cell between `values` and its slots, where they are floats in the order that the kernels
+// use.
 #pragma once
 
-#include "dtypes.h"
+#include "lines.h"
 
 namespace regrow {
 namespace {
 
-// Zero the weights of one cell that lie past the matrix's edge.
-void clip(const Index& index, int64_t cell, float* slots) {
-    const int64_t block = index.block;
-    const int64_t targets = index.targets - cell / index.panels * index.band;
-    const int64_t sources = index.sources - cell % index.panels * index.panel;
-    if (min(targets, index.band) % block == 0 && min(sources, index.panel) % block == 0) return;
-    int64_t slot = index.cells[cell].slot;
-    for (int64_t s = index.cells[cell].segment; s < index.cells[cell + 1].segment; ++s) {
-        for (const int64_t end = slot + index.segments[s].slots; slot < end; ++slot) {
-            const int64_t inside[2] = {targets - index.segments[s].target, sources - index.offsets[slot]};
-            const int64_t height = inside[index.transposed], width = inside[!index.transposed];
-            for (int64_t i = 0; i < block; ++i) {
-                for (int64_t j = i < height ? width : 0; j < block; ++j) slots[(slot * block + i) * block + j] = 0;
+// A cell of an Index. The matrix has weights only for the first `channels` of each `period` inputs.
+struct Slots {
+    const Index& index;
+    int64_t cell, channels, period;
+
+    int64_t first() const { return index.cells[cell].slot; }
+    int64_t count() const { return index.cells[cell + 1].slot - first(); }
+    int64_t floats() const { return count() * index.piece * index.piece; }
+    int64_t first_target() const { return cell / index.panels * kBand; }
+    int64_t first_source() const { return cell % index.panels * index.panel; }
+};
+
+// Zero the weights that lie past the matrix's edges.
+void clip(Slots slots, float* weights) {
+    const Index& index = slots.index;
+    const int64_t piece = index.piece, outputs = index.pattern->out_features;
+    if (outputs % index.pattern->block == 0 && slots.channels % index.pattern->block == 0) return;
+    const uint16_t* offset = index.offsets + slots.first();
+    for (int64_t s = index.cells[slots.cell].segment; s < index.cells[slots.cell + 1].segment; ++s) {
+        const Segment segment = index.segments[s];
+        for (const uint16_t* end = offset + segment.slots; offset != end; ++offset, weights += piece * piece) {
+            const int64_t corner[2] = {slots.first_target() + segment.target, slots.first_source() + *offset};
+            const int64_t height = outputs - corner[index.transposed];
+            const int64_t width = max(0, slots.channels - corner[!index.transposed] % slots.period);
+            for (int64_t i = 0; i < piece && min(height, width) < piece; ++i) {
+                for (int64_t j = i < height ? width : 0; j < piece; ++j) weights[i * piece + j] = 0;
             }
         }
     }
 }
 
-// Without a branch, which would be mispredicted at the padding of every segment.
-template <class T>
-REGROW_INLINE T* choose(bool first, T* a, T* b) {
-    asm("" : "+r"(a), "+r"(b));
-    return __builtin_expect_with_probability(first, true, 0.5) ? a : b;
+// Call `move(at, stored, count)` for each stretch of weights that is contiguous both among the slots and in `values`.
+template <class T, class Move>
+REGROW_INLINE void for_each_stretch(Slots slots, T* values, Move move) {
+    const int32_t* const origins = slots.index.origins + slots.first();
+    const int64_t count = slots.count(), block = slots.index.pattern->block, across = block / kMaxPiece;
+    with_constant<4, 8, 16>(block, [&](auto side) {
+        constexpr int kSize = side * side, kAhead = 1024 / kSize;
+        for (int64_t slot = 0; slot < count; ++slot) {
+            const T* const later = values + int64_t(origins[min(slot + kAhead, count - 1)]) * kSize;
+            for (int i = 0; i < kSize; i += 64 / sizeof(T)) __builtin_prefetch(later + i);
+            move(slot * kSize, values + int64_t(origins[slot]) * kSize, kSize);
+        }
+    });
+    for (int64_t slot = 0; block > kMaxPiece && slot < count; ++slot) {
+        T* const corner = values + (origins[slot] / across * block + origins[slot] % across) * kMaxPiece;
+        for (int i = 0; i < kMaxPiece; ++i) move((slot * kMaxPiece + i) * kMaxPiece, corner + i * block, kMaxPiece);
+    }
+}
+
+// Call `move(line, place)` for each output of a filled cell, whose slots are kBand x kBand weights even at the edges.
+// `place(column)` is where a vector of that output's weights lies among them.
+template <class T, class Move>
+REGROW_INLINE void for_each_line(Slots slots, T* values, Move move) {
+    constexpr int kAhead = 4, kPiece = kMaxPiece * kMaxPiece, kSegment = kBand * kMaxPiece;
+    const Index& index = slots.index;
+    const int64_t corner[2] = {slots.first_target(), slots.first_source()};
+    const int64_t first = corner[index.transposed], outputs = min(kBand, index.pattern->out_features - first);
+    const int64_t stride = ceil_div(index.pattern->in_features, kBand);
+    const Line* const lines = index.pattern->lines + first * stride + corner[!index.transposed] / kBand;
+    const int down = index.transposed ? kPiece : kSegment, across = index.transposed ? kSegment : kPiece;
+    static constexpr Line kEmpty{};
+    for (int64_t i = 0; i < kBand; ++i) {
+        __builtin_prefetch(lines + min(i + 2 * kAhead, outputs - 1) * stride);
+        const Line& later = lines[min(i + kAhead, outputs - 1) * stride];
+        for (int k = 0; k < later.count; k += 64 / sizeof(T)) __builtin_prefetch(values + later.origin + k);
+        const int64_t start = i / kMaxPiece * down + i % kMaxPiece * kMaxPiece;
+        move(i < outputs ? lines[i * stride] : kEmpty,
+             [=](int column) { return start + column / kMaxPiece * across + column % kMaxPiece; });
+    }
 }
 
 constexpr int kBatch = 256;  // single weights that are picked, then converted together
 
 template <class T>
-void gather(const Index& index, int64_t cell, const T* values, float* slots) {
-    const int64_t begin = index.cells[cell].slot, end = index.cells[cell + 1].slot, size = index.block * index.block;
-    if (size > 1) {
-        for (int64_t slot = begin; slot < end; ++slot)
-            convert(values + index.origins[slot] * size, size, slots + slot * size);
-        return clip(index, cell, slots);
-    }
-    static constexpr T kZero{};
-    for (int64_t slot = begin; slot < end; slot += kBatch) {
-        const int32_t* const origins = index.origins + slot;
-        const int64_t count = min(kBatch, end - slot);
+void gather_singles(Slots slots, const T* values, float* weights) {
+    const int32_t* const origins = slots.index.origins + slots.first();
+    const uint16_t* const offsets = slots.index.offsets + slots.first();
+    const int64_t end = slots.count();
+    const uint16_t padding = slots.index.panel;
+    for (int64_t first = 0; first < end; first += kBatch) {
+        const int64_t count = min(kBatch, end - first);
         T picked[kBatch];
-        for (int64_t i = 0; i < count; ++i) picked[i] = *choose(origins[i] >= 0, values + origins[i], &kZero);
-        convert(picked, count, slots + slot);
+        for (int64_t i = 0; i < count; i += kStep) {
+            REGROW_UNROLL
+            for (int k = 0; k < kStep; ++k) picked[i + k] = values[origins[first + i + k]];
+        }
+        convert(picked, count, weights + first);
+        for (int64_t i = first; i < first + count; ++i) weights[i] = offsets[i] == padding ? 0 : weights[i];
     }
 }
 
+// Backwards, so that a weight overwrites what the padding after it has left.
 template <class T>
-void scatter(const Index& index, int64_t cell, float* slots, T* values) {
-    const int64_t begin = index.cells[cell].slot, end = index.cells[cell + 1].slot, size = index.block * index.block;
-    if (size > 1) {
-        clip(index, cell, slots);
-        for (int64_t slot = begin; slot < end; ++slot)
-            convert(slots + slot * size, size, values + index.origins[slot] * size);
-        return;
+void scatter_singles(Slots slots, const float* weights, T* values) {
+    const int32_t* const origins = slots.index.origins + slots.first();
+    for (int64_t end = slots.count(); end > 0; end -= kBatch) {
+        const int64_t first = max(0, end - kBatch);
+        T narrowed[kBatch];
+        convert(weights + first, end - first, narrowed);
+        for (int64_t i = end - first; i > 0; i -= kStep) {
+            REGROW_UNROLL
+            for (int k = 1; k <= kStep; ++k) values[origins[first + i - k]] = narrowed[i - k];
+        }
     }
-    for (int64_t slot = begin; slot < end; slot += kBatch) {
-        const int32_t* const origins = index.origins + slot;
-        const int64_t count = min(kBatch, end - slot);
-        T narrowed[kBatch], discarded;
-        convert(slots + slot, count, narrowed);
-        for (int64_t i = 0; i < count; ++i) *choose(origins[i] >= 0, values + origins[i], &discarded) = narrowed[i];
-    }
+}
+
+void gather(Slots slots, Dtype dtype, const void* array, float* weights) {
+    with_type(dtype, [&](auto type) {
+        const auto* const values = static_cast<const decltype(type)*>(array);
+        if (slots.index.filled) {
+            for_each_line(slots, values, [&](const Line& line, auto place) {
+                for_each_vector(*slots.index.pattern, line, values,
+                                [&](int column, Vec v) { store(weights + place(column), v); });
+            });
+        } else if (slots.index.piece == 1) {
+            gather_singles(slots, values, weights);
+        } else {
+            for_each_stretch(slots, values,
+                             [&](int64_t at, auto* from, int count) { convert(from, count, weights + at); });
+            clip(slots, weights);
+        }
+    });
+}
+
+void scatter(Slots slots, float* weights, Dtype dtype, void* array) {
+    with_type(dtype, [&](auto type) {
+        auto* const values = static_cast<decltype(type)*>(array);
+        if (slots.index.filled) {
+            for_each_line(slots, values, [&](const Line& line, auto place) {
+                store_line(
+                    line, [&](int column) { return load(weights + place(column)); }, values);
+            });
+        } else if (slots.index.piece == 1) {
+            scatter_singles(slots, weights, values);
+        } else {
+            clip(slots, weights);
+            for_each_stretch(slots, values, [&](int64_t at, auto* to, int count) { convert(weights + at, count, to); });
+        }
+    });
 }
 
 }  // namespace

@@ -10,69 +10,122 @@ namespace {
 constexpr int kVectors = 4;  // for each feature of a full tile; the last tile may have 1 or 2
 constexpr int kTileRows = kVectors * kWidth;
 
-// Some rows and columns of a row-major matrix.
+struct Tile {
+    int64_t first, rows, vectors;
+};
+
+Tile tile_at(int64_t first, int64_t end) {
+    const int64_t rows = min(kTileRows, end - first);
+    return {first, rows, rows > 2 * kWidth ? kVectors : ceil_div(rows, kWidth)};
+}
+
+// Where the rows of a tile lie, each with so many contiguous columns.
 template <class T>
 struct Patch {
     T* start;
-    int64_t stride, rows, columns;
+    const int64_t* offsets;  // by row
+    int64_t columns;
 };
 
-// Pads with zeros to `vectors` and to whole blocks. With `ByQuads` the transposition stops halfway: the place of
-// feature 4q + k then holds rows 4q to 4q + 3 of feature k, of k + 4, and so on across the vector.
-template <bool ByQuads, class T>
-void pack(Patch<const T> patch, Vec* tile, int64_t vectors) {
-    for (int64_t v = 0; v < vectors; ++v) {
-        const int64_t rows = patch.rows - v * kWidth;
-        for (int64_t column = 0; column < round_up(patch.columns, kMaxBlock); column += kWidth) {
-            const int64_t corner = v * kWidth * patch.stride + column, columns = patch.columns - column;
-            Vec square[kWidth];
-            if (rows >= kWidth && columns >= kWidth) {
+// The edge of a patch is apart from its inside, whose square a loop of unknown length would force into memory.
+template <class T>
+__attribute__((noinline)) void pack_edge(Tile tile, Patch<const T> patch, int64_t v, int64_t column, Vec* to) {
+    const int64_t columns = min(kWidth, patch.columns - column);
+    Vec square[kWidth] = {};
+    for (int64_t i = 0; i < min(kWidth, tile.rows - v * kWidth); ++i)
+        square[i] = load_up_to(patch.start + patch.offsets[v * kWidth + i] + column, columns);
+    transpose(square);
+    for (int64_t i = 0; i < columns; ++i) to[(column + i) * tile.vectors + v] = square[i];
+}
+
+// Rows past the tile's last become zeros.
+template <class T>
+void pack(Tile tile, Patch<const T> patch, Vec* to) {
+    for (int64_t v = 0; v < tile.vectors; ++v) {
+        int64_t column = 0;
+        if ((v + 1) * kWidth <= tile.rows) {
+            const T* rows[kWidth];
+            for (int i = 0; i < kWidth; ++i) rows[i] = patch.start + patch.offsets[v * kWidth + i];
+            for (; column + kWidth <= patch.columns; column += kWidth) {
+                Vec square[kWidth];
                 REGROW_UNROLL
-                for (int i = 0; i < kWidth; ++i) square[i] = load(patch.start + corner + i * patch.stride);
-            } else {
-                Vec edge[kWidth] = {};  // apart from `square`, which a loop of unknown length would force into memory
-                for (int i = 0; i < min(rows, kWidth) && columns > 0; ++i) {
-                    edge[i] = load_up_to(patch.start + corner + i * patch.stride, columns);
-                }
+                for (int i = 0; i < kWidth; ++i) square[i] = load(rows[i] + column);
+                transpose(square);
                 REGROW_UNROLL
-                for (int i = 0; i < kWidth; ++i) square[i] = edge[i];
+                for (int i = 0; i < kWidth; ++i) to[(column + i) * tile.vectors + v] = square[i];
             }
-            transpose_within_quads(square);
-            if (!ByQuads) transpose_quads(square);
-            REGROW_UNROLL
-            for (int i = 0; i < kWidth; ++i) tile[(column + i) * vectors + v] = square[i];
+        }
+        for (; column < patch.columns; column += kWidth) pack_edge(tile, patch, v, column, to);
+    }
+}
+
+// Not transposed: the place of each kWidth features holds a vector of them for each row.
+template <class T>
+void pack_upright(Tile tile, Patch<const T> patch, Vec* to) {
+    for (int64_t first = 0; first < tile.rows; first += kWidth) {
+        for (int64_t column = 0; column < patch.columns; column += kWidth) {
+            for (int64_t row = first; row < min(first + kWidth, tile.rows); ++row) {
+                to[column * tile.vectors + row] =
+                    load_up_to(patch.start + patch.offsets[row] + column, patch.columns - column);
+            }
         }
     }
 }
 
-// Adds `bias`, if any, to each row. Leaves zeros in the tile, which costs nothing while its lines are at hand.
-template <class T>
-void unpack(Vec* tile, int64_t vectors, const T* bias, Patch<T> patch) {
-    for (int64_t v = 0; v < vectors; ++v) {
-        const int64_t rows = patch.rows - v * kWidth;
-        for (int64_t column = 0; column < round_up(patch.columns, kMaxBlock); column += kWidth) {
-            const int64_t corner = v * kWidth * patch.stride + column, columns = patch.columns - column;
-            const Vec shift = bias && columns > 0 ? load_up_to(bias + column, columns) : Vec{};
-            Vec square[kWidth];
+// From the form of `pack` to that of `pack_upright`.
+void set_upright(Tile tile, int64_t features, Vec* packed) {
+    for (int64_t first = 0; first < features; first += kWidth, packed += kWidth * tile.vectors) {
+        Vec squares[kVectors][kWidth];
+        for (int64_t v = 0; v < tile.vectors; ++v) {
             REGROW_UNROLL
-            for (int i = 0; i < kWidth; ++i) {
-                square[i] = tile[(column + i) * vectors + v];
-                tile[(column + i) * vectors + v] = Vec{};
-            }
-            transpose_within_quads(square);
-            transpose_quads(square);
-            if (rows >= kWidth && columns >= kWidth) {
+            for (int i = 0; i < kWidth; ++i) squares[v][i] = packed[i * tile.vectors + v];
+            transpose(squares[v]);
+        }
+        for (int64_t row = 0; row < tile.rows; ++row) packed[row] = squares[row / kWidth][row % kWidth];
+    }
+}
+
+REGROW_INLINE Vec take(Vec& place) {
+    const Vec v = place;
+    place = Vec{};
+    return v;
+}
+
+template <bool Add, class T>
+__attribute__((noinline)) void unpack_edge(Tile tile, Vec* from, const T* bias, Patch<T> patch, int64_t v,
+                                           int64_t column) {
+    const int64_t columns = min(kWidth, patch.columns - column);
+    const Vec shift = bias ? load_up_to(bias + column, columns) : Vec{};
+    Vec square[kWidth] = {};
+    for (int64_t i = 0; i < columns; ++i) square[i] = take(from[(column + i) * tile.vectors + v]);
+    transpose(square);
+    for (int64_t i = 0; i < min(kWidth, tile.rows - v * kWidth); ++i) {
+        T* const to = patch.start + patch.offsets[v * kWidth + i] + column;
+        store_up_to(to, square[i] + (Add ? load_up_to(to, columns) : shift), columns);
+    }
+}
+
+// Writes each row plus `bias`, if any, or adds it to what is there. Leaves zeros in the tile, which costs nothing while
+// its lines are at hand.
+template <bool Add, class T>
+void unpack(Tile tile, Vec* from, const T* bias, Patch<T> patch) {
+    for (int64_t v = 0; v < tile.vectors; ++v) {
+        int64_t column = 0;
+        if ((v + 1) * kWidth <= tile.rows) {
+            T* rows[kWidth];
+            for (int i = 0; i < kWidth; ++i) rows[i] = patch.start + patch.offsets[v * kWidth + i];
+            for (; column + kWidth <= patch.columns; column += kWidth) {
+                const Vec shift = bias ? load(bias + column) : Vec{};
+                Vec square[kWidth];
                 REGROW_UNROLL
-                for (int i = 0; i < kWidth; ++i) store(patch.start + corner + i * patch.stride, square[i] + shift);
-            } else {
-                Vec edge[kWidth];
+                for (int i = 0; i < kWidth; ++i) square[i] = take(from[(column + i) * tile.vectors + v]);
+                transpose(square);
                 REGROW_UNROLL
-                for (int i = 0; i < kWidth; ++i) edge[i] = square[i] + shift;
-                for (int i = 0; i < min(rows, kWidth) && columns > 0; ++i) {
-                    store_up_to(patch.start + corner + i * patch.stride, edge[i], columns);
-                }
+                for (int i = 0; i < kWidth; ++i)
+                    store(rows[i] + column, square[i] + (Add ? load(rows[i] + column) : shift));
             }
         }
+        for (; column < patch.columns; column += kWidth) unpack_edge<Add>(tile, from, bias, patch, v, column);
     }
 }
 

@@ -53,3 +53,16 @@ def assert_matches_dense(problem, results=None):
     for got, expected in zip(results or problem.sparse(), problem.dense(), strict=True):
         assert got.dtype == problem.x.dtype
         torch.testing.assert_close(got.double(), expected, rtol=rtol, atol=3e-4)
+
+
+def assert_same_bits_on_any_threads(compute):
+    before = torch.get_num_threads()
+    results = []
+    try:
+        for threads in 1, 2, 3, 5:
+            torch.set_num_threads(threads)
+            results.append(compute())
+    finally:
+        torch.set_num_threads(before)
+    for other in results[1:]:
+        assert all(map(torch.equal, results[0], other))

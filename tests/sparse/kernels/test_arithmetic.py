@@ -8,7 +8,7 @@ from kernel_problems import assert_matches_dense, dense_weight, random_problem
 
 from regrow.sparse.kernels import Plan, backend_name, sparse_linear
 
-BLOCKS = [1, 4, 8, 16]
+BLOCKS = [1, 4, 8, 16, 32, 64]
 HALVES = [torch.bfloat16, torch.float16]
 
 
@@ -36,6 +36,14 @@ def test_layers_that_span_panels_and_runs_match_dense(backend, block, rows, out_
     assert_matches_dense(random_problem(rows, out_features, in_features, block, density))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, *HALVES])
+@pytest.mark.parametrize("density", [0.8, 1.0])
+def test_single_weights_that_are_filled_out_to_a_dense_matrix_match_dense(variant, dtype, density):
+    for rows in 1, 3, 5, 40, 300:
+        for out_features, in_features in (128, 128), (249, 379):
+            assert_matches_dense(random_problem(rows, out_features, in_features, 1, density, dtype))
+
+
 @pytest.mark.parametrize("block", [1, 16])
 def test_a_layer_with_several_runs_and_panels_on_both_sides_matches_dense(variant, block):
     size = {"avx512": 1100, "avx2": 2100, "portable": 4200}[variant]  # a narrower tile fits more features
@@ -45,7 +53,7 @@ def test_a_layer_with_several_runs_and_panels_on_both_sides_matches_dense(varian
 @pytest.mark.parametrize("block", BLOCKS)
 @pytest.mark.parametrize("dtype", HALVES)
 def test_16_bit_tensors_are_summed_in_float32(backend, block, dtype):
-    for rows in 1, 3, 70:
+    for rows in 1, 3, 70, 300:
         assert_matches_dense(random_problem(rows, 131, 301, block, dtype=dtype))
 
 
@@ -74,7 +82,7 @@ def test_any_subset_of_the_gradients_can_be_asked_for(backend, block):
                 torch.testing.assert_close(leaf.grad, gradient.float(), rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("block", [4, 8, 16])
+@pytest.mark.parametrize("block", BLOCKS[1:])
 @pytest.mark.parametrize("rows", [1, 21])
 def test_values_past_the_edge_are_ignored_even_if_not_finite(backend, block, rows):
     problem = random_problem(rows, 37, 21, block, density=1.0)
@@ -87,12 +95,15 @@ def test_values_past_the_edge_are_ignored_even_if_not_finite(backend, block, row
     assert (problem.sparse()[2][outside] == 0).all()
 
 
-@pytest.mark.parametrize("block", BLOCKS)
+@pytest.mark.parametrize(
+    ("block", "sizes", "density"),
+    [*((block, (901, 37), 0.3) for block in BLOCKS), pytest.param(1, (250, 125), 0.8, id="filled")],
+)
 @pytest.mark.parametrize("rows", [2, 21])
 @pytest.mark.parametrize("poison", [torch.inf, torch.nan])
 @pytest.mark.parametrize("name", ["x", "values", "grad"])
-def test_a_non_finite_number_reaches_only_what_it_is_connected_to(backend, block, rows, poison, name):
-    problem = random_problem(rows, 901, 37, block)
+def test_a_non_finite_number_reaches_only_what_it_is_connected_to(backend, block, sizes, density, rows, poison, name):
+    problem = random_problem(rows, *sizes, block, density)
     getattr(problem, name).view(-1)[0] = poison
     x, grad = problem.x.double(), problem.grad.double()
     weight = dense_weight(problem.values.double(), problem.plan)

@@ -1,13 +1,14 @@
 import math
+import random
 
 import pytest
 import torch
 import torch.nn.functional as F
-from kernel_problems import dense_weight
+from kernel_problems import assert_same_bits_on_any_threads, dense_weight
 from torch.utils.flop_counter import FlopCounterMode
 
 from regrow import InputError
-from regrow.sparse.kernels import Plan, conv
+from regrow.sparse.kernels import Plan, conv, cpu
 from regrow.sparse.kernels.conv import Geometry, sparse_conv2d
 
 GEOMETRIES = {
@@ -17,14 +18,23 @@ GEOMETRIES = {
     "stem": Geometry(3, (7, 7), (2, 2), (3, 3, 3, 3), (1, 1)),
     "uneven": Geometry(6, (2, 4), (1, 1), (1, 2, 0, 1), (1, 1)),
     "everything": Geometry(9, (3, 2), (2, 3), (4, 4, 1, 1), (2, 3)),
+    "pixels left over": Geometry(4, (2, 2), (4, 4), (0, 0, 0, 0), (1, 1)),
 }
+FORMATS = [torch.contiguous_format, torch.channels_last]
+dense_is_faster = conv._dense_is_faster
 
 
-def problem(geometry, block, dtype=torch.float32, images=(2, 9, 11), out_channels=21):
+@pytest.fixture(autouse=True)
+def _never_dense(monkeypatch):
+    """Most of these layers are so small that they would not reach the vector kernels."""
+    monkeypatch.setattr(conv, "_dense_is_faster", lambda *_: False)
+
+
+def problem(geometry, block, dtype=torch.float32, images=(2, 9, 11), out_channels=21, density=0.3):
     """A plan, and the input, values and bias. Values past the edge are not zero, and must not count."""
     generator = torch.Generator().manual_seed(0)
     columns = math.prod(geometry.kernel) * -(-geometry.in_channels // block)
-    kept = torch.rand(-(-out_channels // block) * columns, generator=generator) < 0.3
+    kept = torch.rand(-(-out_channels // block) * columns, generator=generator) < density
     kept[-1] = True
     plan = Plan(kept.nonzero().flatten().int(), out_channels, columns * block, block)
     shapes = (images[0], geometry.in_channels, *images[1:]), plan.values_shape, (out_channels,)
@@ -65,13 +75,101 @@ def test_awkward_batches_work(images, backend):
     assert_matches_dense(*problem(GEOMETRIES["3x3"], 4, images=images), GEOMETRIES["3x3"])
 
 
-@pytest.mark.parametrize("name", ["3x3", "1x1", "uneven"])
-@pytest.mark.parametrize("form", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("name", GEOMETRIES)
+@pytest.mark.parametrize("form", FORMATS)
 def test_the_memory_format_follows_the_input(name, form, backend):
     plan, (x, values, bias) = problem(GEOMETRIES[name], 1)
     y, grad_x, *_ = assert_matches_dense(plan, [x.contiguous(memory_format=form), values, bias], GEOMETRIES[name])
     assert y.is_contiguous(memory_format=form)
     assert grad_x.is_contiguous(memory_format=form)
+
+
+@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("block", [1, 16])
+@pytest.mark.parametrize("name", ["3x3", "1x1", "everything"])
+@pytest.mark.parametrize("images", [(1, 101, 150), (45, 9, 11)], ids=["large", "many"])
+def test_images_that_are_cut_up_or_taken_together_match_dense(images, name, block, form, variant):
+    plan, (x, values, bias) = problem(GEOMETRIES[name], block, images=images)
+    assert_matches_dense(plan, [x.contiguous(memory_format=form), values, bias], GEOMETRIES[name], atol=1e-3)
+
+
+@pytest.mark.parametrize(("block", "density"), [(1, 0.1), (1, 0.9), (4, 0.1), (16, 0.3)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_layers_that_span_panels_and_runs_match_dense(block, density, dtype, variant):
+    geometry = GEOMETRIES["3x3"]._replace(in_channels=203)
+    plan, leaves = problem(geometry, block, dtype, (2, 7, 6), out_channels=250, density=density)
+    assert_matches_dense(plan, leaves, geometry, rtol=max(torch.finfo(dtype).eps, 1e-5))
+
+
+def test_random_geometries_match_dense(variant):
+    draw = random.Random(0)
+
+    def pair(most):
+        return draw.randint(1, most), draw.randint(1, most)
+
+    for _ in range(40):
+        left, top = (size - 1 for size in pair(5))
+        padding = left, left + draw.randint(0, 1), top, top + draw.randint(0, 1)
+        geometry = Geometry(draw.randint(1, 20), pair(3), pair(3), padding, pair(3))
+        images = draw.randint(1, 3), *(reach + draw.randint(0, 12) for reach in geometry.reach)
+        plan, (x, values, bias) = problem(geometry, draw.choice([1, 4, 8, 16, 32]), images=images)
+        assert_matches_dense(plan, [x.contiguous(memory_format=draw.choice(FORMATS)), values, bias], geometry)
+
+
+@pytest.mark.parametrize("name", ["3x3", "1x1"])
+@pytest.mark.parametrize("wanted", [0, 1, 2])
+def test_each_gradient_can_be_asked_for_alone(name, wanted, variant):
+    plan, leaves = problem(geometry := GEOMETRIES[name], 4)
+    expected = torch.autograd.grad(dense_conv2d(*leaves, plan, geometry).sum(), leaves[wanted])
+    leaves = [leaf.detach().requires_grad_(i == wanted) for i, leaf in enumerate(leaves)]
+    got = torch.autograd.grad(sparse_conv2d(*leaves, plan, geometry).sum(), leaves[wanted])
+    torch.testing.assert_close(got, expected, rtol=0, atol=3e-4)
+
+
+def test_values_in_the_padding_of_a_tap_are_ignored_even_if_not_finite(variant):
+    plan, (x, values, bias) = problem(geometry := GEOMETRIES["3x3"], 16, density=1.0)
+    (reached,) = torch.autograd.grad(dense_conv2d(x, values, bias, plan, geometry).sum(), values)
+    assert_matches_dense(
+        plan, [x, values.detach().masked_fill(reached == 0, torch.nan).requires_grad_(), bias], geometry
+    )
+
+
+@pytest.mark.parametrize("block", [1, 16])
+@pytest.mark.parametrize("images", [(1, 5, 5), (1, 40, 41), (13, 9, 11)])
+def test_the_bits_do_not_depend_on_the_thread_count(images, block, variant):
+    geometry = GEOMETRIES["3x3"]._replace(in_channels=48)
+    plan, leaves = problem(geometry, block, images=images, out_channels=260)
+
+    def compute():
+        y = sparse_conv2d(*leaves, plan, geometry)
+        return y, *torch.autograd.grad(y, leaves, y)
+
+    assert_same_bits_on_any_threads(compute)
+
+
+@pytest.mark.parametrize(
+    ("channels", "density", "dtype", "expanded"),
+    [
+        (64, 0.1, torch.float32, False),
+        (64, 0.9, torch.float32, True),
+        (3, 0.1, torch.float32, True),
+        (64, 0.9, torch.bfloat16, False),
+    ],
+)
+def test_a_dense_or_narrow_layer_runs_as_a_dense_convolution(channels, density, dtype, expanded, variant, monkeypatch):
+    monkeypatch.setattr(conv, "_dense_is_faster", dense_is_faster)
+    geometry = GEOMETRIES["3x3"]._replace(in_channels=channels)
+    plan, leaves = problem(geometry, 1, dtype, density=density)
+    assert_matches_dense(plan, leaves, geometry, rtol=max(torch.finfo(dtype).eps, 1e-5))
+    assert (variant not in plan.forms) == expanded
+
+
+@pytest.mark.parametrize("change", [{"input": 8}, {"output": 10}, {"kernel": 2}, {"stride": 0}, {"padding": -1}])
+def test_the_kernels_refuse_a_geometry_that_is_not_that_of_their_arrays(change, variant):
+    plan, leaves = problem(GEOMETRIES["3x3"], 4, images=(2, 9, 9))
+    axis = cpu.Axis(input=9, output=9, kernel=3, stride=1, dilation=1, padding=1)
+    with pytest.raises(ValueError, match=r"size|pattern"):
+        cpu.convolve(*leaves, torch.empty(2, 21, 9, 9), plan, (axis, axis._replace(**change)))
 
 
 def test_a_strided_view_is_taken(backend):
@@ -93,7 +191,7 @@ def test_autocast_gives_the_dtype_of_a_dense_convolution_and_fp32_gradients():
     assert {grad.dtype for grad in torch.autograd.grad(y.sum(), leaves)} == {torch.float32}
 
 
-@pytest.mark.parametrize("form", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("form", FORMATS)
 def test_the_operators_keep_pytorchs_rules_and_their_fakes_agree(form):
     plan, leaves = problem(geometry := GEOMETRIES["everything"], 4)
     x, values, bias = (leaf.detach() for leaf in leaves)

@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from kernel_problems import assert_matches_dense, random_problem
+from kernel_problems import assert_matches_dense, assert_same_bits_on_any_threads, random_problem
 from torch.utils.dlpack import to_dlpack
 
 from regrow import InputError
-from regrow.sparse.kernels import Plan, backend_name, cpu, sparse_linear
+from regrow.sparse.kernels import Plan, backend_name, cpu, gpu, sparse_linear
 
 
 def run_python(code):
@@ -26,7 +26,14 @@ def test_the_kernels_are_built_and_the_fastest_is_the_default(use_backend):
     expected = {"AVX512": "avx512", "AVX2": "avx2"}.get(torch.backends.cpu.get_cpu_capability(), "portable")
     assert expected in cpu.VARIANTS
     assert backend_name() == backend_name(torch.bfloat16) == backend_name(torch.float16) == cpu.VARIANTS[0]
-    assert backend_name(torch.float64) == backend_name(device="cuda") == "reference"
+    assert backend_name(torch.float64) == backend_name(device="meta") == "reference"
+
+
+@pytest.mark.parametrize(("available", "name"), [(True, "triton"), (False, "reference")])
+def test_a_gpu_gets_the_triton_kernels_if_they_can_run(monkeypatch, available, name):
+    monkeypatch.setattr(gpu, "available", lambda: available)
+    assert backend_name(torch.bfloat16, "cuda:1") == name
+    assert backend_name(torch.float64, "cuda") == "reference"
 
 
 def test_asking_for_a_variant_that_cannot_run_names_those_that_can(use_backend):
@@ -68,20 +75,19 @@ print(runtimes() == before, with_ours - at_first, threads() - with_ours)
     assert run_python(code) == ["True", "2", "0"]
 
 
-@pytest.mark.parametrize("block", [1, 4, 16])
-@pytest.mark.parametrize("rows", [2, 70, 1600])
-def test_the_bits_do_not_depend_on_the_thread_count(variant, block, rows):
-    problem = random_problem(rows, 530, 650, block)
-    before = torch.get_num_threads()
-    results = []
-    try:
-        for threads in 1, 2, 3, 5:
-            torch.set_num_threads(threads)
-            results.append(problem.sparse())
-    finally:
-        torch.set_num_threads(before)
-    for other in results[1:]:
-        assert all(map(torch.equal, results[0], other))
+@pytest.mark.parametrize(("block", "density"), [(1, 0.1), (1, 0.9), (4, 0.3), (16, 0.3), (64, 0.3)])
+@pytest.mark.parametrize("rows", [2, 70, 1100])
+def test_the_bits_do_not_depend_on_the_thread_count(variant, block, density, rows):
+    assert_same_bits_on_any_threads(random_problem(rows, 380, 630, block, density).sparse)
+
+
+def test_a_pattern_is_compared_by_its_content():
+    positions = torch.arange(1000, dtype=torch.int32)
+    assert cpu.equal(positions, positions.clone())
+    assert cpu.equal(positions, positions.long())
+    assert cpu.equal(positions[::2], positions[::2].contiguous())
+    assert not cpu.equal(positions, positions.clamp(max=998))
+    assert not cpu.equal(positions, positions[:-1])
 
 
 def test_python_threads_can_share_a_new_plan(variant):

@@ -15,10 +15,12 @@ from torch.utils.flop_counter import register_flop_formula
 
 from regrow.base.errors import InputError
 from regrow.base.wire import standard_format
-from regrow.sparse.kernels.plan import Plan, plan_of
+from regrow.sparse.kernels import cpu
+from regrow.sparse.kernels.autograd import Operators, apply
+from regrow.sparse.kernels.plan import Gradients, Plan, plan_of
 from regrow.sparse.pattern import Grid
 
-Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]  # of the input, the values and the bias
+_MOST_EXPANDED = 2**24  # entries; on the CPU, a larger layer never holds anything of its dense size
 
 
 class Geometry(NamedTuple):
@@ -43,18 +45,6 @@ class Geometry(NamedTuple):
 
 def sparse_conv2d(x: Tensor, values: Tensor, bias: Tensor | None, plan: Plan, geometry: Geometry) -> Tensor:
     """The convolution of a batch of images. The result and the input's gradient are channels-last if `x` is."""
-    if not x.is_meta and torch.is_autocast_enabled(x.device.type):
-        dtype = torch.get_autocast_dtype(x.device.type)
-        x, values, bias = _cast(x, dtype), _cast(values, dtype), bias if bias is None else _cast(bias, dtype)
-    _check(x, values, bias, plan, geometry)
-    return _Convolution.apply(x, values, bias, plan, geometry)
-
-
-def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor.to(dtype) if tensor.is_floating_point() and tensor.dtype != torch.float64 else tensor
-
-
-def _check(x: Tensor, values: Tensor, bias: Tensor | None, plan: Plan, geometry: Geometry) -> None:
     if x.ndim != 4 or x.shape[1] != geometry.in_channels:
         raise InputError(
             f"a sparse convolution got an input of shape {list(x.shape)}; "
@@ -65,52 +55,7 @@ def _check(x: Tensor, values: Tensor, bias: Tensor | None, plan: Plan, geometry:
             f"a sparse convolution whose kernel spans {geometry.reach} got images of {list(x.shape[2:])}; "
             "give larger ones, or more padding"
         )
-    for name, tensor, shape in ("values", values, plan.values_shape), ("bias", bias, (plan.out_features,)):
-        if tensor is not None and tensor.shape != shape:
-            raise InputError(
-                f"a sparse layer has {name} of shape {list(tensor.shape)}; its pattern needs {list(shape)}"
-            )
-        if tensor is not None and (tensor.dtype != x.dtype or tensor.device != x.device):
-            raise InputError(
-                f"a sparse layer has {name} in {tensor.dtype} on {tensor.device}, but got an input in {x.dtype} on "
-                f"{x.device}; convert one of them with .to()"
-            )
-
-
-class _Convolution(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, values: Tensor, bias: Tensor | None, plan: Plan, geometry: Geometry) -> Tensor:
-        ctx.save_for_backward(x, values)
-        ctx.layer = plan, geometry
-        return forward(x, values, bias, plan.ticket, plan.out_features, *geometry)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *_Gradients.apply(grad, *ctx.saved_tensors, ctx.needs_input_grad[:3], *ctx.layer), None, None
-
-
-class _Gradients(torch.autograd.Function):
-    """The backward pass as a function to differentiate. It is bilinear, so the same two operators serve again."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, grad: Tensor, x: Tensor, values: Tensor, needed: Sequence[bool], plan: Plan, geometry: Geometry
-    ) -> Gradients:
-        ctx.save_for_backward(grad, x, values)
-        ctx.layer = plan, geometry
-        ctx.set_materialize_grads(False)
-        return backward(grad, x, values, plan.ticket, needed, *geometry)
-
-    @staticmethod
-    def backward(
-        ctx: Any, dx: Tensor | None, dvalues: Tensor | None, dbias: Tensor | None
-    ) -> tuple[Tensor | None, ...]:
-        grad, x, values = ctx.saved_tensors
-        dx = torch.zeros_like(x) if dx is None else dx
-        dvalues = torch.zeros_like(values) if dvalues is None else dvalues
-        of_grad = _Convolution.apply(dx, values, dbias, *ctx.layer) + _Convolution.apply(x, dvalues, None, *ctx.layer)
-        of_x, of_values, _ = _Gradients.apply(grad, dx, dvalues, (True, True, False), *ctx.layer)
-        return of_grad, of_x, of_values, None, None, None
+    return apply(x, values, bias, Operators(forward, backward, plan, geometry))
 
 
 _GEOMETRY = "int in_channels, int[2] kernel, int[2] stride, int[4] padding, int[2] dilation"
@@ -127,13 +72,42 @@ backward = torch.ops.regrow.sparse_conv2d_backward.default
 
 
 def _forward(x: Tensor, values: Tensor, bias: Tensor | None, ticket: Tensor, out_channels: int, *sizes: Any) -> Tensor:
-    return _expanded_forward(x, values, bias, plan_of(ticket), Geometry(*sizes))
+    plan, geometry = plan_of(ticket), Geometry(*sizes)
+    if not _on_vector_kernels(x, plan, geometry):
+        return _expanded_forward(x, values, bias, plan, geometry)
+    y = _forward_shape(x, values, bias, ticket, out_channels, *sizes)
+    cpu.convolve(x, values, bias, y, plan, _axes(x, y, geometry))
+    return y
 
 
 def _backward(
     grad: Tensor, x: Tensor, values: Tensor, ticket: Tensor, needed: Sequence[bool], *sizes: Any
 ) -> Gradients:
-    return _expanded_backward(grad, x, values, plan_of(ticket), Geometry(*sizes), needed)
+    plan, geometry = plan_of(ticket), Geometry(*sizes)
+    if not _on_vector_kernels(x, plan, geometry):
+        return _expanded_backward(grad, x, values, plan, geometry, needed)
+    gradients = _backward_shapes(grad, x, values, ticket, needed)
+    cpu.convolve_backward(grad, x, values, gradients, plan, _axes(x, grad, geometry))
+    return gradients
+
+
+def _on_vector_kernels(x: Tensor, plan: Plan, geometry: Geometry) -> bool:
+    # Few processors have the 16-bit arithmetic that the dense convolution needs to be fast.
+    return x.is_cpu and cpu.takes(x.dtype) and not (x.dtype == torch.float32 and _dense_is_faster(plan, geometry))
+
+
+def _dense_is_faster(plan: Plan, geometry: Geometry) -> bool:
+    """By the cost of one output pixel, in dense multiplications: its weights, and its way through a tile."""
+    entries = plan.out_features * geometry.in_channels * math.prod(geometry.kernel)
+    weights = math.prod(plan.values_shape) * (1.5 if plan.block == 1 else 1)
+    return entries <= _MOST_EXPANDED and entries < weights + 4 * plan.in_features + 24 * plan.out_features
+
+
+def _axes(x: Tensor, y: Tensor, geometry: Geometry) -> tuple[cpu.Axis, cpu.Axis]:
+    left, _, top, _ = geometry.padding
+    sizes = x.shape[2:], y.shape[2:], geometry.kernel, geometry.stride, geometry.dilation, (top, left)
+    down, across = map(cpu.Axis, *sizes)
+    return down, across
 
 
 _library.impl("sparse_conv2d", _forward, "CompositeExplicitAutograd")

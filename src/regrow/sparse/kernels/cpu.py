@@ -4,16 +4,17 @@ import logging
 import os
 from collections.abc import Sequence
 from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
 from regrow.base.errors import InputError
-from regrow.sparse.kernels.plan import Plan
+from regrow.base.wire import standard_format
+from regrow.sparse.kernels.plan import Gradients, Plan
 
 DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16})
-BLOCKS = frozenset({1, 4, 8, 16})
 
 try:
     import regrow.sparse.kernels._native as _native
@@ -40,15 +41,24 @@ def variant() -> str | None:
     return name
 
 
+def takes(dtype: torch.dtype) -> bool:
+    return dtype in DTYPES and variant() is not None
+
+
+def equal(a: Tensor, b: Tensor) -> bool:
+    """`torch.equal` for integers, at the speed of memory. A layer asks this of its pattern at every call."""
+    if not VARIANTS or a.dtype != b.dtype or a.shape != b.shape:
+        return torch.equal(a, b)
+    return _native.same_bytes(_array(a), _array(b))
+
+
 def forward(x: Tensor, values: Tensor, bias: Tensor | None, plan: Plan) -> Tensor:
     y = x.new_empty((*x.shape[:-1], plan.out_features))
     _layer(plan).forward(_array(x), _array(values), _array(bias), _array(y), torch.get_num_threads())
     return y
 
 
-def backward(
-    grad: Tensor, x: Tensor, values: Tensor, plan: Plan, needed: Sequence[bool]
-) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+def backward(grad: Tensor, x: Tensor, values: Tensor, plan: Plan, needed: Sequence[bool]) -> Gradients:
     gradients = (
         x.new_empty(x.shape) if needed[0] else None,
         x.new_empty(values.shape) if needed[1] else None,
@@ -61,6 +71,36 @@ def backward(
     return gradients
 
 
+class Axis(NamedTuple):
+    """A convolution along one axis. `padding` is that before the input; the output's size settles that after it."""
+
+    input: int
+    output: int
+    kernel: int
+    stride: int
+    dilation: int
+    padding: int
+
+
+def convolve(x: Tensor, values: Tensor, bias: Tensor | None, y: Tensor, plan: Plan, axes: tuple[Axis, Axis]) -> None:
+    """Fill `y`, which is in the standard format of `x`."""
+    last = standard_format(x) == torch.channels_last
+    arrays = _images(x, last), _array(values), _array(bias), _images(y, last)
+    _layer(plan).forward(*arrays, torch.get_num_threads(), _native.Convolution(len(x), x.shape[1], *axes, last))
+
+
+def convolve_backward(
+    grad: Tensor, x: Tensor, values: Tensor, gradients: Gradients, plan: Plan, axes: tuple[Axis, Axis]
+) -> None:
+    """Fill those of the `gradients` that are there. That of `x` is in its standard format."""
+    last = standard_format(x) == torch.channels_last
+    given = _images(grad, last), _images(x, last), _array(values)
+    wanted = _images(gradients[0], last), _array(gradients[1]), _array(gradients[2])
+    _layer(plan).backward(
+        *given, *wanted, torch.get_num_threads(), _native.Convolution(len(x), x.shape[1], *axes, last)
+    )
+
+
 def _layer(plan: Plan) -> "_native.Layer":
     name = variant()
     assert name is not None
@@ -71,3 +111,7 @@ def _layer(plan: Plan) -> "_native.Layer":
 
 def _array(tensor: Tensor | None) -> object:
     return None if tensor is None else to_dlpack(tensor.contiguous())
+
+
+def _images(batch: Tensor | None, channels_last: bool) -> object:
+    return _array(batch.permute(0, 2, 3, 1) if channels_last and batch is not None else batch)

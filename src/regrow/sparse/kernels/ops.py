@@ -2,15 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from types import ModuleType
 
 import torch
 from torch import Size, Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-from regrow.sparse.kernels import cpu, reference
-from regrow.sparse.kernels.plan import Plan, plan_of
-
-Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]  # of the input, the values and the bias
+from regrow.sparse.kernels import cpu, gpu, reference
+from regrow.sparse.kernels.plan import Gradients, plan_of
 
 # torch.library.custom_op would be shorter, but its wrappers cost more than the arithmetic of a small layer.
 _library = torch.library.Library("regrow", "DEF")
@@ -24,22 +23,24 @@ backward = torch.ops.regrow.sparse_linear_backward.default
 
 
 def backend_name(dtype: torch.dtype = torch.float32, device: torch.device | str = "cpu") -> str:
-    """The kernels that such tensors run on: "avx512", "avx2", "portable" or "reference"."""
-    return (torch.device(device).type == "cpu" and dtype in cpu.DTYPES and cpu.variant()) or "reference"
+    """The kernels that such tensors run on: "avx512", "avx2", "portable", "triton" or "reference"."""
+    kind = torch.device(device).type
+    backend = _backend(dtype, on_cpu=kind == "cpu", on_cuda=kind == "cuda")
+    return "triton" if backend is gpu else (backend is cpu and cpu.variant()) or "reference"
 
 
-def _is_native(x: Tensor, plan: Plan) -> bool:
-    return x.is_cpu and x.dtype in cpu.DTYPES and plan.block in cpu.BLOCKS and cpu.variant() is not None
+def _backend(dtype: torch.dtype, on_cpu: bool, on_cuda: bool) -> ModuleType:
+    if on_cpu and cpu.takes(dtype):
+        return cpu
+    return gpu if on_cuda and dtype in gpu.DTYPES and gpu.available() else reference
 
 
 def _forward(x: Tensor, values: Tensor, bias: Tensor | None, ticket: Tensor, out_features: int) -> Tensor:
-    plan = plan_of(ticket)
-    return (cpu.forward if _is_native(x, plan) else reference.forward)(x, values, bias, plan)
+    return _backend(x.dtype, x.is_cpu, x.is_cuda).forward(x, values, bias, plan_of(ticket))
 
 
 def _backward(grad: Tensor, x: Tensor, values: Tensor, ticket: Tensor, needed: Sequence[bool]) -> Gradients:
-    plan = plan_of(ticket)
-    return (cpu.backward if _is_native(x, plan) else reference.backward)(grad, x, values, plan, needed)
+    return _backend(x.dtype, x.is_cpu, x.is_cuda).backward(grad, x, values, plan_of(ticket), needed)
 
 
 _library.impl("sparse_linear", _forward, "CompositeExplicitAutograd")

@@ -7,6 +7,8 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
+Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]  # of the input, the values and the bias
+
 _serials = itertools.count()
 _living: WeakValueDictionary[int, "Plan"] = WeakValueDictionary()
 

@@ -1,0 +1,90 @@
+"""SparseConv2d beside nn.Conv2d, through autograd: forward, and the gradients of the input, the weights and the bias.
+
+python benchmarks/conv.py [--batch 32] [--density 0.1] [--threads 1 2] [--all]
+"""
+
+import argparse
+from typing import NamedTuple
+
+import torch
+from harness import machine_line, markdown_table, time_interleaved
+from linear import forward_backward
+from torch import Tensor, nn
+
+from regrow import SparseConv2d
+
+
+class Shape(NamedTuple):
+    in_channels: int
+    out_channels: int
+    kernel: int
+    stride: int
+    side: int  # of the input
+
+    def __str__(self) -> str:
+        return "{0} to {1}, {2}x{2}, stride {3}, on {4}x{4}".format(*self)
+
+
+HEADLINE = Shape(256, 256, 3, 1, 14)
+RESNETS = [
+    Shape(16, 16, 3, 1, 32),
+    Shape(64, 64, 3, 1, 8),
+    Shape(64, 64, 3, 1, 56),
+    Shape(128, 128, 3, 2, 56),
+    Shape(512, 512, 3, 1, 7),
+    Shape(64, 256, 1, 1, 56),
+    Shape(1024, 256, 1, 1, 14),
+    Shape(512, 1024, 1, 2, 28),
+]
+FORMATS = {"contiguous": torch.contiguous_format, "channels last": torch.channels_last}
+
+
+def check_agreement(layer: SparseConv2d, x: Tensor, grad: Tensor) -> None:
+    leaves = x, layer.values, layer.bias
+    outputs = layer(x), nn.functional.conv2d(x, layer.dense_weight(), layer.bias, layer.stride, layer.padding)
+    sparse, dense = ((y, *torch.autograd.grad(y, leaves, grad)) for y in outputs)
+    for got, expected in zip(sparse, dense, strict=True):
+        torch.testing.assert_close(got, expected, rtol=0, atol=1e-4 * expected.abs().max().item())
+
+
+def measure(shape: Shape, form: torch.memory_format, args: argparse.Namespace) -> list[float]:
+    """The seconds of the dense layer, and then of each block's."""
+    sizes, options = shape[:3], {"stride": shape.stride, "padding": shape.kernel // 2}
+    dense = nn.Conv2d(*sizes, **options).to(memory_format=form)
+    sparse = {
+        f"block {block}": SparseConv2d(*sizes, **options, density=args.density, block=block) for block in args.blocks
+    }
+    x = torch.randn(args.batch, shape.in_channels, shape.side, shape.side).to(memory_format=form).requires_grad_()
+    grad = torch.randn_like(dense(x))
+    for layer in sparse.values():
+        check_agreement(layer, x, grad)
+    peers = {name: forward_backward(layer, x, grad) for name, layer in {"dense": dense, **sparse}.items()}
+    return list(time_interleaved(peers, rounds=args.rounds).values())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--batch", type=int, default=32)
+    parser.add_argument("--density", type=float, default=0.1)
+    parser.add_argument("--blocks", type=int, nargs="+", default=[1, 4, 16])
+    parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--rounds", type=int, default=10)
+    parser.add_argument("--all", action="store_true", help="also other layers of ResNet-20 and ResNet-50")
+    args = parser.parse_args()
+
+    torch.manual_seed(0)
+    table = []
+    for threads in args.threads:
+        torch.set_num_threads(threads)
+        for shape in [HEADLINE, *RESNETS] if args.all else [HEADLINE]:
+            for name, form in FORMATS.items():
+                dense, *sparse = measure(shape, form, args)
+                table.append([threads, shape, name, f"{dense * 1e3:.1f}", *(f"{dense / own:.1f}x" for own in sparse)])
+
+    print(machine_line())
+    print(f"fp32, batch {args.batch}, density {args.density}, fastest of {args.rounds} turns\n")
+    print(markdown_table(["threads", "channels", "format", "dense, ms", *(f"block {b}" for b in args.blocks)], table))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,70 @@
+#include "layer.h"
+
+#include <algorithm>
+#include <stdexcept>
+
+namespace regrow {
+namespace {
+
+// Multiplications that take about as long as waking the other threads.
+constexpr double kLittleWork = 1 << 20;
+
+std::vector<std::pair<std::string, const Variant*>> variants() {
+    std::vector<std::pair<std::string, const Variant*>> found;
+#ifdef REGROW_X86
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512dq"))
+        found.emplace_back("avx512", &avx512);
+    // Every processor with these two has F16C too.
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.emplace_back("avx2", &avx2);
+#endif
+    found.emplace_back("portable", &portable);
+    return found;
+}
+
+const Variant& find_variant(const std::string& name) {
+    for (const auto& entry : variants()) {
+        if (entry.first == name) return *entry.second;
+    }
+    throw std::invalid_argument("this processor cannot run kernels named '" + name + "'");
+}
+
+// The density from which single weights are faster as a dense matrix. Picking them one by one costs more than placing
+// them by vectors, which matters the more, the fewer rows there are.
+double worth_filling(int64_t rows) { return kLeastFilled + (0.55 - kLeastFilled) * rows / (rows + 32); }
+
+}  // namespace
+
+std::vector<std::string> variant_names() {
+    std::vector<std::string> names;
+    for (const auto& entry : variants()) names.push_back(entry.first);
+    return names;
+}
+
+Layer::Layer(OwnedPattern pattern, const std::string& variant)
+    : variant_(find_variant(variant)), owned_(std::move(pattern)), pattern_(owned_.view()) {}
+
+void Layer::run(bool transposed, const Operands& op, const Convolution* conv, int threads) {
+    const double weights = double(pattern_.count) * pattern_.block * pattern_.block;
+    if (threads < 1 || weights * std::max<int64_t>(op.rows, 16) < kLittleWork) threads = 1;  // fewer rows cost as much
+
+    const int64_t source_size = transposed ? op.rows * pattern_.out_features
+                                : conv     ? conv->images * conv->channels * conv->down.input * conv->across.input
+                                           : op.rows * pattern_.in_features;
+    // A zero that stands in for an absent weight would spread an infinity or a NaN.
+    const bool filled = pattern_.lines && filled_density(pattern_) >= worth_filling(op.rows) &&
+                        variant_.all_finite(op.dtype, op.source, source_size);
+    if (conv) return variant_.convolve(index(transposed, filled), *conv, op, threads);
+    if (!transposed && op.rows <= kFewRows) return variant_.by_row(pattern_, filled, op, threads);
+    variant_.linear(index(transposed, filled), op, threads);
+}
+
+// Inference never pays for a transposed index, nor generation for any.
+const Index& Layer::index(bool transposed, bool filled) {
+    const std::lock_guard<std::mutex> lock(mutex_);
+    std::optional<OwnedIndex>& index = indexes_[transposed][filled];
+    if (!index) index.emplace(pattern_, transposed, filled, variant_);
+    return index->view();
+}
+
+}  // namespace regrow

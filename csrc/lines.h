@@ -1,0 +1,89 @@
+// Single weights to and from their places in a dense row, a vector at a time.
+#pragma once
+
+#include "dtypes.h"
+
+namespace regrow {
+namespace {
+
+// A bit for each place of the vector that starts at `column`.
+REGROW_INLINE unsigned mask_at(const Line& line, int column) {
+    const uint8_t* const bytes = line.mask + column / 8;
+    return (kWidth > 8 ? bytes[0] | bytes[1] << 8 : bytes[0] >> column % 8) & ((1 << kWidth) - 1);
+}
+
+// `expand` moves the first elements to the places in `mask`, with zeros between. `compress` moves them back.
+#if defined(__AVX512F__)
+REGROW_INLINE Vec expand(Vec v, unsigned mask) { return _mm512_maskz_expand_ps(mask, v); }
+REGROW_INLINE Vec compress(Vec v, unsigned mask) { return _mm512_maskz_compress_ps(mask, v); }
+#elif defined(__AVX2__)
+struct Moves {
+    alignas(32) int32_t expanding[256][8] = {}, compressing[256][8] = {};  // by mask and place: whence, or -1
+
+    constexpr Moves() {
+        for (int mask = 0; mask < 256; ++mask) {
+            for (int place = 0, count = 0; place < 8; ++place) {
+                expanding[mask][place] = mask >> place & 1 ? count : -1;
+                if (mask >> place & 1) compressing[mask][count++] = place;
+            }
+        }
+    }
+};
+constexpr Moves kMoves;
+
+REGROW_INLINE Vec expand(Vec v, unsigned mask) {
+    const __m256i whence = *reinterpret_cast<const __m256i*>(kMoves.expanding[mask]);
+    return _mm256_blendv_ps(_mm256_permutevar8x32_ps(v, whence), Vec{}, Vec(whence));
+}
+
+REGROW_INLINE Vec compress(Vec v, unsigned mask) {
+    return _mm256_permutevar8x32_ps(v, *reinterpret_cast<const __m256i*>(kMoves.compressing[mask]));
+}
+#else
+REGROW_INLINE Vec expand(Vec v, unsigned mask) {
+    Ints bits;
+    Vec moved;
+    for (int i = 0, count = 0; i < kWidth; count += mask >> i++ & 1) bits[i] = 1 << i, moved[i] = v[count];
+    return (bits & int(mask)) != 0 ? moved : Vec{};
+}
+
+REGROW_INLINE Vec compress(Vec v, unsigned mask) {
+    float moved[kWidth] = {};
+    for (int i = 0, count = 0; i < kWidth; count += mask >> i++ & 1) moved[count] = v[i];
+    return load(moved);
+}
+#endif
+
+// Call `visit(column, weights)` for each vector of a line's dense form, which has zeros where weights are absent.
+template <class T, class Visit>
+REGROW_INLINE void for_each_vector(const Pattern& pattern, const Line& line, const T* values, Visit visit) {
+    const T* from = values + line.origin;
+    T last[kBand + kWidth];
+    if (line.origin + line.count + int64_t(kWidth) > pattern.count) {  // a whole vector is read for even one weight
+        __builtin_memset(last, 0, sizeof last);
+        from = static_cast<const T*>(__builtin_memcpy(last, from, line.count * sizeof(T)));
+    }
+    REGROW_UNROLL
+    for (int column = 0; column < kBand; column += kWidth) {
+        const unsigned mask = mask_at(line, column);
+        visit(column, expand(load(from), mask));
+        from += __builtin_popcount(mask);
+    }
+}
+
+// The reverse: write to `values` what `dense(column)` has in the places of a line's weights.
+template <class T, class Dense>
+REGROW_INLINE void store_line(const Line& line, Dense dense, T* values) {
+    float picked[kBand + kWidth];
+    float* to = picked;
+    REGROW_UNROLL
+    for (int column = 0; column < kBand; column += kWidth) {
+        const unsigned mask = mask_at(line, column);
+        store(to, compress(dense(column), mask));
+        to += __builtin_popcount(mask);
+    }
+    convert(picked, line.count, values + line.origin);
+}
+
+}  // namespace
+}  // namespace regrow

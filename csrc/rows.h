@@ -1,0 +1,117 @@
+// The operands that have rows, whatever their dtype and wherever the rows lie.
+#pragma once
+
+#include "tile.h"
+
+namespace regrow {
+namespace {
+
+// The functions of tile.h, on a range of features. `to` and `from` point at the first of them.
+class Rows {
+public:
+    virtual void pack(Tile tile, Range features, Vec* to) const = 0;
+    virtual void unpack(Tile tile, Range features, Vec* from) const = 0;
+
+    virtual void pack_upright(Tile tile, Range features, Vec* to) const {
+        pack(tile, features, to);
+        set_upright(tile, features.size(), to);
+    }
+};
+
+// An array of an Operands. `bias`, if any, has its dtype and is added to each row that is written.
+struct Array {
+    Dtype dtype;
+    const void* start;
+    const void* bias = nullptr;
+
+    // Call `run(start, bias)` with typed pointers.
+    template <class Run>
+    void visit(Run run) const {
+        with_type(dtype, [&](auto type) {
+            using T = decltype(type);
+            run(static_cast<T*>(const_cast<void*>(start)), static_cast<const T*>(bias));
+        });
+    }
+};
+
+// Row-major.
+class Matrix final : public Rows {
+public:
+    Matrix(Array array, int64_t width) : array_(array), width_(width) {
+        for (int row = 0; row < kTileRows; ++row) offsets_[row] = row * width;
+    }
+
+    void pack(Tile tile, Range features, Vec* to) const override {
+        array_.visit([&](const auto* start, auto) { regrow::pack(tile, patch(start, tile, features), to); });
+    }
+
+    void pack_upright(Tile tile, Range features, Vec* to) const override {
+        array_.visit([&](const auto* start, auto) { regrow::pack_upright(tile, patch(start, tile, features), to); });
+    }
+
+    void unpack(Tile tile, Range features, Vec* from) const override {
+        array_.visit([&](auto* start, auto* bias) {
+            regrow::unpack<false>(tile, from, bias ? bias + features.begin : bias, patch(start, tile, features));
+        });
+    }
+
+private:
+    template <class T>
+    Patch<T> patch(T* start, Tile tile, Range features) const {
+        return {start + tile.first * width_ + features.begin, offsets_, features.size()};
+    }
+
+    Array array_;
+    int64_t width_, offsets_[kTileRows];
+};
+
+// Images as [images, channels, pixels], with a row for each pixel. They are transposed already.
+class Planes final : public Rows {
+public:
+    Planes(Array array, int64_t channels, int64_t pixels) : array_(array), channels_(channels), pixels_(pixels) {}
+
+    void pack(Tile tile, Range features, Vec* to) const override {
+        if (tile.rows < tile.vectors * kWidth) zero(to, features.size() * tile.vectors * kWidth);
+        array_.visit([&](const auto* start, auto) {
+            for_each_stretch(tile, features, start, to,
+                             [](auto* stored, float* packed, int64_t count) { convert(stored, count, packed); });
+        });
+    }
+
+    void unpack(Tile tile, Range features, Vec* from) const override {
+        array_.visit([&](auto* start, auto* bias) {
+            for (int64_t i = 0; bias && i < features.size(); ++i) {
+                const float shift = load(bias + features.begin + i, 1)[0];
+                for (int64_t v = 0; v < tile.vectors; ++v) from[i * tile.vectors + v] += shift;
+            }
+            for_each_stretch(tile, features, start, from,
+                             [](auto* stored, float* packed, int64_t count) { convert(packed, count, stored); });
+        });
+        zero(from, features.size() * tile.vectors * kWidth);
+    }
+
+private:
+    // Call `move` for the tile's pixels of each channel of each image.
+    template <class T, class Move>
+    REGROW_INLINE void for_each_stretch(Tile tile, Range features, T* start, Vec* packed, Move move) const {
+        constexpr int kAhead = 8;  // channels: the processor does not follow so long a stride
+        for (int64_t row = 0, count; row < tile.rows; row += count) {
+            const int64_t image = (tile.first + row) / pixels_, pixel = (tile.first + row) % pixels_;
+            count = min(tile.rows - row, pixels_ - pixel);
+            for (int64_t i = 0; i < features.size(); ++i) {
+                T* const stored = start + (image * channels_ + features.begin + i) * pixels_ + pixel;
+                if (i + kAhead < features.size()) {
+                    for (int64_t k = count - 1; k >= 0; k -= 64 / sizeof(T))
+                        __builtin_prefetch(stored + kAhead * pixels_ + k);
+                }
+                move(stored, reinterpret_cast<float*>(packed + i * tile.vectors) + row, count);
+            }
+        }
+    }
+
+    Array array_;
+    int64_t channels_, pixels_;
+};
+
+}  // namespace
+}  // namespace regrow
