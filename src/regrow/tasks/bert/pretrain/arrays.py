@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import ArrayLike
 
 from regrow.base.errors import InputError
 from regrow.tasks.language.source import digest
@@ -36,7 +36,7 @@ class Arrays:
         return Arrays, (self._folder,)
 
 
-def write_arrays(folder: Path, dtypes: Mapping[str, DTypeLike], parts: Iterable[Mapping[str, ArrayLike]]) -> None:
+def write_arrays(folder: Path, dtypes: Mapping[str, Any], parts: Iterable[Mapping[str, ArrayLike]]) -> None:
     """Each part adds to the ends of the arrays that it names."""
     contents, counts = {name: hashlib.sha256() for name in dtypes}, dict.fromkeys(dtypes, 0)
     with ExitStack() as stack:
