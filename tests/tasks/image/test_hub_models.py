@@ -100,7 +100,25 @@ def test_the_head_is_new_only_where_the_classes_differ(tmp_path, pets, classes, 
     model = task_on(pets, data=data, model={"pretrained": str(tmp_path / "model")}).model
     changed = [name for name, tensor in model.state_dict().items() if not tensor.equal(before[name])]
     assert changed == ([] if kept else ["classifier.1.weight", "classifier.1.bias"])
-    assert list(model.config.id2label.values()) == (classes if kept else ["ant", "bee", "cat"])
+    assert list(model.config.id2label.values()) == (
+        classes if kept and "LABEL_0" not in classes else ["ant", "bee", "cat"]
+    )
+
+
+def test_folders_that_are_numbers_index_a_models_named_classes(tmp_path):
+    save(tmp_path / "model", classes="abcdefghijkl")
+    folders = write_classes(tmp_path / "data", {"10": 1, "2": 1})
+    task = task_on(None, data={"val_path": folders}, model={"pretrained": str(tmp_path / "model")})
+    assert task.val.fetch(torch.arange(2), 0)[1].tolist() == [10, 2]
+
+
+def test_another_size_serves_a_convolutional_model_and_is_refused_for_vit(tmp_path, pets):
+    for family in ("resnet", "vit"):
+        save(tmp_path / family, family)
+    task = task_on(pets, data={"size": 48}, model={"pretrained": str(tmp_path / "resnet")})
+    assert task.train.fetch(torch.arange(2), 0)[0].shape == (2, 3, 48, 48)
+    with pytest.raises(InputError, match=r"cannot take this data\.size"):
+        task_on(pets, data={"size": 48}, model={"pretrained": str(tmp_path / "vit")})
 
 
 def test_scoring_on_unknown_classes_or_without_a_processor_is_refused(tmp_path, pets):

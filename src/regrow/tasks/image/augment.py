@@ -59,7 +59,7 @@ class Augmenter:
             border = self.section.padding
             padded = np.zeros((*batch.shape[:2], self.height + 2 * border, self.width + 2 * border), np.uint8)
             padded[:, :, border:-border, border:-border] = batch
-            windows = sliding_window_view(padded, (self.height, self.width), axis=(2, 3))  # type: ignore[call-overload]
+            windows = sliding_window_view(padded, (self.height, self.width), axis=(2, 3))
             top, left = self._shifts[chosen].T
             batch = windows[np.arange(len(batch)), :, top, left]
         if self.section.flip:

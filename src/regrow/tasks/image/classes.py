@@ -33,33 +33,29 @@ def choose_classes(splits: Splits, class_map: Path | None, known: Sequence[str],
     seen = list(dict.fromkeys(name for part in splits if part for name in classes_seen(part)))
     fixed = fixed or bool(known and not splits.train)
     if class_map:
-        index_of = read_class_map(class_map)
-        if missing := next((name for name in seen if name not in index_of), None):
-            raise InputError(f"{class_map} has no index for the class {missing!r}; {suggest(missing, index_of)}")
-        count = max(index_of.values()) + 1
-        is_partial = count > len(set(index_of.values()))
-        fits = count == len(known) or (count < len(known) and (fixed or is_partial))
-        by_index = {index: name for name, index in reversed(index_of.items())}
-        names = tuple(by_index.get(index, str(index)) for index in range(count))
+        own = _mapped(class_map, seen)
+        is_partial = len(own.names) > len(set(own.index_of.values()))
+        if len(own.names) == len(known) or (len(own.names) < len(known) and (fixed or is_partial)):
+            return Classes(tuple(known), own.index_of, True)
     else:
-        names, index_of = images.classes, _indices(known)
-        fits = all(name in index_of for name in seen) and (fixed or len(names) == len(known))
-        if not fits:
-            index_of = _indices(names)
-            fits = len(names) == len(known) and (_say_nothing(names) or _say_nothing(known))
-            if fixed and all(name.isdecimal() and int(name) < len(known) for name in seen):
-                index_of, fits = {name: int(name) for name in seen}, True
-    if fits:
-        return Classes(tuple(known), index_of, True)
+        own, as_many = Classes(images.classes, _indices(images.classes), False), len(images.classes) == len(known)
+        by_number = {} if any(map(str.isdecimal, known)) else _indices(numbered(len(known)))
+        for index_of in (_indices(known), by_number) if fixed or as_many else ():
+            if all(name in index_of for name in seen):
+                return Classes(tuple(known), index_of, True)
+        if as_many and _say_nothing(known) and not fixed:
+            return own._replace(are_known=True)
+        if as_many and (_say_nothing(own.names) or _say_nothing(known)):
+            return Classes(tuple(known), own.index_of, True)
     if fixed:
         stranger = next((name for name in seen if name not in known), seen[0])
         raise InputError(
             f"the model has {len(known):,} classes, and those of {class_map or images.origin}, such as {stranger!r}, "
             "are not among them; give data.class_map, a JSON file from each folder's name to the model's index"
         )
-    if len(names) < 2:
-        raise InputError(f"{images.origin} has only the class {names[0]!r}; give a folder for each of two or more")
-    return Classes(names, index_of, False)
+    if len(own.names) < 2:
+        raise InputError(f"{images.origin} has only the class {own.names[0]!r}; give a folder for each of two or more")
+    return own
 
 
 def read_class_map(path: Path) -> dict[str, int]:
@@ -83,6 +79,15 @@ def read_class_map(path: Path) -> dict[str, int]:
         if type(index) not in (int, float) or not 0 <= index < _MOST_CLASSES or index % 1:
             raise InputError(f"data.class_map: {path} gives {name!r:.80} the index {index!r:.80}; {form}")
     return {name: int(index) for name, index in found.items()}
+
+
+def _mapped(class_map: Path, seen: Sequence[str]) -> Classes:
+    """An index goes by the name of its first folder, or else by its number."""
+    index_of = read_class_map(class_map)
+    if missing := next((name for name in seen if name not in index_of), None):
+        raise InputError(f"{class_map} has no index for the class {missing!r}; {suggest(missing, index_of)}")
+    by_index = {index: name for name, index in reversed(index_of.items())}
+    return Classes(tuple(by_index.get(index, str(index)) for index in range(max(by_index) + 1)), index_of, False)
 
 
 def _indices(names: Sequence[str]) -> dict[str, int]:

@@ -16,7 +16,14 @@ from regrow.runs.checkpoint import Checkpoint, checkpoints_of, is_checkpoint, re
 from regrow.sparse.stored import densify, describe, restore
 from regrow.tasks import hub
 from regrow.tasks.image.config import ImageConfig, ImageModelSection
-from regrow.tasks.image.hub_models import head_of, hub_blocks, hub_model, preprocessing_of, processor_of
+from regrow.tasks.image.hub_models import (
+    head_of,
+    hub_blocks,
+    hub_model,
+    preprocessing_of,
+    processor_of,
+    require_input_size,
+)
 from regrow.tasks.image.mlp import mlp
 from regrow.tasks.image.preprocessing import Preprocessing
 from regrow.tasks.image.resnet import resnet, resnet_blocks
@@ -82,6 +89,8 @@ def start_of(section: ImageModelSection, files: Mapping[str, bytes]) -> Start:
         return stored
     if not section.pretrained:
         return Start(section)
+    if section.name != ImageModelSection().name:
+        log.info("model.pretrained takes the place of model.name %s.", section.name)
     path = Path(section.pretrained).expanduser()
     if not (path.is_dir() and (is_checkpoint(path) or checkpoints_of(path))):
         origin = hub.Origin.named(section.pretrained)
@@ -105,6 +114,8 @@ def build(
     files: dict[str, bytes] = {}
     if start.origin:
         model = hub_model(start.origin, classes, preprocessing, config.sparsity)
+        if config.data.size and not start.is_stored:
+            require_input_size(model, preprocessing)
         head, blocks = head_of(model), hub_blocks(model)
         for name in head if new_head else ():
             model.get_submodule(name).reset_parameters()

@@ -1,5 +1,6 @@
 """An image file as a viewer shows it: upright, in 8-bit RGB, and on white where it is transparent."""
 
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -35,7 +36,9 @@ def read_image(path: Path, least_side: int | None = None) -> Image.Image:
             if least_side:
                 image.draft(None, (least_side, least_side))
             image.load()
-            return _as_rgb(_upright(image))
+            with suppress(Exception):  # damaged metadata is common, and leaves the pixels good
+                ImageOps.exif_transpose(image, in_place=True)
+            return _as_rgb(image)
     except Image.DecompressionBombError:
         reason = f"it has more than {MOST_PIXELS:,} pixels"
     except UnidentifiedImageError:
@@ -43,14 +46,6 @@ def read_image(path: Path, least_side: int | None = None) -> Image.Image:
     except Exception as error:  # each of Pillow's decoders fails in ways of its own
         reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
     raise Unreadable(f"cannot read the image {path}: {reason}")
-
-
-def _upright(image: Image.Image) -> Image.Image:
-    try:
-        ImageOps.exif_transpose(image, in_place=True)
-    except Exception:  # damaged metadata is common, and leaves the pixels good
-        return image
-    return image
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
 from torch import Tensor, nn
 
@@ -63,6 +64,15 @@ def hub_model(
     model.register_forward_pre_hook(_normalized)
     model.register_forward_hook(_logits)
     return model
+
+
+def require_input_size(model: Any, preprocessing: Preprocessing) -> None:
+    """Most transformers take only the size that they were trained on, and convolutions take any."""
+    try:
+        with torch.no_grad():
+            model(torch.zeros(1, *preprocessing.shape))
+    except (ValueError, RuntimeError) as error:
+        raise InputError(f"the pretrained model cannot take this data.size ({error!s:.200}); leave it out") from None
 
 
 def head_of(model: Any) -> tuple[str, ...]:

@@ -82,7 +82,7 @@ def resnet_blocks(model: nn.Sequential) -> dict[str, nn.Module]:
         if isinstance(child, nn.Sequential):
             size = math.ceil(len(child) / math.ceil(len(child) / _UNITS_IN_A_BLOCK))
             for part, start in enumerate(range(0, len(child), size)):
-                blocks[name + "abcd"[part] * (size < len(child))] = [*stem, *child[start : start + size]]
+                blocks[name + "abcd"[part] * (size < len(child))] = [*stem, *list(child)[start : start + size]]
                 stem = []
         else:
             next(reversed(blocks.values()), stem).append(child)
@@ -92,8 +92,8 @@ def resnet_blocks(model: nn.Sequential) -> dict[str, nn.Module]:
 def _unit(plan: _Plan, convolution: Convolution, inputs: int, outputs: int, stride: int) -> Residual:
     if plan.bottleneck:
         inner = outputs // (2 if plan.groups > 1 else 4)
-        middle = partial(convolution, inner, inner, 3, stride, plan.groups)
-        branch = [convolution(inputs, inner, 1), middle(), convolution(inner, outputs, 1)]
+        shapes = [(inputs, inner, 1), (inner, inner, 3, stride, plan.groups), (inner, outputs, 1)]
+        branch = [convolution(*shape) for shape in shapes]
     else:
         branch = [convolution(inputs, outputs, 3, stride), convolution(outputs, outputs, 3)]
     last, norm = branch[-1]
