@@ -8,9 +8,10 @@ from typing import cast
 from torch import Tensor
 
 from regrow.base.errors import InputError
+from regrow.base.numbers import Number
 from regrow.base.rounding import ceil
 from regrow.config.sparsity import SparsitySection
-from regrow.engine.task import Extras, Number, Task
+from regrow.engine.task import Extras, Task
 from regrow.tasks.language.config import LanguageConfig, TextSection
 from regrow.tasks.language.corpus import generated_corpus, text_corpus, trained_bpe
 from regrow.tasks.language.logits import IGNORED, LazyHead, LazyLogits
