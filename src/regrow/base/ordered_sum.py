@@ -5,14 +5,12 @@ holds a contiguous range of terms can sum the whole subtrees inside it, and anyo
 """
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Subtree(Generic[T]):
+class Subtree(NamedTuple, Generic[T]):
     """The sum of `size` terms from `start`, or None if all of them are missing."""
 
     start: int

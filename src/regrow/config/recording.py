@@ -1,11 +1,11 @@
 """The sections that decide what a run records. None of them changes the weights."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import PositiveInt, model_validator
+from pydantic import Field, PositiveInt, model_validator
 
 from regrow.config.lengths import Interval, IntervalOrTime, Length
-from regrow.config.section import Section
+from regrow.config.section import Names, OneOrMore, Section
 
 
 class LogSection(Section):
@@ -31,6 +31,24 @@ class LogSection(Section):
     """Stop at the first activation or gradient that is not finite, and name its block."""
     mlperf: bool = False
     """Write the run's events to `mlperf.log`, in MLPerf's format."""
+    trackers: Annotated[tuple[Literal["tensorboard", "wandb"], ...], OneOrMore] = ()
+    """Also send the metrics and samples to `tensorboard`, to `wandb` (Weights & Biases) or to both."""
+    histograms: Interval | None = None
+    """How often the trackers get histograms of the weights, gradients, optimiser state and growth scores."""
+    activations: Names = ()
+    """Name patterns of the blocks whose outputs get histograms too."""
+    bins: Annotated[int, Field(ge=1, le=512)] = 64
+    """The bins of a histogram, at most 512."""
+    profile: bool = False
+    """Write a PyTorch trace of five steps, and end with a table of where a step's time goes."""
+
+    @model_validator(mode="after")
+    def _keys_agree(self) -> Self:
+        if self.histograms and not self.trackers:
+            raise ValueError("log.histograms needs somewhere to go; give log.trackers: tensorboard, or wandb")
+        if self.activations and not self.histograms:
+            raise ValueError("log.activations needs log.histograms, which says how often, such as 100")
+        return self
 
 
 class EvalSection(Section):

@@ -49,7 +49,6 @@ class BatchNorms:
         finally:
             self._tally = None
 
-    @torch.no_grad()
     def apply(self, total: Tally, momentum: float | None = None) -> None:
         """Move the running statistics of the norms that this process holds towards those of the whole step."""
         for name, statistics in means(total, "statistics").items():

@@ -100,7 +100,8 @@ class Batches:
         elif isinstance(self._data, BatchedData):
             inputs, target = self._data.fetch(indices, epoch)
         else:
-            inputs, target = (tensor.index_select(0, indices) for tensor in self._data.tensors)
+            inputs, target = [tensor.detach().index_select(0, indices) for tensor in self._data.tensors]
+            return MicroBatch(micro, inputs, target, len(span))  # these are contiguous copies already
         return MicroBatch(micro, map_tensors(_own_copy, inputs), map_tensors(_own_copy, target), len(span))
 
     def _collated(self, items: list[Any]) -> Any:

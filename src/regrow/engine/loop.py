@@ -1,7 +1,7 @@
 """The training loop. It yields one record a step, and everything else listens."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass, replace
 
 from regrow.base.errors import RunError
@@ -28,14 +28,17 @@ class StepRecord:
     seconds: float
 
 
-def train_steps(trainer: Trainer, steps: range) -> Iterator[StepRecord]:
+def train_steps(trainer: Trainer, steps: range) -> Generator[StepRecord, None, None]:
+    stopwatch = trainer.pipeline.stopwatch
     with _loader(trainer, steps) as loader:
         for step in steps:
             started = time.perf_counter()
-            batch = loader.at(step)
+            with stopwatch("data"):
+                batch = loader.at(step)
             totals = forward_backward(trainer, step, batch, inspect=trainer.config.log.check_finite)
             accepted = accept(trainer, step, batch, totals)
-            regrown = update(trainer, step, totals) if accepted else None
+            with stopwatch("update"):
+                regrown = update(trainer, step, totals) if accepted else None
             totals.gradients.clear()  # or they would stay beside the next step's
             yield StepRecord(
                 step=step + 1,

@@ -61,11 +61,11 @@ class Objective:
                 tally["loss", name] = (number(term) * count, count)
         return tally
 
-    @torch.no_grad()
     def metrics(self, output: Any, target: Any) -> Tally:
         if self.task.metrics is None:
             return {}
-        found = self.task.metrics(output, target)
+        with torch.no_grad():
+            found = self.task.metrics(output, target)
         if not isinstance(found, Mapping) or not all(map(_is_pair, found.values())):
             raise InputError("Task.metrics must return {name: (sum, count)}, so that micro-batches can be added up")
         return {

@@ -13,10 +13,12 @@ from regrow.base.seeding import seed_all
 from regrow.engine.batches import MicroBatch
 from regrow.engine.faults import Inspector
 from regrow.engine.holdings import Holdings, release_others
+from regrow.engine.joints import joined_blocks
 from regrow.engine.network import Network
 from regrow.engine.objective import Counts, count_of, widen
 from regrow.engine.placement import Feeder, move, tensors_of
-from regrow.engine.stage import Gradients, GradientSink, Stage, Visit
+from regrow.engine.stage import Gradients, GradientSink, Observer, Stage, Visit
+from regrow.engine.stopwatch import Stopwatch
 from regrow.engine.tally import Tally
 from regrow.parallel.direct import Link
 from regrow.parallel.schedule import Op, Transfer, process_order
@@ -36,8 +38,10 @@ class Pipeline:
         )
         self.link, self.feed = Link(topology.pipeline, topology.device), Feeder(topology.device)
         self.last = len(holdings.split) - 1
+        self.stopwatch = Stopwatch(topology)
+        joined = joined_blocks(network.blocks, holdings.recomputed)
         self.stages = {
-            index: Stage([network.blocks[block] for block in blocks], holdings.recomputed, network.precision)
+            index: Stage([network.blocks[block] for block in blocks], holdings.recomputed, joined, network.precision)
             for index, blocks in enumerate(holdings.split)
             if index in topology.stages
         }
@@ -56,13 +60,16 @@ class Pipeline:
         """Take this process's part in it. What it sends leaves `results`."""
         op, processes = transfer.of, self.topology.stage_processes
         if op.stage in self.stages:
-            self.link.send(processes[transfer.target], op, results.pop(op))
+            with self.stopwatch("communication"):
+                self.link.send(processes[transfer.target], op, results.pop(op))
         else:
-            self.link.expect(processes[op.stage], op)
+            with self.stopwatch("idle"):
+                self.link.expect(processes[op.stage], op)
 
     def result_of(self, op: Op) -> Any:
         """Of a neighbouring stage, once it has been transferred."""
-        return self.link.receive(self.topology.stage_processes[op.stage], op)
+        with self.stopwatch("idle"):
+            return self.link.receive(self.topology.stage_processes[op.stage], op)
 
 
 @dataclass(frozen=True)
@@ -87,6 +94,7 @@ class Pass:
     counts: Mapping[int, Counts]
     learning: Learning | None = None
     inspector: Inspector | None = None
+    observers: Sequence[Observer] = ()
     wants_metrics: bool = True
     wants_sample: bool = False
 
@@ -103,20 +111,26 @@ class Pass:
             if isinstance(op, Transfer):
                 pipeline.transfer(op, self._results)
             elif self.learning and op.backward:
-                self._backward(op, self.learning)
+                with pipeline.stopwatch("backward"):
+                    self._backward(op, self.learning)
             else:
-                self._forward(op)
-        pipeline.link.flush()
+                with pipeline.stopwatch("forward"):
+                    self._forward(op)
+        with pipeline.stopwatch("idle"):
+            pipeline.link.flush()
 
     def _forward(self, op: Op) -> None:
         pipeline, stage, micro = self.pipeline, op.stage, self.micros[op.micro]
-        value = (
-            pipeline.result_of(Op(False, stage - 1, op.micro)) if stage else pipeline.feed(self.batches[micro].inputs)
-        )
+        if stage:
+            value = pipeline.result_of(Op(False, stage - 1, op.micro))
+        else:
+            with pipeline.stopwatch("data"):
+                value = pipeline.feed(self.batches[micro].inputs)
         if self.inspector and stage == 0:
             self.inspector.data(micro, tensors_in(value))
+        observers = [*self.observers, self.inspector.output] if self.inspector else self.observers
         with pipeline.network.norms.recording(self.tallies[micro]):
-            value, visits = pipeline.stages[stage].forward(value, micro, (*self.address, micro), self.inspector)
+            value, visits = pipeline.stages[stage].forward(value, micro, (*self.address, micro), observers)
         if self.learning:
             self._visits[stage, micro] = visits
         if stage == pipeline.last:

@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from typing import Any
 
 from regrow.base.numbers import CPU
@@ -19,6 +20,8 @@ from regrow.engine.validator import Validator
 from regrow.runs.checkpoint import Checkpoint
 from regrow.runs.folder import RunFolder
 from regrow.runs.mlperf import Events
+from regrow.runs.trackers import Trackers
+from regrow.runs.trackers.entry import Entry
 
 log = logging.getLogger("regrow")
 
@@ -35,6 +38,8 @@ class Recorder:
     identity: Mapping[str, Any]
     """The fingerprint of the data, and the checkpoint that the run started from."""
     events: Events = field(default_factory=Events)
+    trackers: Trackers = field(default_factory=Trackers)
+    _written: dict[str, Any] = field(default_factory=dict)
     _unread: list[StepRecord] = field(default_factory=list)
     _saved_at: float = 0.0
     _read_at: float = 0.0
@@ -59,12 +64,12 @@ class Recorder:
         """Write all that belongs to this step. It comes before the step's checkpoint, which a resume goes on from."""
         config, step = self.trainer.config, record.step
         self._unread.append(record)
-        writes = record.regrown or self._is_due(step, config.log) or self._is_due(step, config.eval)
-        if writes or self.trainer.topology.device == CPU:
+        logs, scores = self._is_due(step, config.log), self.validator and self._is_due(step, config.eval)
+        if logs or scores or record.regrown or self.trainer.topology.device == CPU:
             self._catch_up()
         if record.skipped:
             log.debug("Step %d overflowed at loss scale %g, and its update is skipped.", step, record.loss_scale)
-        if self._is_due(step, config.log) and config.log.metrics:
+        if logs and config.log.metrics:
             self._write(step, self._training_line(record))
         if record.sample:
             log.info("Step %d, target:     %r", step, record.sample["target"])
@@ -76,8 +81,10 @@ class Recorder:
         epoch, into_next = divmod(step, self.trainer.timeline.steps_per_epoch)
         if not into_next:
             self.events.stop("epoch", epoch_num=epoch)
-        if self.validator and self._is_due(step, config.eval):
+        if self.validator and scores:
             self._validate(self.validator, step)
+        if config.log.trackers:
+            self._track(record)
         if not into_next and not self.is_last(step):
             self.events.start("epoch", epoch_num=epoch + 1)
         self._read_clock()
@@ -85,10 +92,11 @@ class Recorder:
     def wants_checkpoint(self, step: int) -> bool:
         """By this process's clock, where the interval is a time."""
         section, timeline = self.trainer.config.checkpoint, self.trainer.timeline
-        seconds = to_seconds(section.every) if section.every else None
-        due = timeline.is_due(step, None if seconds else section.every, section.start)
-        if seconds and step >= timeline.steps(section.start or 0):
-            due |= time.monotonic() - self._saved_at >= seconds
+        seconds = self._seconds_between_checkpoints
+        every = None if seconds else section.every
+        due = (every, section.start) != (None, None) and timeline.is_due(step, every, section.start)
+        if seconds and time.monotonic() - self._saved_at >= seconds:
+            due |= step >= timeline.steps(section.start or 0)
         return section.enabled and (due or self.is_last(step))
 
     def save(self, step: int) -> None:
@@ -150,11 +158,17 @@ class Recorder:
         missed = goal and goal.target is not None and not any(map(goal.is_reached, evaluations))
         self.events.stop("run", status="aborted" if missed else "success")
         self.keeper.does(lambda: self.folder.write_result(result))
+        self.trackers.conclude(result)
 
         if goal and saved and (keep := self.trainer.config.checkpoint.keep):
             kept = [max(saved, key=goal.merit)] if keep == "best" else saved[-keep:]
             self.keeper.does(lambda: self.folder.remove_checkpoints(each["step"] for each in saved if each not in kept))
         return result
+
+    @cached_property
+    def _seconds_between_checkpoints(self) -> float | None:
+        every = self.trainer.config.checkpoint.every
+        return to_seconds(every) if every else None
 
     @property
     def _scores_checkpoints(self) -> bool:
@@ -198,8 +212,18 @@ class Recorder:
         return line
 
     def _write(self, step: int, line: Mapping[str, Any]) -> None:
+        line = {"step": step, "seconds": self.journal.seconds, **line}
         if self.keeper.here and self.trainer.config.log.metrics:
-            self.folder.log({"step": step, "seconds": self.journal.seconds, **line})
+            self.folder.log(line)
+        if self.trackers:
+            self._written |= line
+
+    def _track(self, record: StepRecord) -> None:
+        """Give the trackers all of the step at once."""
+        trainer, written, self._written = self.trainer, self._written, {}
+        histograms = trainer.watcher.collect(self.keeper, trainer.updated, trainer.updater)
+        if written or histograms or record.sample:
+            self.trackers.write(Entry.of(record.step, written, histograms, record.sample))
 
 
 def _count_nonzeros(trainer: Trainer) -> int:

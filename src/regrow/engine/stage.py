@@ -1,10 +1,10 @@
 """One micro-batch through one stage's blocks, forward and backward.
 
 Each block is an autograd graph of its own. So a boundary between two blocks is the same whether or not a process ends
-there, and a weight that several blocks share has a gradient for each of them.
+there, and a weight that several blocks share has a gradient for each of them. The exceptions are in `joints`.
 """
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,18 +17,21 @@ from regrow.base.nest import tensors_in
 from regrow.base.seeding import seed_all
 from regrow.engine.blocks import Block, cut, standard_copy
 from regrow.engine.faults import Inspector
+from regrow.engine.joints import is_matrix
 from regrow.optim.precision import Precision
 
 Gradients = Sequence[Tensor | None]
 GradientSink = Callable[[tuple[str, int], int, Tensor], None]
 """Takes (parameter name, block index), the micro-batch and the gradient, which it may keep and change."""
+Observer = Callable[[int, Block, list[Tensor]], None]
+"""Is shown the micro-batch, a block and its outputs."""
 
 
 @dataclass
 class Visit:
-    """What backward needs to know of a micro-batch's pass through a block."""
+    """What backward needs to know of a micro-batch's pass through a block, and through those joined to it."""
 
-    block: Block
+    blocks: list[Block]
     address: Sequence[int | str]
     inputs: list[Tensor]
     outputs: list[Tensor]
@@ -36,26 +39,37 @@ class Visit:
 
 @dataclass(frozen=True)
 class Stage:
-    """Consecutive blocks. `recomputed` holds the indices of those that keep only their input for backward."""
+    """Consecutive blocks. `recomputed` holds the indices of those that keep only their input for backward.
+
+    `joined` holds those of the blocks that need no boundary before them.
+    """
 
     blocks: Sequence[Block]
     recomputed: Collection[int]
+    joined: Collection[int]
     precision: Precision
 
     def forward(
-        self, value: Any, micro: int, address: Sequence[int | str], inspector: Inspector | None
+        self, value: Any, micro: int, address: Sequence[int | str], observers: Sequence[Observer]
     ) -> tuple[Any, list[Visit]]:
-        visits = []
+        """With `observers`, every block is a visit of its own."""
+        visits: list[Visit] = []
         for block in self.blocks:
+            if visits and block.index in self.joined and not observers and is_matrix(value):
+                with self.precision.autocast():
+                    value = block.module(value)
+                visits[-1].blocks.append(block)
+                visits[-1].outputs = [value]
+                continue
             value, inputs = cut(value)
             call = partial(block.call, value, self.precision, address)
             recomputed = block.index in self.recomputed and torch.is_grad_enabled()
             value = checkpoint(call, use_reentrant=False) if recomputed else call()
             outputs = tensors_in(value)
             if torch.is_grad_enabled():
-                visits.append(Visit(block, address, inputs, outputs))
-            if inspector:
-                inspector.output(micro, block, outputs)
+                visits.append(Visit([block], address, inputs, outputs))
+            for observe in observers:
+                observe(micro, block, outputs)
         return value, visits
 
     def backward(
@@ -64,15 +78,16 @@ class Stage:
         """From the gradients of the stage's outputs to those of its inputs. Each visit is freed once it is used."""
         while visits:
             visit = visits.pop()
-            if visit.block.foreign:
-                seed_all(*visit.address, visit.block.index, "backward")
+            first = visit.blocks[0]
+            if first.foreign:
+                seed_all(*visit.address, first.index, "backward")
             propagate(visit.outputs, gradients)
             gradients = [None if leaf.grad is None else standard_copy(leaf.grad) for leaf in visit.inputs]
-            found = dict(take_gradients(visit.block))
+            found = take_gradients(visit.blocks)
             if inspector:
-                inspector.gradients(micro, visit.block, [*gradients, *found.values()])
-            for name, gradient in found.items():
-                sink((name, visit.block.index), micro, gradient)
+                inspector.gradients(micro, first, [*gradients, *found.values()])
+            for use, gradient in found.items():
+                sink(use, micro, gradient)
         return gradients
 
 
@@ -83,16 +98,18 @@ def propagate(outputs: Sequence[Tensor], gradients: Gradients) -> None:
         torch.autograd.backward(*zip(*pairs, strict=True))
 
 
-def take_gradients(block: Block) -> Iterator[tuple[str, Tensor]]:
-    """Take the gradients off the block's parameters, each as a dense tensor with memory of its own."""
-    seen = set()
-    for name, parameter in block.parameters.items():
-        gradient, parameter.grad = parameter.grad, None
-        if gradient is None:
-            continue
-        if gradient.is_sparse:
-            gradient = gradient.to_dense()
-        # Autograd hands out views without copying, so the two halves of `a + b.view_as(a)` get the same memory.
-        memory = gradient.untyped_storage().data_ptr()
-        yield name, gradient.clone() if memory in seen else gradient
-        seen.add(memory)
+def take_gradients(blocks: Sequence[Block]) -> dict[tuple[str, int], Tensor]:
+    """Take the gradients off the blocks' parameters, each as a dense tensor with memory of its own."""
+    found, seen = {}, set()
+    for block in blocks:
+        for name, parameter in block.parameters.items():
+            gradient, parameter.grad = parameter.grad, None
+            if gradient is None:
+                continue
+            if gradient.is_sparse:
+                gradient = gradient.to_dense()
+            # Autograd hands out views without copying, so the two halves of `a + b.view_as(a)` get the same memory.
+            memory = gradient.untyped_storage().data_ptr()
+            found[name, block.index] = gradient.clone() if memory in seen else gradient
+            seen.add(memory)
+    return found

@@ -5,7 +5,7 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from itertools import permutations
+from itertools import chain, permutations
 
 import torch
 from torch import Tensor
@@ -49,16 +49,20 @@ class Regrown:
 def forward_backward(trainer: Trainer, step: int, batch: Sequence[MicroBatch], *, inspect: bool) -> Totals:
     """`batch` is this replica's share of the step, or nothing on a process that has neither end of the pipeline."""
     config, topology, pipeline = trainer.config, trainer.topology, trainer.pipeline
+    stopwatch, watcher = pipeline.stopwatch, trainer.watcher
     micro_count = len(trainer.batches.micro_rows(step))
     share, scale = topology.share(micro_count), trainer.loss_scale.at(step)
 
     counts, step_counts = {}, {}
     if pipeline.last in pipeline.stages:
         counts = {micro.index: trainer.network.objective.counts(micro) for micro in batch}
-        step_counts = sum_counts(part for parts in topology.replicas.gather([*counts.values()]) for part in parts)
+        with stopwatch("idle"):  # so little is sent that the time goes in waiting for the slowest replica's data
+            everyones = topology.replicas.gather([*counts.values()])
+        step_counts = sum_counts(chain(*everyones))
 
     trainer.sums.begin(share, micro_count)
     trainer.regrowth.arm(step)
+    watcher.begin(step)
     work = Pass(
         pipeline,
         (config.seed, "train", step),
@@ -67,15 +71,22 @@ def forward_backward(trainer: Trainer, step: int, batch: Sequence[MicroBatch], *
         counts,
         Learning(config.layout.schedule, step_counts, scale, trainer.sums.add, trainer.regrowth.collect),
         Inspector() if inspect else None,
+        [watcher.see_output] if watcher.looking else (),
         wants_metrics=config.log.metrics,
         wants_sample=config.log.samples and trainer.timeline.is_due(step + 1, config.log.every, config.log.start),
     )
     work.run()
-    gradients = _add_tied(trainer, trainer.sums.finish())
+    stopwatch.wait_for_all()
+    with stopwatch("communication" if topology.world.size > 1 else "backward"):
+        gradients = _add_tied(trainer, trainer.sums.finish())
+    if watcher.looking:
+        watcher.see_gradients(gradients, scale)
 
     fault = min(work.inspector.faults, default=None) if work.inspector else None
-    found = gradient_norms(gradients), subtrees_of(work.tallies, share), work.sample, fault
-    norms, subtrees, samples, faults = zip(*gather(topology.world, found, topology.device), strict=True)
+    with stopwatch("update"):
+        found = gradient_norms(gradients), subtrees_of(work.tallies, share), work.sample, fault
+    with stopwatch("communication"):
+        norms, subtrees, samples, faults = zip(*gather(topology.world, found, topology.device), strict=True)
     return Totals(
         gradients,
         scale,
@@ -114,7 +125,7 @@ def is_finite(gradient_norm: Number, tally: Tally) -> bool:
 
 def update(trainer: Trainer, step: int, totals: Totals) -> Regrown | None:
     """Move the weights and the batch norms' statistics and, when it is due, the pattern."""
-    gradients = totals.gradients
+    gradients, stopwatch = totals.gradients, trainer.pipeline.stopwatch
     factor = clip_factor(totals.gradient_norm, trainer.config.optimizer.clip_norm) / totals.loss_scale
     if gradients and isinstance(factor, Tensor):
         torch._foreach_mul_(list(gradients.values()), factor.float())
@@ -126,11 +137,12 @@ def update(trainer: Trainer, step: int, totals: Totals) -> Regrown | None:
 
     trainer.updater.step(gradients, step, trainer.rate(step))
     if trainer.holdings.owners is not None:
-        share_updates(trainer.parameters, trainer.holdings.owners, trainer.topology.replicas)
+        with stopwatch("communication"):
+            share_updates(trainer.parameters, trainer.holdings.owners, trainer.topology.replicas)
     trainer.network.norms.apply(totals.tally)
     if not due:
         return None
-    with trainer.updater.fetched(map(values_name, trainer.layers)):
+    with stopwatch("regrowth"), trainer.updater.fetched(map(values_name, trainer.layers)):
         return _regrow(trainer, step, kept, totals.loss_scale)
 
 
@@ -138,7 +150,7 @@ def _add_tied(trainer: Trainer, sums: Mapping[tuple[str, int], Tensor]) -> dict[
     """One gradient for each parameter: that of a tied one is the sum over its blocks, in their order."""
     holdings, link, me = trainer.holdings, trainer.pipeline.link, trainer.topology.pipeline.rank
     parts, expected = dict(sums), []
-    for name in sorted(name for name in trainer.updated if len(holdings.uses[name]) > 1):
+    for name in trainer.tied:
         mine = {(name, block): sums[name, block] for block in holdings.uses[name] if (name, block) in sums}
         for source, target in permutations(holdings.holders(name), 2):  # in one order on every process
             if source == me:
@@ -151,8 +163,8 @@ def _add_tied(trainer: Trainer, sums: Mapping[tuple[str, int], Tensor]) -> dict[
             parts[use] = torch.empty_like(trainer.updated[name], dtype=part.dtype).copy_(part)
     link.flush()
 
-    gradients = {}
-    for name in trainer.updated:
+    gradients = {name: part for (name, _), part in sums.items()}
+    for name in trainer.tied:
         if found := [parts[name, block] for block in holdings.uses[name] if (name, block) in parts]:
             gradients[name] = reduce(Tensor.add_, found)
     return gradients

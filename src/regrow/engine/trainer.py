@@ -1,6 +1,6 @@
 """All that one process holds while it trains, wired together."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import nn
@@ -13,6 +13,7 @@ from regrow.engine.batches import Batches
 from regrow.engine.holdings import Holdings
 from regrow.engine.network import Network
 from regrow.engine.pipeline import Pipeline
+from regrow.engine.watcher import Watcher
 from regrow.optim.loss_scale import LossScale
 from regrow.optim.schedules import rate_schedule
 from regrow.optim.updater import Updater
@@ -38,6 +39,8 @@ class Trainer:
     """The trainable parameters of this process's stages."""
     updated: Mapping[str, nn.Parameter]
     """Those of `parameters` whose optimiser state is here."""
+    tied: Sequence[str]
+    """Those of `updated` that several blocks use, in order of name."""
     layers: Mapping[str, SparseLayer]
     """The sparse layers of this process's stages."""
     sums: GradientSums[tuple[str, int]]
@@ -45,6 +48,7 @@ class Trainer:
     rate: Callable[[int], float]
     loss_scale: LossScale
     regrowth: Regrowth
+    watcher: Watcher
 
 
 def assemble(
@@ -81,6 +85,7 @@ def assemble(
         seed=seed,
         group=topology.replicas,
     )
+    leads = owners is not None or topology.replicas.rank == 0
     return Trainer(
         config=config,
         network=network,
@@ -91,6 +96,7 @@ def assemble(
         pipeline=pipeline,
         parameters=parameters,
         updated=updated,
+        tied=sorted(name for name in updated if len(holdings.uses[name]) > 1),
         layers=layers,
         sums=GradientSums(by_use, topology.replicas, exact=config.compute.exact, owners=use_owners),
         updater=Updater(
@@ -104,6 +110,7 @@ def assemble(
         rate=rate_schedule(config.schedule, config.optimizer, timeline, config.batch.size),
         loss_scale=LossScale(config.precision, timeline),
         regrowth=regrowth,
+        watcher=Watcher(config.log, timeline, network.blocks, regrowth, leads=leads),
     )
 
 

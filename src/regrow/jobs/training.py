@@ -20,6 +20,7 @@ from regrow.engine.journal import Journal
 from regrow.engine.keeper import Keeper
 from regrow.engine.loop import train_steps
 from regrow.engine.network import prepare, training_batches
+from regrow.engine.profiler import Profiler
 from regrow.engine.recorder import Recorder
 from regrow.engine.snapshot import load_tensors
 from regrow.engine.task import Task
@@ -35,6 +36,7 @@ from regrow.parallel.topology import Topology
 from regrow.runs import mlperf
 from regrow.runs.digests import tensor_digests
 from regrow.runs.folder import RunFolder, newest_step
+from regrow.runs.trackers import require_installed
 
 log = logging.getLogger("regrow")
 
@@ -51,7 +53,9 @@ def train_here(recipe: Recipe, stop_at: int | None, source: Path | None, topolog
         console = stack.enter_context(speaking(given.log, aloud=keeper.here))
         start = keeper.does(lambda: find_start(given, stack.enter_context(folder), source), Start.without_tensors)
         config = start.settle(given, topology)
-        topology = topology if start.result else stack.enter_context(computing(config, topology))
+        if not start.result:
+            keeper.does(lambda: require_installed(config.log.trackers))
+            topology = stack.enter_context(computing(config, topology))
         task = task_of(config, start.checkpoint.files if start.checkpoint else {}, recipe.make_task)
         parts = {"train": task.train, "val": task.val}
         data = {name: fingerprint(part, f"Task.{name}") for name, part in parts.items() if part is not None}
@@ -68,6 +72,8 @@ def train_here(recipe: Recipe, stop_at: int | None, source: Path | None, topolog
         start = start.without_tensors()
         if config.log.mlperf and keeper.here:
             stack.enter_context(recorder.events.writing(folder.path))
+        if keeper.here:
+            stack.enter_context(recorder.trackers.tracking(config.log.trackers, folder.path, first, config.plain()))
 
         total = trainer.timeline.total_steps
         steps = range(first, first if recorder.is_last(first) else total if stop_at is None else min(stop_at, total))
@@ -140,11 +146,13 @@ def _listen(recorder: Recorder, steps: range, signals: list[int], console: Conso
         loss = journal.train(extras).get("loss")
         return f"loss {'-' if loss is None else f'{loss:.4f}'}  {journal.throughput():,.0f} {extras.unit}/s"
 
-    step = steps.start
+    step, stopped_by = steps.start, None
+    profiler = Profiler(trainer.pipeline.stopwatch, recorder.keeper, recorder.folder, steps)
     recorder.begin(step)
     shown = trainer.config.log.progress and recorder.keeper.here
     with (
-        closing(train_steps(trainer, steps)) as records,
+        closing(train_steps(trainer, steps)) as untimed,
+        closing(profiler.timed(untimed) if trainer.config.log.profile else untimed) as records,
         showing_progress(console, steps, total, status, enabled=shown) as advance,
     ):
         for record in records:
@@ -159,11 +167,12 @@ def _listen(recorder: Recorder, steps: range, signals: list[int], console: Conso
             stopped_by = None if complete or paused else next((numbers[0] for numbers in heard if numbers), None)
             if any(due) or stopped_by or (paused and not complete):
                 recorder.save(step)
-            if stopped_by:
-                name = signal.Signals(stopped_by).name
-                raise Interrupted(f"stopped by {name} and saved at step {step}; the same command resumes")
-            if complete:
+            if complete or stopped_by:
                 break
+    profiler.report()
+    if stopped_by:
+        name = signal.Signals(stopped_by).name
+        raise Interrupted(f"stopped by {name} and saved at step {step}; the same command resumes")
     return step
 
 

@@ -52,6 +52,7 @@ class GradientSums(Generic[K]):
         """Start a step, in which this replica works on the micro-batches in `share`."""
         self._share = share
         self._micro_count = micro_count
+        self._ordered = self._exact and (micro_count > 1 or self._group.size > 1)  # one term has only one order
         self._trees: dict[K, OrderedSum[Tensor]] = {}
         self._running: dict[K, Tensor] = {}
 
@@ -59,8 +60,9 @@ class GradientSums(Generic[K]):
         """Take over a gradient, which may be written to. For each key, `micro` must rise."""
         if micro not in self._share:
             raise ValueError(f"micro-batch {micro} is outside this replica's share, {self._share}")
-        gradient = gradient.detach().to_dense()
-        if self._exact:
+        if gradient.requires_grad or gradient.layout != torch.strided:
+            gradient = gradient.detach().to_dense()
+        if self._ordered:
             if key not in self._trees:
                 self._trees[key] = OrderedSum(Tensor.add_, self._share.start)
             self._trees[key].push(micro, self._conform(key, gradient))
@@ -75,7 +77,7 @@ class GradientSums(Generic[K]):
         Keys for which no replica had a gradient are left out.
         """
         if self._group.size == 1:
-            totals = {key: tree.total() for key, tree in self._trees.items()} if self._exact else self._running
+            totals = {key: tree.total() for key, tree in self._trees.items()} if self._ordered else self._running
             sums = {key: total for key in self._forms if (total := totals.get(key)) is not None}
         else:
             present = self._exchange_subtrees() if self._exact else self._all_reduce()

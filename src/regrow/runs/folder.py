@@ -26,9 +26,11 @@ from regrow.runs.checkpoint import (
 from regrow.runs.lock import LOCK, locking
 from regrow.runs.metrics import METRICS, append_record, drop_records_after, strict_json
 from regrow.runs.state_file import STATE, Damaged
+from regrow.runs.trackers import TRACKERS
 
 _RESULT = "result.json"
 _PATTERNS = "patterns"
+_PROFILE = "profile"
 _TENSORS = ".safetensors"
 
 logger = logging.getLogger("regrow")
@@ -47,7 +49,7 @@ def is_run(folder: Path) -> bool:
 def is_part_of_a_run(path: Path) -> bool:
     """Whether a path is, or lies in, a checkpoint or something else that a run writes."""
     path = path.resolve()
-    own = (config_file.CONFIG, METRICS, _RESULT, CHECKPOINTS, _PATTERNS, LOCK)
+    own = (config_file.CONFIG, METRICS, _RESULT, CHECKPOINTS, _PATTERNS, _PROFILE, LOCK, *TRACKERS)
     return any(
         (part.name in own and is_run(part.parent)) or (is_checkpoint(part) and (part / STATE).exists())
         for part in (path, *path.parents)
@@ -149,6 +151,13 @@ class RunFolder:
         """Record each sparse layer's positions, with the descriptions that say what they index."""
         with durable.atomically(self._patterns / f"{step_name(step)}{_TENSORS}") as partial:
             durable.write_tensors(partial, positions, {"sparse": json.dumps(sparse)})
+
+    def save_profile(self, step: int, files: Mapping[str, str]) -> Path:
+        """Add texts to the profile of the steps from `step` on, and return its folder."""
+        folder = self.path / _PROFILE / step_name(step)
+        for name, text in files.items():
+            durable.write_text(folder / name, text)
+        return folder
 
     def _refuse_if_foreign(self) -> None:
         if not self.path.exists() or is_run(self.path):

@@ -19,6 +19,8 @@ from regrow.sparse.selection import RunningBest, all_finite, best_positions, low
 
 Slots = Callable[[str], Mapping[str, Tensor]]
 """From a layer's name to the optimiser's tensors that are shaped like its `values`."""
+Observer = Callable[[str, int, Tensor, int], None]
+"""Is shown a layer's name, a tile's first row and growth scores, and the number of blocks in the whole layer."""
 
 _ALONE = Group()
 
@@ -57,6 +59,7 @@ class Regrowth:
         self._layers = dict(layers)
         self._rule = rule
         self.schedule = schedule
+        self.observer: Observer | None = None
         self._pooling = pooling
         self._seed = seed
         self._group = group
@@ -191,6 +194,8 @@ class Regrowth:
         best, finite = RunningBest(count), True
         for band in grid.tiles()[group.rank :: group.size]:
             scores = self._score(grow, name, step, replicas, scale, band)
+            if self.observer:
+                self.observer(name, band.start, scores, grid.size)
             if not (finite := all_finite(scores)):
                 break
             start, stop = band.start * grid.columns, band.stop * grid.columns
