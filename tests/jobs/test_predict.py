@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 from click.testing import CliRunner
 from language_cases import tiny_recipe
+from PIL import Image
 
 import regrow
 from regrow.cli.main import main
@@ -63,6 +64,20 @@ def test_the_command_prints_the_text_and_the_latency(run):
     result = CliRunner().invoke(main, ["predict", str(run), "the quick", "--temperature", "0"])
     assert (result.exit_code, result.stdout) == (0, f"{SENTENCE}\n")
     assert "p99" in result.stderr
+
+
+def test_each_line_of_stdin_is_a_prompt(run):
+    result = CliRunner().invoke(main, ["predict", str(run), "-", "--temperature", "0"], input="the quick\nthe\n")
+    assert result.stdout == f"{SENTENCE}\n\n{SENTENCE}\n"
+
+
+def test_an_image_is_printed_with_its_likeliest_classes(tmp_path):
+    regrow.train("digits-rigl", {"train.steps": 2, "compute.threads": 1, "out": tmp_path / "run"})
+    Image.new("L", (8, 8)).save(image := tmp_path / "[red].png")
+    [found] = regrow.predict(tmp_path / "run", image, top_k=1)["results"]
+    result = CliRunner().invoke(main, ["predict", str(tmp_path / "run"), str(image), "--top-k", "1"])
+    assert result.stdout == f"{image}: {found['label']} {100 * found['top'][0]['probability']:.1f}%\n"
+    assert "images per second" in result.stderr
 
 
 def test_code_that_a_checkpoint_names_is_not_imported(run, tmp_path):

@@ -59,7 +59,8 @@ def read_questions(files: Iterable[Path], context: str | None = None) -> list[Qu
 
 def parse_questions(text: str, source: str, context: str | None, first_line: int = 1) -> list[Question]:
     """The questions in a row of JSON values."""
-    decoder, questions = json.JSONDecoder(strict=False, parse_int=_integer), []
+    decoder = json.JSONDecoder(strict=False, parse_int=_integer)
+    questions: list[Question] = []
     end, counted, line = 0, 0, first_line
     while (gap := _BETWEEN_VALUES.match(text, end)) and (start := gap.end()) < len(text):
         line, counted = line + text.count("\n", counted, start), start
