@@ -19,6 +19,7 @@ pytestmark = pytest.mark.slow
 
 SIMULATED = [name for name in CHECKS if "mixed" not in name]  # PyTorch has no autocast rules for the stand-in
 QUIET_RECIPES = ("adamw", "bf16", "rmsprop", "lars", "lamb")
+WATCHED = {"log.trackers": "tensorboard", "log.histograms": 2, "log.activations": "*", "log.profile": True}
 
 
 def on_gpus(count, calls):
@@ -64,6 +65,7 @@ def alone(folder):
     calls |= {("waits", name): partial(waits_by_length, folder / name, RECIPES[name]) for name in QUIET_RECIPES}
     calls["waits", "offloaded"] = partial(waits_by_length, folder / "offloaded", {"layout.offload_optimizer": True})
     calls["waits", "fp16"] = partial(waits_by_length, folder / "fp16", RECIPES["fp16"])
+    calls["watched"] = partial(train, TAGGING, folder / "watched", ON_GPU | WATCHED)
     return on_gpus(1, calls | {"reference": partial(train, TAGGING, folder / "reference", ON_GPU)})
 
 
@@ -89,6 +91,11 @@ def test_one_gpu(alone, name):
 def test_the_host_never_waits_between_log_lines(alone, name):
     short, long = alone["waits", name]
     assert short == long
+
+
+def test_watching_changes_no_weight(alone):
+    assert isinstance(alone["watched"], dict), alone["watched"]
+    assert alone["watched"]["weights_sha256"] == alone["reference"]["weights_sha256"]
 
 
 def test_but_for_the_overflow_check_in_fp16(alone):

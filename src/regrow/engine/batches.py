@@ -54,7 +54,8 @@ class Batches:
         self._collate = collate
         self._order: tuple[int, Tensor] | None = None
         whole, chosen = unwrap_subsets(data)
-        self._by_batch = isinstance(whole, BatchedData) or (holds_plain_tensors(whole) and collate is None)
+        self._plain = holds_plain_tensors(whole) and collate is None
+        self._by_batch = self._plain or isinstance(whole, BatchedData)
         self._data, self._chosen = (whole, chosen) if self._by_batch else (data, None)
         if not isinstance(whole, BatchedData) and collate is None:
             with as_in_a_worker():  # so that the wrong kind of item is refused before a run begins
@@ -92,16 +93,16 @@ class Batches:
         indices = self._indices(epoch, span)
         if self._chosen is not None:
             indices = self._chosen[indices]
-        if not self._by_batch:
+        if self._plain:
+            inputs, target = [tensor.detach().index_select(0, indices) for tensor in self._data.tensors]
+            return MicroBatch(micro, inputs, target, len(span))  # these are contiguous copies already
+        if self._by_batch:
+            inputs, target = self._data.fetch(indices, epoch)
+        else:
             items = [read_item(self._data, index, (*self._address, epoch)) for index in indices.tolist()]
             seed_all(*self._address, "collate", step, micro)
             batch = self._collated(items)
             inputs, target = (batch, batch.get("labels")) if isinstance(batch, Mapping) else batch
-        elif isinstance(self._data, BatchedData):
-            inputs, target = self._data.fetch(indices, epoch)
-        else:
-            inputs, target = [tensor.detach().index_select(0, indices) for tensor in self._data.tensors]
-            return MicroBatch(micro, inputs, target, len(span))  # these are contiguous copies already
         return MicroBatch(micro, map_tensors(_own_copy, inputs), map_tensors(_own_copy, target), len(span))
 
     def _collated(self, items: list[Any]) -> Any:

@@ -92,7 +92,7 @@ def prepare(
     precision = Precision.of(config.precision, device)
     precision.cast_model(model)
     trainable = parameter_settings(model, config.optimizer)
-    blocks = blocks_of(task)
+    blocks: Sequence[Block] = blocks_of(task)
     # `from_pretrained` leaves a whole model in eval mode, but a part that was put in it on its own stays so.
     if timeline is None or not model.training:
         for module in (model, *(block.module for block in blocks)):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -38,8 +39,7 @@ class Objective:
         if not is_labels(batch.target):
             return {_EVERY_TERM: batch.rows}
         labels = batch.target[..., 1:] if self.shifted else batch.target
-        ignored = int((labels == IGNORED).sum()) if labels.dtype.is_signed else 0
-        return {_EVERY_TERM: labels.numel() - ignored}
+        return {_EVERY_TERM: int(np.count_nonzero(labels.numpy(force=True) != IGNORED))}
 
     def terms(self, output: Any, target: Any) -> dict[str, Tensor]:
         """The terms of the loss, each a mean over the micro-batch."""

@@ -47,7 +47,8 @@ class Recorder:
     def begin(self, step: int) -> None:
         """Start the clock."""
         config, batches = self.trainer.config, self.trainer.batches
-        settings = {"seed": config.seed, "global_batch_size": config.batch.size, "train_samples": batches.samples}
+        settings: dict[str, Any] = {"seed": config.seed, "global_batch_size": config.batch.size}
+        settings["train_samples"] = batches.samples
         settings |= {"opt_name": config.optimizer.name, "opt_base_learning_rate": config.optimizer.lr}
         self.events.note(settings | ({"eval_samples": self.validator.batches.samples} if self.validator else {}))
         self.events.start("run")

@@ -95,7 +95,8 @@ def propagate(outputs: Sequence[Tensor], gradients: Gradients) -> None:
     """Run backward from those outputs that have a gradient and a use for it."""
     pairs = [pair for pair in zip(outputs, gradients, strict=True) if pair[0].requires_grad and pair[1] is not None]
     if pairs:
-        torch.autograd.backward(*zip(*pairs, strict=True))
+        roots, starts = zip(*pairs, strict=True)
+        torch.autograd.backward(roots, starts)
 
 
 def take_gradients(blocks: Sequence[Block]) -> dict[tuple[str, int], Tensor]:

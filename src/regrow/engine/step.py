@@ -149,6 +149,9 @@ def update(trainer: Trainer, step: int, totals: Totals) -> Regrown | None:
 def _add_tied(trainer: Trainer, sums: Mapping[tuple[str, int], Tensor]) -> dict[str, Tensor]:
     """One gradient for each parameter: that of a tied one is the sum over its blocks, in their order."""
     holdings, link, me = trainer.holdings, trainer.pipeline.link, trainer.topology.pipeline.rank
+    gradients = {name: part for (name, _), part in sums.items()}
+    if not trainer.tied:
+        return gradients
     parts, expected = dict(sums), []
     for name in trainer.tied:
         mine = {(name, block): sums[name, block] for block in holdings.uses[name] if (name, block) in sums}
@@ -163,7 +166,6 @@ def _add_tied(trainer: Trainer, sums: Mapping[tuple[str, int], Tensor]) -> dict[
             parts[use] = torch.empty_like(trainer.updated[name], dtype=part.dtype).copy_(part)
     link.flush()
 
-    gradients = {name: part for (name, _), part in sums.items()}
     for name in trainer.tied:
         if found := [parts[name, block] for block in holdings.uses[name] if (name, block) in parts]:
             gradients[name] = reduce(Tensor.add_, found)

@@ -55,7 +55,7 @@ class Stopwatch:
 
     def _lap(self) -> None:
         if (device := self._topology.device) != CPU:
-            torch.get_device_module(device).synchronize(device)  # or the host would only time its queueing
+            torch.accelerator.synchronize(device)  # or the host would only time its queueing
         before, self._since = self._since, time.perf_counter()
         if self._phases:
             self.seconds[self._phases[-1]] += self._since - before

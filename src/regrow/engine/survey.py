@@ -39,7 +39,7 @@ def measure(
 ) -> list[Measure]:
     """Each block's backward follows its forward at once, so this needs the memory of one block's activations."""
     model = objective.task.model
-    elsewhere = {parameter: f"the parameter {name}" for name, parameter in model.named_parameters()}
+    elsewhere: dict[Tensor, str] = {weight: f"the parameter {name}" for name, weight in model.named_parameters()}
     measures, value = [], batch.inputs
     for block in blocks:
         value, inputs = cut(value)

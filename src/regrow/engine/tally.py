@@ -30,7 +30,8 @@ def total_across(by_rank: Sequence[Sequence[Subtree[Tally]]], pipeline_size: int
     """The sum over all micro-batches, from the subtrees of every process. No two stages tally the same thing."""
     total: Tally = {}
     for process in range(pipeline_size):
-        total |= finish(chain.from_iterable(by_rank[process::pipeline_size]), add) or {}
+        stage = finish(chain.from_iterable(by_rank[process::pipeline_size]), add)
+        total |= stage or {}
     return total
 
 
