@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from regrow.jobs.compare import compare as compare
     from regrow.jobs.evaluate import evaluate as evaluate
     from regrow.jobs.export import export as export
+    from regrow.jobs.load import load as load
     from regrow.jobs.plan import plan as plan
     from regrow.jobs.predict import predict as predict
     from regrow.jobs.report import report as report
@@ -38,6 +39,7 @@ _HOMES = {
     "compare": "jobs.compare",
     "evaluate": "jobs.evaluate",
     "export": "jobs.export",
+    "load": "jobs.load",
     "plan": "jobs.plan",
     "predict": "jobs.predict",
     "report": "jobs.report",

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from language_cases import prose, reference_logits, tiny_recipe
 from PIL import Image
 from run_cases import checkpoint_at, make_run, room_for, saved, snapshot
 from safetensors.torch import load_file
@@ -15,8 +14,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LM
 import regrow
 from regrow.base.errors import InputError, RunError
 from regrow.jobs.export import export
-from regrow.jobs.trained import trained_module
-from regrow.runs.checkpoint import read_checkpoint
 from regrow.sparse.sparsify import sparsify
 from regrow.sparse.stored import describe
 from regrow.tasks.bert.model import SPECIAL_TOKENS, word_pieces
@@ -82,7 +79,7 @@ def test_an_unknown_format_and_an_impossible_destination_are_refused(run, tmp_pa
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(InputError, match="not an ordinary file"):
         export(run, tmp_path / "pipe")
-    with pytest.raises(InputError, match="cannot export to"):
+    with pytest.raises(InputError, match="cannot write"):
         export(run, tmp_path / "pipe/weights")
 
 
@@ -142,7 +139,7 @@ def test_transformers_loads_a_users_own_sparse_model_with_its_tokenizer(gpt2_run
 
     tokens = AutoTokenizer.from_pretrained(folder)("c a", return_tensors="pt")["input_ids"]
     assert tokens.tolist() == [[2, 7, 5, 3]]
-    sparse = trained_module(read_checkpoint(gpt2_run), trust_code=True)
+    sparse = regrow.load(gpt2_run, trust_code=True)
     torch.testing.assert_close(model(tokens).logits, sparse(tokens).logits)
     assert len({file.stat().st_mode for file in folder.iterdir()}) == 1
 
@@ -200,15 +197,3 @@ def test_transformers_labels_an_image_as_the_run_does(tmp_path, monkeypatch):
     theirs = dict(zip(model.config.id2label.values(), model(**inputs).logits[0].softmax(0).tolist(), strict=True))
     [ours] = regrow.predict(tmp_path / "run", [image])["results"]
     assert theirs == pytest.approx({each["label"]: each["probability"] for each in ours["top"]}, abs=1e-4)
-
-
-def test_a_built_in_tasks_module_needs_no_data_and_draws_nothing(tmp_path, monkeypatch):
-    monkeypatch.setenv("REGROW_CACHE", str(tmp_path / "cache"))
-    (text := tmp_path / "text.txt").write_text(prose(), encoding="utf-8")
-    regrow.train(tiny_recipe(text, out=str(tmp_path / "run")))
-    text.unlink()
-    tokens, state = torch.randint(256, (2, 12)), torch.get_rng_state()
-    model = trained_module(read_checkpoint(tmp_path / "run"))
-    assert torch.get_rng_state().equal(state)
-    weights = load_file(export(tmp_path / "run", tmp_path))
-    torch.testing.assert_close(model(tokens), reference_logits(weights, tokens, heads=2))

@@ -145,9 +145,8 @@ def compare(first: Path, second: Path, json: bool) -> None:
 @click.argument("path", type=PATH)
 @click.option(
     "--format",
-    type=click.Choice(["safetensors", "hf"]),
-    default="safetensors",
-    help="One dense state dict, or a folder for transformers' from_pretrained.",
+    type=click.Choice(["safetensors", "onnx", "hf"]),
+    help="One dense state dict (the default), an ONNX file (the default for DEST.onnx), or a folder for transformers.",
 )
 @click.option("--to", required=True, metavar="DEST", help="The file or folder to write.")
 @TRUST

@@ -1,7 +1,6 @@
 """Write a checkpoint's weights in a form that needs no regrow to load."""
 
 import logging
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,36 +8,55 @@ from tempfile import TemporaryDirectory
 
 from regrow.base.errors import InputError
 from regrow.base.names import suggest
+from regrow.jobs.destination import destination
+from regrow.jobs.onnx_file import require_onnx, write_onnx
 from regrow.jobs.trained import trained_module
 from regrow.runs.checkpoint import Checkpoint, read_checkpoint
-from regrow.runs.durable import PARTIAL, atomically, explaining_failure, write_tensors
+from regrow.runs.durable import PARTIAL, atomically, explaining_failure, sync, write_tensors
 from regrow.runs.folder import is_part_of_a_run
 from regrow.sparse.stored import densify
 from regrow.tasks.hub import CONFIG, Origin, save_folder, transformers
 from regrow.tasks.registry import BUILT_IN_TASKS
 
-FORMATS = ("safetensors", "hf")
+FORMATS = ("safetensors", "onnx", "hf")
 
 log = logging.getLogger("regrow")
 
 
-def export(path: str | Path, to: str | Path, *, format: str = "safetensors", trust_code: bool = False) -> Path:
+def export(path: str | Path, to: str | Path, *, format: str | None = None, trust_code: bool = False) -> Path:
     """Write a checkpoint, or a run's last, with zeros for the missing connections, and return where it is.
 
     - `safetensors` is one state dict that the plain PyTorch model loads strictly. `to` is a file, or a folder to put
       `model.safetensors` in. No code that the checkpoint names is imported.
-    - `hf` is a folder for transformers' `from_pretrained`, with the tokenizer or image processor. `to` is new or
-      empty. A model of your own task is built by your function, which needs `trust_code`.
+    - `onnx` is a graph for any batch size, and any length or image size that the model takes. It is kept only if
+      onnxruntime agrees with PyTorch. `to` is a file, or a folder to put `model.onnx` in.
+    - `hf` is a folder for transformers' `from_pretrained`, with the tokenizer or image processor. `to` is new or empty.
+
+    The default is `onnx` if `to` ends in `.onnx`, and otherwise `safetensors`. For `onnx` and `hf`, a model of your own
+    task is built by your function, which needs `trust_code`.
     """
+    if format is None:
+        format = "onnx" if Path(to).suffix.lower() == ".onnx" else "safetensors"
     if format not in FORMATS:
         raise InputError(f"{format!r} is not a format that regrow exports; {suggest(format, FORMATS)}")
     if format == "hf":
         return _export_folder(path, Path(to).expanduser(), trust_code)
-    file = _destination(to)
+    if format == "onnx":
+        return _export_onnx(path, to, trust_code)
+    file = destination(to, "model.safetensors")
     checkpoint = read_checkpoint(path, optimizer=False)
     weights = densify(checkpoint.model, checkpoint.sparse)
     with atomically(file) as partial:
         write_tensors(partial, weights)
+    return file
+
+
+def _export_onnx(path: str | Path, to: str | Path, trust_code: bool) -> Path:
+    require_onnx()
+    file = destination(to, "model.onnx")
+    checkpoint = read_checkpoint(path, optimizer=False)
+    with _filling(file.parent) as partial:  # a large graph names the file of its weights, so both need their own names
+        write_onnx(partial / file.name, checkpoint, trust_code=trust_code)
     return file
 
 
@@ -79,7 +97,8 @@ def _filling(folder: Path) -> Iterator[Path]:
     with explaining_failure(folder), TemporaryDirectory(prefix=PARTIAL, dir=folder) as scratch:
         yield Path(scratch)
         for file in Path(scratch).iterdir():
-            file.rename(folder / file.name)
+            sync(file)
+            file.replace(folder / file.name)
 
 
 def _require_empty(folder: Path) -> None:
@@ -94,18 +113,3 @@ def _require_empty(folder: Path) -> None:
         raise InputError(f"cannot export to {folder}: {error.strerror}; give a new or empty folder") from None
     if names:
         raise InputError(f"{folder} holds files already, such as {names[0]}; give a new or empty folder")
-
-
-def _destination(to: str | Path) -> Path:
-    file = Path(to).expanduser()
-    try:
-        if file.is_dir() or str(to).endswith(os.sep):
-            file /= "model.safetensors"
-        if is_part_of_a_run(file):
-            raise InputError(f"{file} is among a run's own files; export to somewhere else")
-        if file.exists() and not file.is_file():
-            raise InputError(f"{file} is not an ordinary file; export to somewhere else")
-        file.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"cannot export to {file}: {error.strerror}; export to somewhere else") from None
-    return file

@@ -2,39 +2,44 @@
 
 from typing import Any
 
+import torch
 from torch import nn
 
 from regrow.base.errors import InputError
 from regrow.base.seeding import keeping_generators
-from regrow.config.schema import Config
+from regrow.engine.task import Task
 from regrow.jobs.building import task_of
 from regrow.jobs.recipes import stored_config
+from regrow.optim.precision import Precision
 from regrow.runs.checkpoint import Checkpoint
 from regrow.sparse.stored import restore
 
 
 def trained_module(checkpoint: Checkpoint, *, trust_code: bool = False) -> nn.Module:
-    """In eval mode, with its sparse layers. A built-in task's needs no data, no network and no trust.
-
-    A user's own model can only come from their function, which is run, whatever data it reads.
-    """
-    build = _BUILT_IN.get(str(checkpoint.config.get("task")), _own)
-    # No rule of regrowth is imported here, so only a task's code needs trust.
-    config = stored_config(checkpoint.config, trust_code=trust_code or build is not _own)
+    """In eval mode and fp32, on the CPU, with its sparse layers. A built-in task's needs no data, network or trust."""
+    if not (build := _BUILT_IN.get(str(checkpoint.config.get("task")))):
+        return own_task(checkpoint, trust_code=trust_code).model
+    config = stored_config(checkpoint.config, trust_code=True)  # a rule of regrowth that it names is not imported
     with keeping_generators():
-        return build(checkpoint, config)
+        return build(checkpoint, config).cpu()
 
 
-def _own(checkpoint: Checkpoint, config: Config) -> nn.Module:
-    # Building a task sets the process's threads to the run's, which only a run needs.
-    config = config.model_copy(update={"compute": config.compute.model_copy(update={"threads": None})})
-    model = task_of(config, checkpoint.files).model
+def own_task(checkpoint: Checkpoint, *, trust_code: bool) -> Task:
+    """A user's task with its trained model. Only their function can make it, which is run, whatever data it reads."""
+    config, threads = stored_config(checkpoint.config, trust_code=trust_code), torch.get_num_threads()
+    try:
+        with keeping_generators():
+            task = task_of(config, checkpoint.files)
+    finally:
+        torch.set_num_threads(threads)
+    model = task.model.cpu().eval()
+    Precision(torch.float32, torch.float32).cast_model(model)
     restore(model, checkpoint.sparse)
     try:
         model.load_state_dict(checkpoint.model)
     except RuntimeError as error:
         raise InputError(f"{checkpoint.path} does not fit the model that {config.task} makes now: {error}") from None
-    return model.eval()
+    return task
 
 
 def _image(checkpoint: Checkpoint, config: Any) -> nn.Module:

@@ -39,9 +39,13 @@ class Attention(nn.Module):
     def forward(self, x: Tensor, cache: KeyValueCache | None = None) -> Tensor:
         batch, tokens, width = x.shape
         start, features = cache.length if cache else 0, width // self.heads
-        turns = _turns(max(self.context, tokens), features, x.device)[start : start + tokens]
         fused = self.qkv(x).view(batch, tokens, 3, self.heads, features)
-        queries, keys, values = (part.transpose(1, 2) for part in _SplitAndRotate.apply(fused, turns))
+        if torch.compiler.is_exporting():
+            parts = _split_and_rotate_plainly(fused)
+        else:
+            turns = _turns(max(self.context, tokens), features, x.device)[start : start + tokens]
+            parts = _SplitAndRotate.apply(fused, turns)
+        queries, keys, values = (part.transpose(1, 2) for part in parts)
         if cache:
             keys, values = cache.extend(keys, values)
         # There is no dropout on the attention weights: on a CPU it would take PyTorch off its fused kernel.
@@ -52,9 +56,26 @@ class Attention(nn.Module):
 @lru_cache(maxsize=8)
 def _turns(positions: int, features: int, device: torch.device) -> Tensor:
     """Each position's unit complex number for each pair of features. A buffer would be cast along with the weights."""
-    rates = _ROTARY_BASE ** -(torch.arange(0, features, 2, dtype=torch.float64) / features)
-    angles = torch.arange(positions, dtype=torch.float64)[:, None, None] * rates
+    angles = _angles(positions, features, torch.float64)
     return torch.polar(torch.ones_like(angles), angles).to(device, torch.complex64)
+
+
+def _angles(positions: int, features: int, dtype: torch.dtype) -> Tensor:
+    rates = _ROTARY_BASE ** -(torch.arange(0, features, 2, dtype=dtype) / features)
+    return torch.arange(positions, dtype=dtype)[:, None, None] * rates
+
+
+def _split_and_rotate_plainly(fused: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """`_SplitAndRotate` for a traced graph, which has no complex numbers and must serve any number of tokens."""
+    angles = _angles(fused.shape[1], fused.shape[-1], torch.float32).to(fused.device)
+    cos, sin = angles.cos(), angles.sin()
+
+    def rotated(x: Tensor) -> Tensor:
+        real, imaginary = x[..., 0::2], x[..., 1::2]
+        return torch.stack([real * cos - imaginary * sin, real * sin + imaginary * cos], -1).flatten(-2).to(x.dtype)
+
+    queries, keys, values = fused.unbind(2)
+    return rotated(queries), rotated(keys), values
 
 
 class _SplitAndRotate(torch.autograd.Function):
