@@ -1,14 +1,20 @@
 """SparseLinear beside nn.Linear, through autograd: forward, and the gradients of the input, the weights and the bias.
 
-python benchmarks/linear.py [--rows 1024] [--density 0.1] [--threads 1 2]
+python benchmarks/linear.py [--rows 1024] [--density 0.1] [--threads 1 2]    the layers of a transformer block
+python benchmarks/linear.py --rows 1 --forward                               as in generation
+python benchmarks/linear.py --rows 1 8 64 1024 8192 --density 0.2 0.5 1 --shapes 512x512 768x3072 --rounds 5
+python benchmarks/linear.py --scaling                                        ten times the rows or the non-zeros
 """
 
 import argparse
+import itertools
+import multiprocessing
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 
 import torch
-from harness import machine_line, markdown_table, time_interleaved
+from harness import machine_line, markdown_table, peak_memory, time_interleaved
 from torch import Tensor, nn
 
 from regrow import SparseLinear
@@ -21,6 +27,10 @@ def forward_backward(layer: nn.Module, x: Tensor, grad: Tensor) -> Callable[[], 
     return lambda: torch.autograd.grad(layer(x), (x, *layer.parameters()), grad)
 
 
+def forward_only(layer: nn.Module, x: Tensor, grad: Tensor) -> Callable[[], Tensor]:
+    return lambda: layer(x)
+
+
 def check_agreement(layer: SparseLinear, x: Tensor, grad: Tensor) -> None:
     leaves = x, layer.values, layer.bias
     outputs = layer(x), nn.functional.linear(x, layer.dense_weight(), layer.bias)
@@ -28,40 +38,70 @@ def check_agreement(layer: SparseLinear, x: Tensor, grad: Tensor) -> None:
     torch.testing.assert_close(sparse, dense, rtol=1e-4, atol=1e-3)
 
 
-def measure(in_features: int, out_features: int, rows: int, density: float, rounds: int) -> dict[str, float]:
-    x, grad = torch.randn(rows, in_features, requires_grad=True), torch.randn(rows, out_features)
-    sparse = {f"block {block}": SparseLinear(in_features, out_features, density, block=block) for block in BLOCKS}
+def measure(shape: tuple[int, int], rows: int, density: float, args: argparse.Namespace) -> list[float]:
+    """The seconds of the dense layer, and then of each block's."""
+    x, grad = torch.randn(rows, shape[0], requires_grad=True), torch.randn(rows, shape[1])
+    sparse = {f"block {block}": SparseLinear(*shape, density, block=block) for block in args.blocks}
     for layer in sparse.values():
         check_agreement(layer, x, grad)
-    layers = {"dense": nn.Linear(in_features, out_features), **sparse}
-    return time_interleaved({name: forward_backward(layer, x, grad) for name, layer in layers.items()}, rounds=rounds)
+    work = forward_only if args.forward else forward_backward
+    peers = {name: work(layer, x, grad) for name, layer in {"dense": nn.Linear(*shape), **sparse}.items()}
+    with torch.set_grad_enabled(not args.forward):
+        return list(time_interleaved(peers, rounds=args.rounds, calls=max(1, 16 // rows)).values())
+
+
+def speedups(args: argparse.Namespace) -> Iterator[list[object]]:
+    for threads, density, rows in itertools.product(args.threads, args.density, args.rows):
+        torch.set_num_threads(threads)
+        ratios = []
+        for shape in args.shapes:
+            dense, *sparse = measure(shape, rows, density, args)
+            ratios.append([dense / own for own in sparse])
+            cells = (f"{ratio:.2f}x" for ratio in ratios[-1])
+            yield [threads, density, rows, "{} to {}".format(*shape), f"{dense * 1e3:.2f}", *cells]
+        means = (f"{statistics.geometric_mean(column):.2f}x" for column in zip(*ratios, strict=True))
+        yield [threads, density, rows, "geometric mean", "", *means]
+
+
+def cost(features: int, rows: int, density: float, block: int) -> tuple[float, int]:
+    """The seconds and the peak bytes of one square layer, on one thread of a fresh process."""
+    torch.set_num_threads(1)
+    forward_backward(SparseLinear(64, 64, 0.5), torch.ones(8, 64, requires_grad=True), torch.ones(8, 64))()
+    before = peak_memory()
+    x, grad = torch.randn(rows, features, requires_grad=True), torch.randn(rows, features)
+    seconds = time_interleaved({"": forward_backward(SparseLinear(features, features, density, block=block), x, grad)})
+    return seconds[""], peak_memory() - before
+
+
+def scaling(blocks: list[int]) -> Iterator[list[object]]:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+        for block in blocks:
+            base, *larger = pool.map(cost, [4096] * 3, [512, 5120, 512], [0.02, 0.02, 0.2], [block] * 3)
+            for name, grown in zip(("rows", "non-zeros"), larger, strict=True):
+                yield [block, name, *(f"{after / before:.1f}x" for before, after in zip(base, grown, strict=True))]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rows", type=int, default=1024)
-    parser.add_argument("--density", type=float, default=0.1)
+    parser.add_argument("--rows", type=int, nargs="+", default=[1024])
+    parser.add_argument("--density", type=float, nargs="+", default=[0.1])
+    parser.add_argument("--shapes", type=lambda text: tuple(map(int, text.split("x"))), nargs="+", default=SHAPES)
+    parser.add_argument("--blocks", type=int, nargs="+", default=BLOCKS)
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--rounds", type=int, default=40)
+    parser.add_argument("--forward", action="store_true", help="without gradients")
+    parser.add_argument("--scaling", action="store_true")
     args = parser.parse_args()
 
     torch.manual_seed(0)
-    names = [f"block {block}" for block in BLOCKS]
-    table = []
-    for threads in args.threads:
-        torch.set_num_threads(threads)
-        speedups = []
-        for shape in SHAPES:
-            seconds = measure(*shape, args.rows, args.density, args.rounds)
-            speedups.append([seconds["dense"] / seconds[name] for name in names])
-            cells = (f"{speedup:.1f}x" for speedup in speedups[-1])
-            table.append([threads, "{} to {}".format(*shape), f"{seconds['dense'] * 1e3:.2f}", *cells])
-        means = (f"{statistics.geometric_mean(column):.1f}x" for column in zip(*speedups, strict=True))
-        table.append([threads, "geometric mean", "", *means])
-
     print(machine_line())
-    print(f"fp32, {args.rows} rows, density {args.density}, fastest of {args.rounds} turns\n")
-    print(markdown_table(["threads", "features", "dense, ms", *names], table))
+    if args.scaling:
+        print("fp32, 4,096 x 4,096, from 512 rows at density 0.02\n")
+        print(markdown_table(["block", "ten times the", "time", "memory"], scaling(args.blocks)))
+        return
+    print(f"fp32, {'forward only' if args.forward else 'forward and backward'}, fastest of {args.rounds} turns\n")
+    header = ["threads", "density", "rows", "features", "dense, ms", *(f"block {block}" for block in args.blocks)]
+    print(markdown_table(header, speedups(args)))
 
 
 if __name__ == "__main__":
