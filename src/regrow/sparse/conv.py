@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from regrow.base.errors import InputError
 from regrow.sparse.evidence import recorded
+from regrow.sparse.kernels import Plan
 from regrow.sparse.kernels.conv import Geometry, sparse_conv2d
 from regrow.sparse.layer import SparseLayer
 from regrow.sparse.pattern import Grid, is_whole
@@ -92,11 +93,11 @@ class SparseConv2d(SparseLayer):
         padding = wide // 2, wide - wide // 2, tall // 2, tall - tall // 2
         return Geometry(self.in_channels, self.kernel_size, stride, padding, dilation)
 
-    def _compute(self, input: Tensor) -> Tensor:
+    def _compute(self, input: Tensor, plan: Plan) -> Tensor:
         if input.ndim == 3:
-            return self._compute(input[None])[0]
+            return self._compute(input[None], plan)[0]
         geometry = self._geometry()
-        output = sparse_conv2d(input, self.values, self.bias, self._plan(), geometry)
+        output = sparse_conv2d(input, self.values, self.bias, plan, geometry)
         return recorded(output, input, self.values, self._recorder, geometry)
 
 

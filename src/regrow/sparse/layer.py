@@ -5,7 +5,7 @@ import warnings
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn, Self, cast
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from regrow.base.errors import InputError
 from regrow.sparse.evidence import Recorder
 from regrow.sparse.kernels import Plan
 from regrow.sparse.pattern import Grid, draw_positions
+from regrow.sparse.tracing import TracedPlan, current_ticket, enrol
 
 _NO_WEIGHT = (
     "a sparse layer has no dense `weight`; call the layer, read `.dense_weight()` for a copy, change `.values`, "
@@ -87,6 +88,7 @@ class SparseLayer(nn.Module):
         self.register_parameter("bias", bias)
         self.register_buffer("positions", positions)
         self._planned = self._compared = None
+        self._key = enrol(self._plan)
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -100,11 +102,14 @@ class SparseLayer(nn.Module):
             self.bias.copy_(fresh_bias(self._grid, None, self.bias.dtype))
 
     def forward(self, input: Tensor) -> Tensor:
-        if torch.compiler.is_dynamo_compiling():  # a graph would be compiled anew for every pattern
-            return torch.compiler.disable(type(self)._compute)(self, input)
-        return self._compute(input)
+        if not torch.compiler.is_dynamo_compiling():
+            return self._compute(input, self._plan())
+        if self._recorder is not None:  # a graph's backward cannot call it
+            return torch.compiler.disable(SparseLayer.forward)(self, input)
+        ticket, shape = current_ticket(self._key, self.positions), (len(self.positions), self.block, self.block)
+        return self._compute(input, cast(Plan, TracedPlan(ticket, self._grid.out_features, self._grid.width, shape)))
 
-    def _compute(self, input: Tensor) -> Tensor:
+    def _compute(self, input: Tensor, plan: Plan) -> Tensor:
         raise NotImplementedError
 
     def dense_weight(self) -> Tensor:
@@ -160,6 +165,10 @@ class SparseLayer(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_planned": None, "_compared": None, "_recorder": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._key = enrol(self._plan)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":

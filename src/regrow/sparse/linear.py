@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from regrow.sparse.evidence import recorded
-from regrow.sparse.kernels import sparse_linear
+from regrow.sparse.kernels import Plan, sparse_linear
 from regrow.sparse.layer import SparseLayer
 from regrow.sparse.pattern import Grid
 
@@ -44,6 +44,6 @@ class SparseLinear(SparseLayer):
         super()._hold(grid, positions, values, bias)
         self.in_features, self.out_features = grid.in_features, grid.out_features
 
-    def _compute(self, input: Tensor) -> Tensor:
-        output = sparse_linear(input, self.values, self.bias, self._plan())
+    def _compute(self, input: Tensor, plan: Plan) -> Tensor:
+        output = sparse_linear(input, self.values, self.bias, plan)
         return recorded(output, input, self.values, self._recorder)
