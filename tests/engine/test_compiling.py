@@ -3,8 +3,9 @@ from functools import partial
 
 import pytest
 import torch
-from engine_cases import TAGGING, on_processes, train, weights_of
+from engine_cases import TAGGING, Scale, on_processes, train, weights_of
 from torch import nn
+from torch.utils.data import TensorDataset
 
 import regrow
 
@@ -35,6 +36,18 @@ def test_compile_only_needs_something_to_compile(tmp_path):
         train(TAGGING, tmp_path, compile_only=True)
 
 
+def test_a_graph_break_is_refused_while_the_bits_are_promised(tmp_path):
+    class Branching(Scale):
+        def forward(self, x):
+            return super().forward(x) if x.sum() > 0 else -x
+
+    def task(config):
+        return regrow.Task(Branching(), TensorDataset(torch.ones(2), torch.ones(2)), loss=nn.functional.mse_loss)
+
+    with pytest.raises(regrow.InputError, match=r"one graph.*[Dd]ata-dependent.*compute.exact: false"):
+        train(task, tmp_path / "run", {"compute.compile": True, "layout.compile_cache": str(tmp_path / "cache")})
+
+
 DIGITS = {"base": "digits-rigl", "model": {"hidden": [32, 32], "dropout": 0.1}, "train": {"steps": 7}}
 DIGITS |= {"sparsity": {"every": 3}, "eval": {"enabled": False}}
 
@@ -57,7 +70,7 @@ def test_compiled_blocks_fill_a_cache_and_give_the_same_bits_on_every_layout(tmp
 def test_compiled_blocks_agree_with_uncompiled_ones_batch_norm_included(tmp_path):
     def task(config):
         block = nn.Sequential(nn.Linear(6, 16), nn.BatchNorm1d(16), nn.GELU(), nn.Linear(16, 3))
-        data = torch.utils.data.TensorDataset(torch.randn(16, 6), torch.randint(3, (16,)))
+        data = TensorDataset(torch.randn(16, 6), torch.randint(3, (16,)))
         return regrow.Task(nn.Sequential(block), data, data, nn.functional.cross_entropy)
 
     settings = {"batch.size": 8, "batch.micro": 4, "train.steps": 4, "optimizer.lr": 0.1, "sparsity.density": 0.5}
@@ -65,3 +78,5 @@ def test_compiled_blocks_agree_with_uncompiled_ones_batch_norm_included(tmp_path
     train(task, tmp_path / "plain", settings)
     train(task, tmp_path / "compiled", settings | {"compute.compile": True})
     torch.testing.assert_close(weights_of(tmp_path / "compiled"), weights_of(tmp_path / "plain"))
+    train(task, tmp_path / "recomputed", settings | {"compute.compile": True, "layout.recompute": True})
+    torch.testing.assert_close(weights_of(tmp_path / "recomputed"), weights_of(tmp_path / "compiled"), rtol=0, atol=0)

@@ -22,11 +22,11 @@ _SWAPPED = ("running_mean", "running_var", "num_batches_tracked", "momentum")
 class BatchNorms:
     """The batch norms of a model, and its instance norms, which may keep running statistics in the same way."""
 
-    def __init__(self, model: nn.Module, *, compiled: bool = False) -> None:
-        self._compiled = compiled
+    def __init__(self, model: nn.Module) -> None:
         self.modules = {name: module for name, module in model.named_modules() if isinstance(module, _NormBase)}
         self._real: dict[str, list[Any]] = {}
-        self._tally: Tally | None = None
+        # The hooks only note what they see, so that a compiled graph can hold them and is the same for every pass.
+        self._seen: dict[str, tuple[tuple[Tensor, Tensor, int], ...]] = dict.fromkeys(self.modules, ())
 
     @contextmanager
     def intercepted(self) -> Iterator[None]:
@@ -34,20 +34,23 @@ class BatchNorms:
         with ExitStack() as hooks:
             for name, norm in self.modules.items():
                 before, after = partial(self._before, name), partial(self._after, name)
-                if self._compiled:  # their bookkeeping would have a graph compiled anew for each micro-batch
-                    before, after = torch.compiler.disable(before), torch.compiler.disable(after)
                 hooks.enter_context(norm.register_forward_pre_hook(before, with_kwargs=True))
                 hooks.enter_context(norm.register_forward_hook(after, with_kwargs=True, always_call=True))
             yield
 
     @contextmanager
     def recording(self, tally: Tally) -> Iterator[None]:
-        """Add the statistics of the forward passes inside to `tally`. Those of any other pass are discarded."""
-        self._tally = tally
-        try:
-            yield
-        finally:
-            self._tally = None
+        """Add the statistics of the forward passes inside to `tally`."""
+        self.discard()
+        yield
+        for name, calls in self._seen.items():
+            for mean, variance, count in calls:
+                add(tally, {("statistics", name): (torch.stack([mean, variance]).double() * count, count)})
+        self.discard()
+
+    def discard(self) -> None:
+        """Forget the statistics seen so far, such as those of recomputation."""
+        self._seen.update(dict.fromkeys(self._seen, ()))
 
     def apply(self, total: Tally, momentum: float | None = None) -> None:
         """Move the running statistics of the norms that this process holds towards those of the whole step."""
@@ -78,9 +81,8 @@ class BatchNorms:
             return
         mean, variance = norm.running_mean, norm.running_var
         _swap(norm, self._real.pop(name))
-        if self._tally is not None and len(kwargs_and_output) == 2:
-            count = _values_per_channel(norm, args, kwargs_and_output[0])
-            add(self._tally, {("statistics", name): (torch.stack([mean, variance]).double() * count, count)})
+        if len(kwargs_and_output) == 2:
+            self._seen[name] += ((mean, variance, _values_per_channel(norm, args, kwargs_and_output[0])),)
 
 
 def _swap(norm: nn.Module, values: list[Any]) -> None:

@@ -2,13 +2,15 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from regrow.base.cache import cache_folder
+from regrow.base.errors import InputError
 from regrow.config.schema import Config
 from regrow.engine.blocks import Block
 
@@ -17,8 +19,18 @@ _MOST_GRAPHS = 4096
 
 
 def compiled(blocks: Sequence[Block], *, exact: bool) -> list[Block]:
-    """A graph for any shape is tuned to the first that it meets, which the layout decides. So each gets its own."""
-    return [replace(block, compiled=torch.compile(block.module, dynamic=False if exact else None)) for block in blocks]
+    """With `exact`, each block is one graph for each shape, since what else a process runs depends on the layout.
+
+    A graph for any shape is tuned to the first that it meets. And after a graph break the compiler may give up on a
+    function for good, in the other blocks too.
+    """
+    options: dict[str, Any] = {"dynamic": False, "fullgraph": True} if exact else {}
+    return [replace(block, compiled=torch.compile(block.module, **options)) for block in blocks]
+
+
+def uncompiled() -> AbstractContextManager[None]:
+    """For a step that ends in a regrowth: collecting its dense gradients would break the graphs."""
+    return torch.compiler.set_stance("force_eager")
 
 
 def compiler_cache(config: Config) -> Path:
@@ -32,6 +44,7 @@ def compiler_set_up(config: Config) -> Iterator[None]:
         yield
         return
     from torch._dynamo import config as dynamo
+    from torch._dynamo.exc import Unsupported, UserError
     from torch._inductor import config as inductor
 
     before, os.environ[_CACHE] = os.environ.get(_CACHE), str(compiler_cache(config))
@@ -40,6 +53,11 @@ def compiler_set_up(config: Config) -> Iterator[None]:
     try:
         with dynamo.patch(limits), inductor.patch(deterministic=config.compute.exact):
             yield
+    except (Unsupported, UserError) as error:
+        raise InputError(
+            f"a block cannot be compiled as one graph, which the same bits need: {str(error).splitlines()[0]}. "
+            "Turn compute.compile off, or give up the same bits with compute.exact: false"
+        ) from error
     finally:
         os.environ.pop(_CACHE)
         os.environ.update({_CACHE: before} if before else {})

@@ -104,7 +104,7 @@ def prepare(
     move((tensor for tensor in tensors_of(*placed) if tensor not in on_host), device)
     visit, feed = partial(visiting, device=device, staying=on_host), Feeder(device)
 
-    norms, first = BatchNorms(model, compiled=config.compute.compile), feed(batches.fetch(0, 0))
+    norms, first = BatchNorms(model), feed(batches.fetch(0, 0))
     with norms.intercepted(), watching_state(model) as stateful:
         objective = Objective(task, shifts_labels(task, first, partial(call_chain, blocks, precision, visit)))
         blocks, measures = _survey(blocks, objective, precision, first, visit)

@@ -173,6 +173,7 @@ class Pass:
             gradients = pipeline.result_of(Op(True, stage + 1, op.micro))
         visits = self._visits.pop((stage, micro))
         gradients = pipeline.stages[stage].backward(visits, gradients, micro, learning.sink, self.inspector)
+        pipeline.network.norms.discard()
         if stage:
             self._results[op] = gradients
         learning.after_backward(micro)

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import reduce
 from itertools import chain, permutations
@@ -13,6 +14,7 @@ from torch import Tensor
 from regrow.base.errors import RunError
 from regrow.base.numbers import CPU, Number
 from regrow.engine.batches import MicroBatch
+from regrow.engine.compiling import uncompiled
 from regrow.engine.faults import Fault, Inspector
 from regrow.engine.objective import sum_counts
 from regrow.engine.pipeline import Learning, Pass
@@ -75,7 +77,8 @@ def forward_backward(trainer: Trainer, step: int, batch: Sequence[MicroBatch], *
         wants_metrics=config.log.metrics,
         wants_sample=config.log.samples and trainer.timeline.is_due(step + 1, config.log.every, config.log.start),
     )
-    work.run()
+    with uncompiled() if config.compute.compile and trainer.regrowth.due(step) else nullcontext():
+        work.run()
     stopwatch.wait_for_all()
     with stopwatch("communication" if topology.world.size > 1 else "backward"):
         gradients = _add_tied(trainer, trainer.sums.finish())

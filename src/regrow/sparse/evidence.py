@@ -152,6 +152,16 @@ class Evidence:
         return _TileSum(band, self._grid.block, self._calls, device)
 
 
+def stacked_calls(replicas: Sequence[Evidence], grid: Grid, device: torch.device) -> tuple[Tensor, Tensor] | None:
+    """All the inputs and output gradients of a linear layer, in order and unpadded, if it is too large to be folded."""
+    if grid.kernel or grid.shape.numel() <= _FOLD_LIMIT:
+        return None
+    calls = [call for evidence in replicas for _, call in evidence._calls]
+    inputs = torch.cat([call.inputs.to(device).flatten(0, -2) for call in calls])
+    gradients = torch.cat([call.gradients.to(device).flatten(0, -2) for call in calls])
+    return inputs[:, : grid.in_features], gradients[:, : grid.out_features]
+
+
 def tile_gradient(replicas: Sequence[Evidence], band: range, device: torch.device) -> Tensor:
     """The dense gradient of a band of block rows, from the replicas that have evidence, in their order."""
     subtrees = (subtree for evidence in replicas for subtree in evidence.subtrees(band, device))

@@ -87,7 +87,7 @@ class SparseLayer(nn.Module):
         self.values = values
         self.register_parameter("bias", bias)
         self.register_buffer("positions", positions)
-        self._planned = self._compared = None
+        self._planned = self._compared = self._recorder = None
         self._key = enrol(self._plan)
 
     @torch.no_grad()

@@ -10,10 +10,11 @@ from torch import Tensor
 from regrow.base.errors import InputError
 from regrow.base.group import Group
 from regrow.base.seeding import generator_at
-from regrow.sparse.evidence import Call, Evidence, tile_gradient
+from regrow.sparse.evidence import Call, Evidence, stacked_calls, tile_gradient
+from regrow.sparse.kernels import gpu
 from regrow.sparse.layer import SparseLayer
 from regrow.sparse.pattern import draw_positions, exchange
-from regrow.sparse.rules import POOLINGS, ActiveBlocks, Rule, Tile
+from regrow.sparse.rules import POOLINGS, ActiveBlocks, Rule, Tile, gradient_magnitude
 from regrow.sparse.schedule import RegrowthSchedule
 from regrow.sparse.selection import RunningBest, all_finite, best_positions, lowest
 
@@ -192,8 +193,14 @@ class Regrowth:
         layer, group = self._layers[name], self._group
         grid, count = layer._grid, self._count(layer, step)
         best, finite = RunningBest(count), True
+        fused = grow is gradient_magnitude and _on_triton(layer)
+        calls = stacked_calls(replicas, grid, layer.values.device) if fused else None
         for band in grid.tiles()[group.rank :: group.size]:
-            scores = self._score(grow, name, step, replicas, scale, band)
+            if calls:
+                outputs = slice(band.start * grid.block, band.stop * grid.block)
+                scores = gpu.growth_scores(calls[0], calls[1][:, outputs], grid.block, self._pooling) / scale
+            else:
+                scores = self._score(grow, name, step, replicas, scale, band)
             if self.observer:
                 self.observer(name, band.start, scores, grid.size)
             if not (finite := all_finite(scores)):
@@ -223,6 +230,10 @@ class Regrowth:
             _pooling=self._pooling,
         )
         return _checked(grow(tile), tile.gradient.shape[:2], "grow", name)
+
+
+def _on_triton(layer: SparseLayer) -> bool:
+    return layer.values.is_cuda and layer.values.dtype in gpu.DTYPES and gpu.available()
 
 
 def _checked(scores: object, shape: torch.Size, role: str, layer: str) -> Tensor:

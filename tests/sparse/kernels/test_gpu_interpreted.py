@@ -2,6 +2,8 @@
 
 import math
 from dataclasses import replace
+from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from kernel_problems import assert_matches_dense, random_problem
 from rigl_scores import rigl_scores
 from sparse.kernels import test_arithmetic as cpu_cases
 
+from regrow import Regrower, SparseLinear
 from regrow.sparse.kernels import Plan, reference
 from regrow.sparse.pattern import BLOCKS
 from regrow.sparse.rules import POOLINGS
@@ -131,6 +134,27 @@ def test_a_band_of_the_gradients_gives_that_band_of_the_scores(interpret):
     problem = random_problem(9, 131, 77, 8)
     whole = interpret("growth_scores", problem.x, problem.grad, 8, "avg")
     torch.testing.assert_close(interpret("growth_scores", problem.x, problem.grad[:, 40:], 8, "avg"), whole[5:])
+
+
+def test_rigl_grows_the_same_blocks_of_a_large_layer_through_the_kernel(interpret, monkeypatch):
+    def pattern_after_regrowth():
+        torch.manual_seed(0)
+        layer = SparseLinear(23, 18, density=0.3, block=4)
+        before, optimizer = layer.positions.clone(), torch.optim.SGD(layer.parameters(), lr=0.0)
+        regrower = Regrower(layer, optimizer, total_steps=100, every=1, ratio=0.5)
+        for _ in range(2):
+            layer(torch.randn(2, 3, 23)).square().sum().backward()
+        optimizer.step()
+        regrower.step()
+        assert not layer.positions.equal(before)
+        return layer.positions
+
+    expected, kernel = pattern_after_regrowth(), mock.Mock(side_effect=partial(interpret, "growth_scores"))
+    monkeypatch.setattr("regrow.sparse.evidence._FOLD_LIMIT", 0)
+    monkeypatch.setattr("regrow.sparse.regrowth._on_triton", lambda layer: True)
+    monkeypatch.setattr("regrow.sparse.kernels.gpu.growth_scores", kernel)
+    assert pattern_after_regrowth().equal(expected)
+    assert kernel.called
 
 
 def test_no_rows_give_scores_of_zero(interpret):
