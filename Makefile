@@ -1,14 +1,15 @@
 # Needs Python 3.11 or newer and a C++17 compiler. Everything else is installed into .venv on first use.
 
 PYTHON ?= python3
-PYTEST_ARGS ?= -n auto --maxprocesses 4
+PYTEST_ARGS ?= -n auto --maxprocesses 4 --dist loadfile
 
 VENV := .venv
+GPU_VENV := .venv-gpu
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc)
 
-.PHONY: run test lint docs setup clean
+.PHONY: run test test-all lint docs bench gpu-check setup clean
 
 # Trains a sparse language model for about a minute, beside the dense one.
 run: $(VENV)/.package
@@ -16,6 +17,9 @@ run: $(VENV)/.package
 
 # One thread for each test process, so that they do not fight over the cores.
 test: $(VENV)/.dev
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m 'not slow' $(PYTEST_ARGS)
+
+test-all: $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest $(PYTEST_ARGS)
 
 lint: $(VENV)/.dev
@@ -28,10 +32,16 @@ docs: $(VENV)/.package
 	$(BIN)/python -m regrow.cli.reference > $(VENV)/config-reference.md
 	mv $(VENV)/config-reference.md docs/
 
+# On the PyTorch that $(PYTHON) has, which is likely the one that suits the machine's driver.
+gpu-check: $(GPU_VENV)/.package
+	$(GPU_VENV)/bin/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch sees no GPU")'
+	REGROW_TEST_GPU=1 $(GPU_VENV)/bin/python -m pytest -n 8 tests/gpu
+	$(GPU_VENV)/bin/python benchmarks/gpu_kernels.py
+
 setup: $(VENV)/.package
 
 clean:
-	rm -rf $(VENV) build
+	rm -rf $(VENV) $(GPU_VENV) build
 
 # PyTorch goes in first and on its own, so that no other package's range decides which build is fetched.
 $(VENV)/.torch: constraints.txt
@@ -48,3 +58,10 @@ $(VENV)/.package: $(VENV)/.torch $(BUILD_INPUTS)
 $(VENV)/.dev: $(VENV)/.torch $(BUILD_INPUTS)
 	$(INSTALL) --editable '.[dev]'
 	@touch $@ $(VENV)/.package
+
+$(GPU_VENV)/.package: $(BUILD_INPUTS)
+	$(PYTHON) -m venv $(GPU_VENV)
+	$(PYTHON) -c 'import pathlib, torch; print(pathlib.Path(torch.__file__).parents[1])' \
+		> $$(echo $(GPU_VENV)/lib/python*/site-packages)/torch.pth
+	$(GPU_VENV)/bin/python -m pip install --quiet --editable '.[hub]' pytest pytest-timeout pytest-xdist
+	@touch $@

@@ -24,7 +24,7 @@ waits = []
 
 _READS = ("_local_scalar_dense", "equal", "nonzero", "masked_select", "_unique", "unique", "allclose", "bincount")
 _CROSSES = ("copy_", "_to_copy", "index", "index_put", "index_put_", "_index_put_impl_")
-_VIEWS = ("as_strided", "view", "_reshape_alias", "unfold", "is_set_to")
+_VIEWS = ("as_strided", "view", "view_as_complex", "view_as_real", "_reshape_alias", "unfold", "is_set_to")
 _TAG = 7
 _signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
 _pointer_in = _signature(("PyCapsule_GetPointer", ctypes.pythonapi))

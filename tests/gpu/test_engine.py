@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 from engine_cases import TAGGING, train
 from gpu_checks import CHECKS, LAYOUTS, ON_GPU
+from gpu_tasks import TASKS, trains_resumes_and_predicts
 from torch import nn
 from torch.utils.data import TensorDataset
 
@@ -12,6 +13,12 @@ import regrow
 @pytest.mark.parametrize("name", CHECKS)
 def test_one_gpu(tmp_path, name):
     CHECKS[name](tmp_path)
+
+
+@pytest.mark.parametrize("mode", ["fp32", "bf16", "bf16-mixed", "fp16", "fp16-mixed"])
+@pytest.mark.parametrize("task", TASKS)
+def test_every_task_in_every_precision(tmp_path, task, mode):
+    trains_resumes_and_predicts(tmp_path, task, mode)
 
 
 @pytest.mark.parametrize("name", LAYOUTS)

@@ -1,6 +1,7 @@
 """Where downloads and prepared data are kept between runs, and how processes take turns to fill it."""
 
 import fcntl
+import hashlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,6 +19,11 @@ def cache_folder(*parts: str) -> Path:
     except OSError as error:
         raise _unwritable(folder, error) from None
     return folder
+
+
+def cache_key(*parts: object) -> str:
+    """A short name that stands for these values."""
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:20]
 
 
 @contextmanager

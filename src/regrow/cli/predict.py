@@ -35,6 +35,15 @@ from regrow.cli.output import as_json
     metavar="FILE",
     help="squad, bert-pretrain: also write SQuAD's official predictions file, or the vectors as safetensors.",
 )
+@click.option("--compute.device", "device", metavar="DEVICE", help="auto, cpu or cuda.")
+@click.option(
+    "--layout.host_embedding",
+    "host_embedding",
+    type=bool,
+    is_flag=False,
+    flag_value=True,
+    help="On a GPU, keep the embedding tables in host memory.",
+)
 @JSON
 def predict(path: Path, inputs: tuple[str, ...], json: bool, **options: Any) -> None:
     """Run a trained model on new inputs, and report its speed.

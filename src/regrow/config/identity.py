@@ -19,7 +19,7 @@ def recipe_of(config: Config) -> dict[str, Any]:
     recipe = config.model_dump(
         mode="json",
         include=set(RECIPE_KEYS),
-        exclude={"data": {"path", "val_path"}},
+        exclude={"data": {"path", "val_path", "class_map"}},
         exclude_defaults=True,
         serialize_as_any=True,
     )

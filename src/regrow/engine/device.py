@@ -33,6 +33,11 @@ def uses_gpu(compute: ComputeSection) -> bool:
     return available
 
 
+def first_device(compute: ComputeSection) -> torch.device:
+    """That of a process on its own."""
+    return torch.device(GPU, 0) if uses_gpu(compute) else CPU
+
+
 def device_name(compute: ComputeSection) -> str:
     return _gpus().get_device_name() if uses_gpu(compute) else "cpu"
 

@@ -159,7 +159,7 @@ def _make_sparse(model: nn.Module, section: SparsitySection, extras: Extras, see
 
 
 def _tables_on_host(model: nn.Module, config: Config, device: torch.device, trained: Collection[str]) -> set[Tensor]:
-    tables = host_embeddings(model, device) if config.layout.host_embedding and device != CPU else {}
+    tables = host_embeddings(model, device) if config.layout.host_embedding else {}
     if name := next((name for name in tables.values() if name in trained), None):
         raise InputError(
             f"layout.host_embedding would have {name} trained on the host, which rounds otherwise than the GPU; "

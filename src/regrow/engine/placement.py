@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 from regrow.base.nest import map_tensors, tensors_in
 from regrow.base.numbers import CPU
+from regrow.config.schema import Config
+from regrow.engine.device import first_device
 
 
 def tensors_of(*modules: nn.Module) -> list[Tensor]:
@@ -47,12 +49,20 @@ def host_embeddings(model: nn.Module, device: torch.device) -> dict[Tensor, str]
     """
     holders = Counter(parameter for module in model.modules() for parameter in module.parameters(recurse=False))
     tables: dict[Tensor, str] = {}
-    for name, module in model.named_modules():
+    for name, module in model.named_modules() if device != CPU else ():
         if type(module).forward is nn.Embedding.forward and holders[module.weight] == 1:  # type: ignore[index]
             module.register_forward_pre_hook(lambda _, *given: map_tensors(Tensor.cpu, given), with_kwargs=True)
             module.register_forward_hook(lambda _, __, rows: rows.to(device))
             tables[module.weight] = f"{name}.weight"  # type: ignore[index]
     return tables
+
+
+def place_to_serve(model: nn.Module, config: Config) -> torch.device:
+    """Put a whole trained model where the config says, and return the device that its inputs must be on."""
+    device = first_device(config.compute)
+    on_host = host_embeddings(model, device) if config.layout.host_embedding else {}
+    move((tensor for tensor in tensors_of(model) if tensor not in on_host), device)
+    return device
 
 
 class Feeder:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from regrow.base.errors import InputError
-from regrow.jobs.recipes import resolve, stored_config
+from regrow.jobs.recipes import for_another_job, resolve, stored_config
 from regrow.runs.checkpoint import read_checkpoint
 from regrow.runs.folder import is_part_of_a_run
 from regrow.tasks.hub import Origin
@@ -21,6 +21,7 @@ _PREDICTORS = {
     "bert-pretrain": "regrow.tasks.bert.vectors",
     "squad": "regrow.tasks.bert.squad.predict",
 }
+_PLACING = {"device": "compute.device", "host_embedding": "layout.host_embedding"}
 
 
 def predict(path: str | os.PathLike[str], inputs: Iterable[Any], **options: Any) -> dict[str, Any]:
@@ -34,6 +35,8 @@ def predict(path: str | os.PathLike[str], inputs: Iterable[Any], **options: Any)
     - `squad` answers questions about a `context`, files of questions, or mappings with a `question` and a `context`,
       with `no_answer_threshold`, `batch`, `output` and `to`.
     - `bert-pretrain` gives the vectors of texts, with `output`, `batch` and `to`.
+
+    Every task takes `device` and `host_embedding`, which are the settings of those names.
 
     Returns:
         `results`; the throughput, such as `tokens_per_second`; and `latency_ms`, the mean, min, max, p50, p99 and
@@ -52,6 +55,7 @@ def start_predicting(
     An iterator of inputs is read no further than the result that is asked for needs.
     """
     given = {name: value for name, value in options.items() if value is not None}
+    placing = {key: given.pop(option) for option, key in _PLACING.items() if option in given}
     checkpoint = None if _is_pretrained(Path(path).expanduser()) else read_checkpoint(Path(path), optimizer=False)
     task = str(checkpoint.config.get("task")) if checkpoint else _task_of_pretrained(str(path), given)
     if task not in _PREDICTORS:
@@ -62,9 +66,9 @@ def start_predicting(
     predictor = import_module(_PREDICTORS[task]).predict
     _check_options(given, predictor, f"{path} was trained on the task {task!r}")
     if checkpoint:  # no rule or task is imported here, so a checkpoint that names one needs no trust
-        config = stored_config(checkpoint.config, trust_code=True)
+        config = stored_config(for_another_job(checkpoint.config), placing, trust_code=True)
     else:
-        config = resolve({"task": task, "model": {"pretrained": str(path)}}).config
+        config = resolve({"task": task, "model": {"pretrained": str(path)}}, placing).config
     if not isinstance(inputs, Iterator):
         inputs = [inputs] if isinstance(inputs, str | os.PathLike | Mapping) else list(inputs)
     if "to" in given:

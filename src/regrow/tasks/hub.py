@@ -140,6 +140,7 @@ class Origin:
                 state_dict=stored,
                 dtype=torch.float32,
                 use_safetensors=True,
+                use_kernels=False,  # code from the hub, which a resumed run would also lack
                 ignore_mismatched_sizes=True,
                 output_loading_info=True,
             )

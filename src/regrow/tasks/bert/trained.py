@@ -1,8 +1,13 @@
 """The trained model of either BERT task, from a checkpoint alone."""
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from torch import Tensor
+
 from regrow.base.errors import InputError
+from regrow.base.nest import map_tensors
+from regrow.engine.placement import place_to_serve
 from regrow.runs.checkpoint import Checkpoint
 from regrow.sparse.stored import restore
 from regrow.tasks.bert.model import load_model, load_tokenizer, origin_of
@@ -26,11 +31,18 @@ def trained_model(checkpoint: Checkpoint) -> Any:
 
 
 def model_and_tokenizer(checkpoint: Checkpoint | None, config: Any) -> tuple[Any, Any]:
-    """A checkpoint's, or without one those that the config's `model.pretrained` names."""
+    """A checkpoint's, or without one those that the config's `model.pretrained` names. It is on its device."""
     origin = origin_of(config.model, checkpoint.files if checkpoint else {})
     tokenizer = load_tokenizer(None, origin)
     model = trained_model(checkpoint) if checkpoint else load_model(KINDS[config.task], config.model, origin, tokenizer)
+    place_to_serve(model, config)
     return model.eval(), tokenizer
+
+
+def run(model: Any, part: Callable[..., Any], inputs: Mapping[str, Tensor]) -> Any:
+    """What `part` of a model makes of these keywords, on the host, wherever the model's layers are."""
+    *_, last = model.parameters()  # the first may be an embedding that stays on the host
+    return map_tensors(Tensor.cpu, part(**{name: tensor.to(last.device) for name, tensor in inputs.items()}))
 
 
 def longest_input(model: Any) -> int:

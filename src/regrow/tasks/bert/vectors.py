@@ -14,7 +14,7 @@ from regrow.runs.checkpoint import Checkpoint
 from regrow.runs.durable import atomically, write_tensors
 from regrow.tasks.bert.serving import in_requests, request_size
 from regrow.tasks.bert.squad.questions import encodable
-from regrow.tasks.bert.trained import longest_input, model_and_tokenizer
+from regrow.tasks.bert.trained import longest_input, model_and_tokenizer, run
 from regrow.tasks.latency import Stopwatch
 
 _OUTPUTS = ("embedding", "encoder")
@@ -57,9 +57,11 @@ def check_output(output: str) -> None:
 def vectors_of(model: Any, tokenizer: Any, inputs: Mapping[str, Tensor], output: str) -> list[dict[str, Any]]:
     """Each row's `tokens` and their `vectors`, without the padding."""
     if output == "embedding":
-        hidden = model.base_model.embeddings(**{key: inputs[key] for key in inputs if key != "attention_mask"})
+        hidden = run(
+            model, model.base_model.embeddings, {key: inputs[key] for key in inputs if key != "attention_mask"}
+        )
     else:
-        hidden = model.base_model(**inputs).last_hidden_state
+        hidden = run(model, model.base_model, inputs).last_hidden_state
     return [
         {"tokens": tokenizer.convert_ids_to_tokens(ids[real].tolist()), "vectors": vectors[real]}
         for ids, real, vectors in zip(inputs["input_ids"], inputs["attention_mask"].bool(), hidden, strict=True)

@@ -11,9 +11,9 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
-from regrow.base.cache import cache_folder, exclusive
+from regrow.base.cache import cache_folder, cache_key, exclusive
 from regrow.base.errors import InputError
-from regrow.tasks.image.listing import cache_key, is_clutter
+from regrow.tasks.image.listing import is_clutter
 
 MOST_EXPANSION, ALWAYS_ALLOWED = 200, 64 << 20
 _LEAST_FILE = 4096  # what even an empty file takes on a disk

@@ -11,12 +11,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from regrow.base.cache import cache_folder, exclusive
+from regrow.base.cache import cache_folder, cache_key, exclusive
 from regrow.base.errors import InputError
 from regrow.runs.durable import write_text
 from regrow.tasks.image.decoding import Unreadable, read_image
 from regrow.tasks.image.images import InFiles
-from regrow.tasks.image.listing import cache_key, is_clutter, is_image, list_images
+from regrow.tasks.image.listing import is_clutter, is_image, list_images
 
 _TRAIN, _VAL = ("train", "training"), ("val", "valid", "validation", "test", "testing")
 _CHECKED_AT_A_TIME = 4096

@@ -1,6 +1,5 @@
 """The image files under a folder. A long list is made once, and kept for as long as no folder in it changes."""
 
-import hashlib
 import logging
 import os
 import time
@@ -11,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from regrow.base.cache import cache_folder, exclusive
+from regrow.base.cache import cache_folder, cache_key, exclusive
 from regrow.base.errors import InputError
 from regrow.runs.durable import atomically
 from regrow.tasks.image.decoding import SUFFIXES
@@ -41,10 +40,6 @@ def is_clutter(name: str) -> bool:
 
 def is_image(name: str) -> bool:
     return name.lower().endswith(SUFFIXES) and not is_clutter(name)
-
-
-def cache_key(*parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:20]
 
 
 def list_images(root: Path) -> Listing:

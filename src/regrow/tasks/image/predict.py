@@ -1,13 +1,14 @@
 """`regrow predict` for the image task: labelling files."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from regrow.base.errors import InputError
+from regrow.engine.placement import place_to_serve
 from regrow.runs.checkpoint import Checkpoint
 from regrow.tasks.image.classifier import trained_classifier
 from regrow.tasks.image.config import ImageConfig
@@ -19,7 +20,7 @@ from regrow.tasks.latency import Stopwatch
 def predict(
     checkpoint: Checkpoint,
     config: ImageConfig,
-    inputs: Sequence[str | os.PathLike[str]],
+    inputs: Iterable[str | os.PathLike[str]],
     stopwatch: Stopwatch,
     *,
     top_k: int = 5,
@@ -29,13 +30,16 @@ def predict(
         raise InputError(f"top_k is {top_k}; give 1 or more")
     if not inputs:
         raise InputError("there is nothing to label; give image files, or folders of them")
-    files = [file for each in inputs for file in _files_at(each)]
+    files: Iterable[Path] = (file for each in inputs for file in _files_at(each))
+    if not isinstance(inputs, Iterator):  # a wrong path is then refused before any work
+        files = list(files)
     classifier = trained_classifier(checkpoint, config)
     preprocessing, classes = classifier.preprocessing, classifier.classes
+    device = place_to_serve(classifier.model, config)
     for file in files:
         pixels = torch.from_numpy(preprocessing.pixels(read_image(file, preprocessing.least_side)).copy())
         with stopwatch.request(1, "images"), torch.no_grad():
-            best = classifier.model(pixels[None])[0].softmax(0).topk(min(top_k, len(classes)))
+            best = classifier.model(pixels[None].to(device))[0].cpu().softmax(0).topk(min(top_k, len(classes)))
         ranked = zip(best.indices.tolist(), best.values.tolist(), strict=True)
         top = [{"label": classes[index], "probability": probability} for index, probability in ranked]
         yield {"input": str(file), "label": top[0]["label"], "top": top}

@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from regrow.base.cache import cache_key
 from regrow.base.errors import InputError
-from regrow.tasks.language.source import Source, cached, digest
+from regrow.tasks.language.source import Source, cached
 from regrow.tasks.language.text import Piece
 from regrow.tasks.language.tokenizer import ByteTokenizer, Integers, SubwordTokenizer, Tokenizer, train_bpe
 
@@ -59,7 +60,7 @@ def text_corpus(source: Source, tokenizer: Tokenizer) -> Corpus:
         if not _write(folder, _encode(source.pieces("Tokenising"), tokenizer), tokenizer):
             raise InputError(f"{source.label} holds no text")
 
-    return Corpus(source.cached(f"tokens-{digest(tokenizer.files)}", write))
+    return Corpus(source.cached(f"tokens-{cache_key(tokenizer.files)}", write))
 
 
 def generated_corpus(tokens: int, tokenizer: Tokenizer) -> Corpus:

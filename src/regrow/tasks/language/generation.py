@@ -31,10 +31,10 @@ def trained_model(
 def next_logits(model: nn.Sequential, tokens: Sequence[int], caches: Sequence[KeyValueCache]) -> Tensor:
     """The logits of what follows `tokens`, which themselves follow what the layers' `caches` hold."""
     embedding, *layers, head = model
-    x = embedding(torch.tensor([tokens]))
+    x = embedding(torch.tensor([tokens], device=next(head.parameters()).device))
     for layer, cache in zip(layers, caches, strict=True):
         x = layer(x, cache)
-    return head(x[0, -1])
+    return head(x[0, -1]).cpu()
 
 
 def generate(

@@ -6,6 +6,7 @@ from typing import Any
 
 from regrow.base.errors import InputError
 from regrow.base.seeding import generator_at
+from regrow.engine.placement import place_to_serve
 from regrow.runs.checkpoint import Checkpoint
 from regrow.tasks.language.config import LanguageConfig
 from regrow.tasks.language.generation import generate, trained_model
@@ -30,6 +31,7 @@ def predict(
         raise InputError('there is no prompt; give one, or "" to start a new text')
     tokenizer = stored_tokenizer(checkpoint.files, config.data.vocab_size)
     model = trained_model(config.model, tokenizer.size, checkpoint.model, checkpoint.sparse)
+    place_to_serve(model, config)
     for index, prompt in enumerate(prompts):
         [(encoded, _)] = tokenizer.encode([prompt.encode(errors="replace").decode()])
         given = encoded.tolist()

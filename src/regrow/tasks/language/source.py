@@ -1,6 +1,5 @@
 """The files of one corpus, and the cache of what has been made from them."""
 
-import hashlib
 import logging
 import os
 import shutil
@@ -12,7 +11,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
-from regrow.base.cache import cache_folder, exclusive
+from regrow.base.cache import cache_folder, cache_key, exclusive
 from regrow.base.errors import RunError
 from regrow.tasks.language.text import Piece, find_files, read_pieces
 
@@ -47,8 +46,10 @@ class Source:
             files=tuple(files),
             text_key=text_key,
             show_progress=show_progress,
-            place=digest([path.expanduser().resolve() for path in paths], text_key, apart and apart.place),
-            version=digest(_CACHE_FORMAT, [(file, at.st_size, at.st_mtime_ns, at.st_ctime_ns) for file, at in stats]),
+            place=cache_key([path.expanduser().resolve() for path in paths], text_key, apart and apart.place),
+            version=cache_key(
+                _CACHE_FORMAT, [(file, at.st_size, at.st_mtime_ns, at.st_ctime_ns) for file, at in stats]
+            ),
         )
 
     def pieces(self, purpose: str) -> Iterator[Piece]:
@@ -104,10 +105,6 @@ def _becoming(entry: Path, partial: Path) -> Iterator[Path]:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def digest(*parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:20]
-
-
 def help_topics() -> Path:
     """A file of the English text that comes with Python, for runs that name no data.
 
@@ -118,4 +115,4 @@ def help_topics() -> Path:
     paragraphs = dict.fromkeys(paragraph for name in sorted(topics) for paragraph in topics[name].split("\n\n"))
     text = "\n\n".join(paragraphs).encode()
     name = "python-help-topics.txt"
-    return cached(digest(text), "1", "topics", lambda folder: (folder / name).write_bytes(text)) / name
+    return cached(cache_key(text), "1", "topics", lambda folder: (folder / name).write_bytes(text)) / name

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from regrow.base.cache import cache_key
 from regrow.base.errors import InputError
-from regrow.tasks.language.source import digest
 from regrow.tasks.language.tokenizer import Integers
 
 _ABOUT = "about.json"
@@ -49,7 +49,7 @@ def write_arrays(folder: Path, dtypes: Mapping[str, Any], parts: Iterable[Mappin
                 counts[name] += array.size
     about = {
         "arrays": {name: (np.dtype(dtype).str, counts[name]) for name, dtype in dtypes.items()},
-        "digest": digest([content.hexdigest() for content in contents.values()]),
+        "digest": cache_key([content.hexdigest() for content in contents.values()]),
     }
     (folder / _ABOUT).write_text(json.dumps(about))
 

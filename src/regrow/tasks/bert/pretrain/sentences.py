@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from regrow.base.cache import cache_key
 from regrow.tasks.bert.pretrain.arrays import Arrays, write_arrays
-from regrow.tasks.language.source import Source, digest
+from regrow.tasks.language.source import Source
 from regrow.tasks.language.text import Piece
 
 _CLOSING = "\"'\u2019\u201d)]"
@@ -32,7 +33,7 @@ def tokenised(source: Source, tokenizer: Any, split_documents: bool) -> Arrays:
         dtypes = {"tokens": np.min_scalar_type(len(tokenizer) - 1), "sentences": np.int64, "documents": np.int64}
         write_arrays(folder, dtypes, _encode(found, backend))
 
-    return Arrays(source.cached(f"sentences-{digest(definition, split_documents)}", write))
+    return Arrays(source.cached(f"sentences-{cache_key(definition, split_documents)}", write))
 
 
 def sentences(pieces: Iterable[Piece], split_documents: bool) -> Iterator[str]:

@@ -29,7 +29,7 @@ from regrow.tasks.bert.squad.questions import (
 )
 from regrow.tasks.bert.squad.task import VERSION_2, decoder_for
 from regrow.tasks.bert.squad.windows import Cutter, Window
-from regrow.tasks.bert.trained import model_and_tokenizer
+from regrow.tasks.bert.trained import model_and_tokenizer, run
 from regrow.tasks.bert.vectors import check_output, saving_vectors, vectors_of
 from regrow.tasks.language.text import read_pieces
 from regrow.tasks.latency import Stopwatch
@@ -84,7 +84,7 @@ class _Reader:
     @torch.no_grad()
     def answers(self, decoder: Decoder, questions: list[Question]) -> list[list[dict[str, Any]]]:
         cut = self.cutter.cut(questions)
-        outputs = (self.model(**inputs) for inputs in self._inputs(cut))
+        outputs = (run(self.model, self.model, inputs) for inputs in self._inputs(cut))
         rows = chain.from_iterable(zip(output.start_logits, output.end_logits, strict=True) for output in outputs)
         results = []
         for question, windows in zip(questions, cut, strict=True):

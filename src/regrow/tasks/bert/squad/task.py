@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from regrow.base.errors import InputError
-from regrow.engine.task import Extras, Number, Task
+from regrow.base.numbers import Number
+from regrow.engine.task import Extras, Task
 from regrow.tasks.bert.blocks import Encoded, encoder_blocks, is_bert
 from regrow.tasks.bert.model import dense_layers, load_model, load_tokenizer, origin_of
 from regrow.tasks.bert.squad.answers import Decoder
