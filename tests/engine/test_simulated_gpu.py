@@ -9,6 +9,7 @@ import pytest
 import simulated_gpu
 from engine_cases import TAGGING, train, untimed
 from gpu_checks import CHECKS, LAYOUTS, ON_GPU, RECIPES
+from gpu_tasks import TASKS, trains_resumes_and_predicts
 
 from regrow.config.layout import LayoutSection
 from regrow.parallel.supervisor import supervise
@@ -63,6 +64,7 @@ def folder(tmp_path_factory):
 def alone(folder):
     calls = {name: partial(CHECKS[name], folder / str(index)) for index, name in enumerate(SIMULATED)}
     calls |= {("waits", name): partial(waits_by_length, folder / name, RECIPES[name]) for name in QUIET_RECIPES}
+    calls |= {task: partial(trains_resumes_and_predicts, folder / task, task) for task in TASKS}
     calls["waits", "offloaded"] = partial(waits_by_length, folder / "offloaded", {"layout.offload_optimizer": True})
     calls["waits", "fp16"] = partial(waits_by_length, folder / "fp16", RECIPES["fp16"])
     calls["watched"] = partial(train, TAGGING, folder / "watched", ON_GPU | WATCHED)
@@ -82,7 +84,7 @@ def together(folder):
     return outcomes
 
 
-@pytest.mark.parametrize("name", SIMULATED)
+@pytest.mark.parametrize("name", [*SIMULATED, *TASKS])
 def test_one_gpu(alone, name):
     assert alone[name] is None, alone[name]
 

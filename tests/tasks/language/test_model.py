@@ -2,8 +2,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from language_cases import reference_logits
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from regrow.tasks.language.attention import Attention
 from regrow.tasks.language.config import TransformerSection
 from regrow.tasks.language.logits import LazyHead, LazyLogits
 from regrow.tasks.language.model import transformer
@@ -110,3 +112,12 @@ def test_no_tensor_is_larger_than_a_chunk_of_the_logits():
         logits.cross_entropy(targets).backward()
         logits.argmax()
     assert max(sizes) == 4 * 50 * 1000 // 8
+
+
+def test_attention_is_the_same_without_the_fused_kernel_and_in_one_graph():
+    layer, x = Attention(16, 2, 8, bias=False), torch.randn(2, 5, 16, requires_grad=True)
+    with sdpa_kernel(SDPBackend.MATH):
+        unfused = layer(x)
+    compiled = torch.compile(layer, backend="eager", fullgraph=True)(x)
+    expected, *others = ((y, torch.autograd.grad(y.square().sum(), x)) for y in (layer(x), unfused, compiled))
+    torch.testing.assert_close(others, [expected] * 2)

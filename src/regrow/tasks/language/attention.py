@@ -40,7 +40,7 @@ class Attention(nn.Module):
         batch, tokens, width = x.shape
         start, features = cache.length if cache else 0, width // self.heads
         fused = self.qkv(x).view(batch, tokens, 3, self.heads, features)
-        if torch.compiler.is_exporting():
+        if torch.compiler.is_compiling() and cache is None:
             parts = _split_and_rotate_plainly(fused)
         else:
             turns = _turns(max(self.context, tokens), features, x.device)[start : start + tokens]
@@ -105,6 +105,8 @@ class _SplitAndRotate(torch.autograd.Function):
 
 
 def _rotate(x: Tensor, turns: Tensor, out: Tensor) -> Tensor:
+    if x.stride(-1) != 1:  # as the gradient of the keys is, where attention has no fused kernel
+        x = x.contiguous()
     if x.dtype.itemsize == 2:  # there is no 16-bit complex arithmetic
         wide = x.float()
         return out.copy_(_rotate(wide, turns, out=wide))
