@@ -1,0 +1,183 @@
+"""Sparse layers beside dense PyTorch and every sparse peer: forward and all gradients, through autograd, in fp32.
+
+python benchmarks/peers.py [--threads 1 2]    times them, prints the tables, draws docs/speed.png (`make bench`)
+python benchmarks/peers.py --redraw           the tables and the plot, from the saved timings
+python benchmarks/peers.py --smoke            tiny layers, to see that everything runs
+"""
+
+import argparse
+import copy
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from importlib import metadata
+from pathlib import Path
+
+import torch
+from harness import machine_line, time_interleaved
+from linear import BLOCKS, forward_backward
+from peer_layers import FORMATS, Contender, conv_contenders, linear_contenders
+from peer_report import draw, tables
+from peer_results import Case, Results, Timing
+from threadpoolctl import threadpool_limits
+from torch import Tensor, nn
+
+from regrow import SparseConv2d, SparseLinear
+
+ROOT = Path(__file__).parents[1]
+SHAPES = [(768, 3072), (768, 768), (1024, 3072), (4096, 1024)]  # two layers of BERT-base, and two of GPT-2-medium
+MOST_TURNS = 20
+
+
+def sweeps(shrink: int) -> dict[str, list[Case]]:
+    """One axis at a time around a base case, with every size divided by `shrink`."""
+    shapes = [(inputs // shrink, outputs // shrink) for inputs, outputs in SHAPES]
+    base = Case(*shapes[0], rows=1024 // shrink, density=0.1, blocks=tuple(BLOCKS))
+    sparse = [0.01, 0.02, 0.05, 0.1, 0.2]
+    return {
+        "shape": [base._replace(inputs=i, outputs=o, density=density) for density in sparse for i, o in shapes],
+        "density": [base._replace(density=density) for density in (*sparse, 0.5, 1.0)],
+        "block": [base._replace(blocks=(block,)) for block in BLOCKS],
+        "rows": [base._replace(rows=rows) for rows in (1, 8, 64, 8192 // shrink)],
+        "conv": [Case(256 // shrink, 256 // shrink, rows=32, density=0.1, blocks=(1, 16), side=14)],
+    }
+
+
+def pruned_layer(case: Case, block: int) -> nn.Linear | nn.Conv2d:
+    """A dense layer that is zero outside a random pattern, and nowhere inside it."""
+    sizes = case.inputs, case.outputs
+    if case.side:
+        dense, sparse = nn.Conv2d(*sizes, 3, padding=1), SparseConv2d(*sizes, 3, density=case.density, block=block)
+    else:
+        dense, sparse = nn.Linear(*sizes), SparseLinear(*sizes, case.density, block=block)
+    with torch.no_grad():
+        dense.weight.masked_fill_(dense.weight == 0, 0.01).mul_(sparse.mask())
+    return dense
+
+
+def output_and_gradients(layer: nn.Module, x: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
+    y = layer(x)
+    return y.detach(), *torch.autograd.grad(y, (x, *layer.parameters()), grad)
+
+
+def check_agreement(layer: nn.Module, x: Tensor, grad: Tensor, mask: Tensor, dense: tuple[Tensor, ...]) -> None:
+    """Compare the output and all three gradients with those of the dense layer."""
+    y, dx, dw, db = output_and_gradients(layer, x, grad)
+    dense_y, dense_dx, dense_dw, dense_db = dense
+    weights = next(layer.parameters())
+    if isinstance(layer, SparseLinear | SparseConv2d):
+        (dense_dw,) = torch.autograd.grad(layer.dense_weight(), weights, dense_dw)
+    else:  # the peers keep their weights row by row, some with zeros between them
+        dw, dense_dw = dw.values() if dw.is_sparse_csr else dw[weights != 0], dense_dw[mask]
+    pairs = {"output": (y, dense_y), "input": (dx, dense_dx), "weight": (dw, dense_dw), "bias": (db, dense_db)}
+    for name, (got, expected) in pairs.items():
+        if got.shape != expected.shape or not (got - expected).abs().max() <= 1e-4 * expected.abs().max():
+            raise ArithmeticError(f"its {name if name == 'output' else f'{name} gradient'} differs from dense")
+
+
+def prepare(case: Case) -> tuple[dict[Contender, Callable[[], object]], dict[Contender, str]]:
+    """The work of each contender that agrees with dense, warmed up, and what is wrong with each of the others."""
+    image = (case.side, case.side) if case.side else ()
+    x, grad = torch.randn(case.rows, case.inputs, *image), torch.randn(case.rows, case.outputs, *image)
+    pruned = {block: pruned_layer(case, block) for block in case.blocks}
+    expected = {block: output_and_gradients(dense, x.requires_grad_(), grad) for block, dense in pruned.items()}
+    work, faults = {}, {}
+    for contender in (conv_contenders if case.side else linear_contenders)(case.blocks):
+        dense, own_x, own_grad = pruned[contender.block], x, grad
+        if form := FORMATS.get(contender.way):
+            dense, own_grad = copy.deepcopy(dense).to(memory_format=form), grad.to(memory_format=form)
+            own_x = x.detach().to(memory_format=form).requires_grad_()
+        try:
+            layer = contender.build(dense)
+            check_agreement(layer, own_x, own_grad, dense.weight != 0, expected[contender.block])
+        except Exception as error:
+            if contender.library in ("regrow", "dense"):
+                raise
+            reason = str(error).partition("\n")[0] or type(error).__name__
+            faults[contender] = f"not installed ({reason})" if isinstance(error, ImportError) else reason
+        else:
+            work[contender] = forward_backward(layer, own_x, own_grad)
+    return work, faults
+
+
+def take_turns(work: Mapping[Contender, Callable[[], object]], budget: float) -> dict[Contender, list[float]]:
+    """Seconds of each call. A contender leaves once it has spent `budget`, but only a very slow one after one turn."""
+    samples: dict[Contender, list[float]] = {contender: [] for contender in work}
+    for turn in range(MOST_TURNS):
+        for contender, run in work.items():
+            if sum(samples[contender]) < (4 * budget if turn == 1 else budget):
+                start = time.perf_counter()
+                run()
+                samples[contender].append(time.perf_counter() - start)
+    return samples
+
+
+def use_threads(threads: int) -> None:
+    torch.set_num_threads(threads)
+    threadpool_limits(threads, "openmp")  # sparselab brings its own OpenMP runtime, which PyTorch does not reach
+
+
+def measure(case: Case, thread_counts: list[int], budget: float) -> Iterator[Timing]:
+    use_threads(max(thread_counts))
+    work, faults = prepare(case)
+    for threads in thread_counts:
+        use_threads(threads)
+        samples = take_turns(work, budget)
+        for each in (*work, *faults):
+            yield Timing(case, threads, each.library, each.block, each.way, samples.get(each, []), faults.get(each, ""))
+
+
+def dense_rate(threads: int, side: int) -> float:
+    """The floating-point operations a second of a large dense product, which stands for the machine's peak."""
+    use_threads(threads)
+    a, b, product = torch.randn(3, side, side)
+    return 2 * side**3 / time_interleaved({"": lambda: torch.mm(a, b, out=product)})[""]
+
+
+def version(package: str) -> str:
+    try:
+        return f"{package} {metadata.version(package)}"
+    except metadata.PackageNotFoundError:
+        return f"{package} not installed"
+
+
+def run(thread_counts: list[int], budget: float, shrink: int) -> Results:
+    warnings.filterwarnings("ignore", "Sparse (.* tensor support is in beta|invariant checks)")
+    torch.manual_seed(0)
+    planned = sweeps(shrink)
+    cases = dict.fromkeys(case for sweep in planned.values() for case in sweep)
+    timings, start = [], time.perf_counter()
+    for done, case in enumerate(cases, 1):
+        timings += measure(case, thread_counts, budget)
+        print(f"{done}/{len(cases)} after {time.perf_counter() - start:.0f} s: {case}", file=sys.stderr)
+    peaks = {threads: dense_rate(threads, 2048 // shrink) for threads in thread_counts}
+    return Results(", ".join([machine_line(), version("sparseprop"), version("sparselab")]), peaks, planned, timings)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--threads", type=int, nargs="+", default=[1, 2], help="the plot shows the first")
+    parser.add_argument("--budget", type=float, default=0.2, help="seconds of turns for each contender in each case")
+    parser.add_argument("--timings", type=Path, help="default: build/peers.json")
+    parser.add_argument("--plot", type=Path, help="default: docs/speed.png")
+    parser.add_argument("--redraw", action="store_true")
+    parser.add_argument("--smoke", action="store_true", help="writes build/smoke.json and build/smoke.png")
+    args = parser.parse_args()
+    if not args.budget > 0:
+        parser.error("--budget must be above 0")
+    timings = args.timings or ROOT / ("build/smoke.json" if args.smoke else "build/peers.json")
+    plot = args.plot or ROOT / ("build/smoke.png" if args.smoke else "docs/speed.png")
+
+    if not args.redraw:
+        shrink = 16 if args.smoke else 1
+        run(args.threads, args.budget / shrink**2, shrink).save(timings)
+    elif not timings.exists():
+        parser.error(f"{timings} does not exist; run without --redraw first")
+    results = Results.load(timings)
+    print("\n\n".join(tables(results)))
+    draw(results, plot)
+
+
+if __name__ == "__main__":
+    main()
