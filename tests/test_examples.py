@@ -1,0 +1,76 @@
+import math
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from squad_cases import model_folder
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+@pytest.fixture
+def printed(tmp_path, monkeypatch, capsys):
+    """Runs an example as a script, in an empty folder."""
+    monkeypatch.setenv("REGROW_CACHE", str(tmp_path / "cache"))
+    monkeypatch.chdir(tmp_path)
+
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *arguments])
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return by_label(capsys.readouterr().out)
+
+    return run
+
+
+def by_label(output):
+    return dict(line.split(": ", 1) for line in output.splitlines() if ": " in line)
+
+
+def test_own_task(printed):
+    found = printed("own_task.py")
+    assert float(found["accuracy"]) > 0.9
+    assert int(found["weights in the first layer"]) == 64 * 200 // 5
+
+
+def test_own_transformer(printed):
+    assert printed("own_transformer.py")["counted"] == "2 5 8 11 14 1 4"
+
+
+def test_own_rule(printed):
+    found = printed("own_rule.py")
+    assert float(found["own rule"]) > float(found["static"]) + 0.1
+
+
+def test_own_loop(printed):
+    assert printed("own_loop.py") == {"connections": "10", "inputs that matter": "3 141 592 653 897"}
+
+
+def test_ddp():
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    done = subprocess.run([*torchrun, "--nproc-per-node", "2", EXAMPLES / "ddp.py"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    # Of 205 connections, 62 times the cosine at a quarter, a half and three quarters of the run.
+    assert by_label(done.stdout) == {"connections moved": str(53 + 31 + 10), "ranks with the same weights": "2"}
+
+
+def test_lightning(printed):
+    found = printed("with_lightning.py")
+    assert float(found["accuracy"]) > 0.9
+    assert int(found["connections in new places"]) > 500
+
+
+def test_hub_model(printed, tmp_path):
+    folder = model_folder(tmp_path / "tiny")
+    layers = [
+        each for each in transformers.AutoModel.from_pretrained(folder).modules() if type(each) is torch.nn.Linear
+    ]
+    found, similarities = printed("hub_model.py", str(folder)), []
+    for density in (0.9, 0.5, 0.1):
+        weights, *_, similarity = found[f"density {density}"].split()
+        assert int(weights) == sum(math.ceil(density * layer.weight.numel()) for layer in layers)
+        similarities.append(float(similarity))
+    assert 1 >= similarities[0] >= similarities[1] > similarities[2]
