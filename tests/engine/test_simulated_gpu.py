@@ -3,6 +3,7 @@
 import sys
 import traceback
 from functools import partial
+from unittest.mock import patch
 
 import cloudpickle
 import pytest
@@ -12,6 +13,7 @@ from gpu_checks import CHECKS, LAYOUTS, ON_GPU, RECIPES
 from gpu_tasks import TASKS, trains_resumes_and_predicts
 
 from regrow.config.layout import LayoutSection
+from regrow.engine.recorder import Recorder
 from regrow.parallel.supervisor import supervise
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])  # other processes cannot import a test file
@@ -40,12 +42,23 @@ def on_gpus(count, calls):
 
 
 def waits_by_length(folder, settings):
-    """How often the host waits in a run of two steps and in one of six, neither of which logs before its end."""
+    """How often the host waits in a run of two steps and in one of six, neither of which logs before its end.
+
+    The count starts after the first step. Until then a sparse layer checks its pattern whenever that has a new address,
+    which is up to the allocator.
+    """
+    record = Recorder.record
+
+    def counting(recorder, step_record):
+        if step_record.step == 1:
+            simulated_gpu.waits.clear()
+        record(recorder, step_record)
+
     silent = ON_GPU | {"log.every": 100, "eval.every": None, "sparsity.every": 100, "log.window": 1}
     counts = []
     for steps in (2, 6):
-        simulated_gpu.waits.clear()
-        train(TAGGING, folder / str(steps), silent | settings | {"train.steps": steps})
+        with patch.object(Recorder, "record", counting):
+            train(TAGGING, folder / str(steps), silent | settings | {"train.steps": steps})
         counts.append([wait for wait in simulated_gpu.waits if "read_back" not in wait])
     return [len(waits) for waits in counts]
 

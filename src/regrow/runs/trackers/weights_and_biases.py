@@ -27,8 +27,9 @@ class WeightsAndBiases:
         place = json.loads(self._place.read_bytes()) if self._place.exists() else {}
         self._offline = wandb.setup().settings.mode in ("offline", "dryrun")
         settings = wandb.Settings(silent=True, console="off", finish_timeout=_SECONDS_TO_FINISH)
-        if self._offline:  # its look at the machine may ask a cloud's metadata service
-            settings.x_disable_stats = settings.x_disable_machine_info = True
+        if self._offline:
+            settings.x_disable_stats = settings.x_disable_machine_info = True  # they may ask a cloud's metadata service
+            settings.x_transaction_log_flush_interval = 1  # the seconds of steps that a killed run may lose
         self._run = wandb.init(
             id=place.get("id"),
             name=os.environ.get("WANDB_NAME", run.resolve().name),
