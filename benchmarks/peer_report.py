@@ -1,5 +1,6 @@
 """The tables and the plot of benchmarks/peers.py."""
 
+import io
 import itertools
 import math
 import statistics
@@ -10,6 +11,7 @@ from pathlib import Path
 from harness import markdown_table
 from matplotlib.figure import Figure
 from peer_results import PEERS, SPARSE_PEERS, Case, Results
+from PIL import Image
 
 Column = tuple[str, int | None]  # a library, and regrow's block
 Groups = dict[object, list[Case]]  # for each line of a table, the cases that it is the mean of
@@ -30,6 +32,10 @@ def columns(blocks: Iterable[int | None]) -> list[Column]:
 def heading(column: Column) -> str:
     library, block = column
     return f"block {block}" if block else library
+
+
+def counted(threads: int) -> str:
+    return "1 thread" if threads == 1 else f"{threads} threads"
 
 
 def mean_cell(ratios: Sequence[float | None]) -> str:
@@ -152,10 +158,10 @@ def tables(results: Results) -> Iterator[str]:
     densities = ", ".join(f"{case.density:g}" for case in sweeps["density"])
     yield f"### Break-even densities\n\nWhere a library falls behind dense, interpolated between {densities}."
     yield break_evens(results, blocks)
-    peaks = " and ".join(f"{rate / 1e9:.0f} GFLOP/s on {threads}" for threads, rate in results.peaks.items())
+    peaks = ", ".join(f"{rate / 1e9:.0f} GFLOP/s on {counted(threads)}" for threads, rate in results.peaks.items())
     yield (
         "### Share of peak arithmetic\n\nSix operations for each non-zero and row, over the rate measured for a large "
-        f"dense product: {peaks} threads. The processor's own peak is higher. Geometric mean over the shapes."
+        f"dense product: {peaks}. The processor's own peak is higher. Geometric mean over the shapes."
     )
     yield shares_of_peak(results, by_density, blocks)
     yield "### Where regrow loses"
@@ -190,6 +196,7 @@ def draw(results: Results, path: Path) -> None:
     axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
     work = f"Forward and backward: {base.shape} features, {base.rows} rows, fp32"
     processor = results.machine.partition(",")[0]
-    axes.set_title(f"{work}\n{processor}, {threads} thread{'s' * (threads > 1)}", loc="left", fontsize=10)
+    axes.set_title(f"{work}\n{processor}, {counted(threads)}", loc="left", fontsize=10)
     path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path, dpi=130)
+    figure.savefig(drawn := io.BytesIO(), dpi=130)
+    Image.open(drawn).convert("RGB").quantize(method=Image.Quantize.MAXCOVERAGE).save(path, optimize=True)  # smaller

@@ -39,7 +39,7 @@ def sweeps(shrink: int) -> dict[str, list[Case]]:
         "shape": [base._replace(inputs=i, outputs=o, density=density) for density in sparse for i, o in shapes],
         "density": [base._replace(density=density) for density in (*sparse, 0.5, 1.0)],
         "block": [base._replace(blocks=(block,)) for block in BLOCKS],
-        "rows": [base._replace(rows=rows) for rows in (1, 8, 64, 8192 // shrink)],
+        "rows": [base._replace(rows=rows) for rows in (1, 8, 64, 4096 // shrink)],
         "conv": [Case(256 // shrink, 256 // shrink, rows=32, density=0.1, blocks=(1, 16), side=14)],
     }
 
@@ -106,7 +106,8 @@ def take_turns(work: Mapping[Contender, Callable[[], object]], budget: float) ->
     samples: dict[Contender, list[float]] = {contender: [] for contender in work}
     for turn in range(MOST_TURNS):
         for contender, run in work.items():
-            if sum(samples[contender]) < (4 * budget if turn == 1 else budget):
+            longer = turn == 1 or contender.library == "dense"  # every ratio rests on dense
+            if sum(samples[contender]) < budget * (4 if longer else 1):
                 start = time.perf_counter()
                 run()
                 samples[contender].append(time.perf_counter() - start)
@@ -172,9 +173,10 @@ def main() -> None:
     if not args.redraw:
         shrink = 16 if args.smoke else 1
         run(args.threads, args.budget / shrink**2, shrink).save(timings)
-    elif not timings.exists():
-        parser.error(f"{timings} does not exist; run without --redraw first")
-    results = Results.load(timings)
+    try:
+        results = Results.load(timings)
+    except (OSError, ValueError):
+        parser.error(f"{timings} holds no timings of this benchmark; run it without --redraw first")
     print("\n\n".join(tables(results)))
     draw(results, plot)
 
