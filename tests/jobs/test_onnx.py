@@ -61,27 +61,30 @@ def test_an_mlp_takes_any_batch_of_its_one_size(tmp_path):
         assert_gives(session, {"pixels": pixels}, {"logits": regrow.load("run")(pixels)})
 
 
+@pytest.fixture
+def images(tmp_path):
+    for name in ("cat", "dog"):
+        (tmp_path / "images" / name).mkdir(parents=True)
+        Image.fromarray(np.full((16, 16, 3), ord(name[0]), np.uint8)).save(f"images/{name}/1.png")
+    return {"task": "image", "data": {"path": "images", "val_path": "images"}, **QUIET}
+
+
 @pytest.mark.parametrize("norm", ["batch", pytest.param("group", marks=pytest.mark.slow)])
-def test_a_sparse_resnet_takes_any_size(norm):
-    recipe = {"task": "image", "model": {"name": "resnet8", "norm": norm}, "data": {"name": "digits"}, **QUIET}
-    session = exported(recipe)
-    assert shapes(session.get_inputs()) == {"pixels": ["batch", 1, "height", "width"]}
-    pixels = 16 * torch.rand(1, 1, 21, 12)
+def test_a_sparse_resnet_takes_any_size(images, norm):
+    session = exported(images | {"model": {"name": "resnet8", "norm": norm}})
+    assert shapes(session.get_inputs()) == {"pixels": ["batch", 3, "height", "width"]}
+    pixels = 255 * torch.rand(1, 3, 21, 12)
     assert_gives(session, {"pixels": pixels}, {"logits": regrow.load("run")(pixels)})
 
 
 @pytest.mark.slow
-def test_a_vision_transformer_keeps_its_size(tmp_path):
+def test_a_vision_transformer_keeps_its_size(images, tmp_path):
     config = transformers.ViTConfig(image_size=16, patch_size=8, initializer_range=0.5, **squad_cases.SIZES)
     transformers.ViTForImageClassification(config).save_pretrained("start")
     (tmp_path / "start/preprocessor_config.json").write_text(
         '{"image_processor_type": "ViTImageProcessor", "size": 16}'
     )
-    for name in ("cat", "dog"):
-        (tmp_path / "images" / name).mkdir(parents=True)
-        Image.fromarray(np.full((16, 16, 3), ord(name[0]), np.uint8)).save(f"images/{name}/1.png")
-    data = {"path": "images", "val_path": "images"}
-    session = exported({"task": "image", "model": {"pretrained": "./start"}, "data": data, **QUIET})
+    session = exported(images | {"model": {"pretrained": "./start"}})
     assert shapes(session.get_inputs()) == {"pixels": ["batch", 3, 16, 16]}
     pixels = 255 * torch.rand(5, 3, 16, 16)
     assert_gives(session, {"pixels": pixels}, {"logits": regrow.load("run")(pixels)})

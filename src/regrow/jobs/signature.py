@@ -75,7 +75,7 @@ def signatures(checkpoint: Checkpoint, *, trust_code: bool) -> list[Signature]:
     example, other = tensors_in(example), tensors_in(other)
     outputs = [f"output_{name}" if name in inputs else name for name in _names(model.nested(example), lone[1])]
 
-    found = []
+    found: list[Signature] = []
     for resized in (_shortened(model, example, other), other):
         axes = _free_axes(example, resized, inputs)
         if not found or axes != found[0].axes:
@@ -162,7 +162,7 @@ def _groups(example: Sequence[Tensor], other: Sequence[Tensor]) -> dict[tuple[in
 def _shortened(model: Flat, example: Sequence[Tensor], other: list[Tensor]) -> list[Tensor]:
     """`other`, cut along each axis that the model allows. An odd cut comes first: strides and padding turn on it."""
     for (axis, size, other_size), members in _groups(example, other).items():
-        for shorter in (size - (size // 4 | 1), size // 2) if size == other_size > 2 else ():
+        for shorter in (size - (size // 4 | 1), size // 2) if size == other_size > 3 else ():  # 1 would broadcast
             cut = [each.narrow(axis, 0, shorter) if index in members else each for index, each in enumerate(other)]
             if not _fault(model, cut):
                 other = cut
