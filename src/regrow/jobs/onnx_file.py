@@ -44,7 +44,7 @@ def write_onnx(file: Path, checkpoint: Checkpoint, *, trust_code: bool) -> None:
         fault = None
         for choice, expected in zip(choices, answers, strict=True):
             try:
-                _trace(choice).save(file, external_data=False)  # weights of over 2 GB go beside it all the same
+                _trace(choice).save(file, external_data=False)  # weights of over 1.5 GiB go beside it all the same
                 _check(file, choice, expected)
             except _Unfaithful as error:
                 fault = str(error)
