@@ -4,6 +4,7 @@
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 #include <cstring>
@@ -41,6 +42,17 @@ void* checked(const char* name, const Array& array, Dtype dtype, Size expected) 
         throw std::invalid_argument(std::string(name) +
                                     " does not have the dtype and size that the other arguments imply");
     return array.data();
+}
+
+// The allocator maps an array this large afresh every time, and in small pages its faults would rival the arithmetic.
+void ask_for_huge_pages([[maybe_unused]] const Array& output) {
+#ifdef MADV_HUGEPAGE
+    constexpr uintptr_t kAlwaysMapped = 32 << 20, kHugePage = 2 << 20;
+    if (!output.is_valid() || output.nbytes() < kAlwaysMapped) return;
+    const uintptr_t start = reinterpret_cast<uintptr_t>(output.data()), skipped = -start % kHugePage;
+    madvise(reinterpret_cast<void*>(start + skipped), (output.nbytes() - skipped) / kHugePage * kHugePage,
+            MADV_HUGEPAGE);
+#endif
 }
 
 OwnedPattern read_pattern(const Array& positions, int64_t out_features, int64_t in_features, int block) {
@@ -84,6 +96,7 @@ void forward(Layer& layer, const Array& x, const Array& values, const Array& bia
     op.values = checked("values", values, op.dtype, {pattern.count, pattern.block * pattern.block});
     op.bias = checked("bias", bias, op.dtype, {1, pattern.out_features});
     op.product = checked("y", y, op.dtype, sizes.output);
+    ask_for_huge_pages(y);
     nb::gil_scoped_release unlocked;
     layer.run(false, op, conv, threads);
 }
@@ -102,6 +115,7 @@ void backward(Layer& layer, const Array& grad, const Array& x, const Array& valu
     op.product = checked("grad_x", grad_x, op.dtype, sizes.input);
     op.dots = checked("grad_values", grad_values, op.dtype, weights);
     op.totals = checked("grad_bias", grad_bias, op.dtype, {1, pattern.out_features});
+    ask_for_huge_pages(grad_x);
     nb::gil_scoped_release unlocked;
     layer.run(true, op, conv, threads);
 }

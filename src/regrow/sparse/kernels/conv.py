@@ -114,14 +114,12 @@ _library.impl("sparse_conv2d", _forward, "CompositeExplicitAutograd")
 _library.impl("sparse_conv2d_backward", _backward, "CompositeExplicitAutograd")
 
 
-@torch.library.register_fake(forward, lib=_library)
 def _forward_shape(
     x: Tensor, values: Tensor, bias: Tensor | None, ticket: Tensor, out_channels: int, *sizes: Any
 ) -> Tensor:
     return _empty_like(x, (x.shape[0], out_channels, *Geometry(*sizes).output_size(*x.shape[2:])))
 
 
-@torch.library.register_fake(backward, lib=_library)
 def _backward_shapes(
     grad: Tensor, x: Tensor, values: Tensor, ticket: Tensor, needed: Sequence[bool], *sizes: Any
 ) -> Gradients:
@@ -134,6 +132,10 @@ def _backward_shapes(
 
 def _empty_like(x: Tensor, shape: Sequence[int]) -> Tensor:
     return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=standard_format(x))
+
+
+torch.library.register_fake(forward, _forward_shape, lib=_library)
+torch.library.register_fake(backward, _backward_shapes, lib=_library)
 
 
 @register_flop_formula(torch.ops.regrow.sparse_conv2d)

@@ -47,18 +47,20 @@ _library.impl("sparse_linear", _forward, "CompositeExplicitAutograd")
 _library.impl("sparse_linear_backward", _backward, "CompositeExplicitAutograd")
 
 
-@torch.library.register_fake(forward, lib=_library)
 def _forward_shape(x: Tensor, values: Tensor, bias: Tensor | None, ticket: Tensor, out_features: int) -> Tensor:
     return x.new_empty(*x.shape[:-1], out_features)
 
 
-@torch.library.register_fake(backward, lib=_library)
 def _backward_shapes(grad: Tensor, x: Tensor, values: Tensor, ticket: Tensor, needed: Sequence[bool]) -> Gradients:
     return (
         x.new_empty(x.shape) if needed[0] else None,
         x.new_empty(values.shape) if needed[1] else None,
         x.new_empty(grad.shape[-1]) if needed[2] else None,
     )
+
+
+torch.library.register_fake(forward, _forward_shape, lib=_library)
+torch.library.register_fake(backward, _backward_shapes, lib=_library)
 
 
 @register_flop_formula(torch.ops.regrow.sparse_linear)
