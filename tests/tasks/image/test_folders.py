@@ -32,7 +32,16 @@ def pets(tmp_path):
     return tmp_path / "pets"
 
 
-@pytest.mark.parametrize(("train", "val"), [("train", "val"), ("Train", "TEST"), ("x/training", "x/validation")])
+@pytest.mark.parametrize(
+    ("train", "val"),
+    [
+        ("train", "val"),
+        ("Train", "TEST"),
+        ("x/training", "x/validation"),
+        ("training_set", "test_set"),
+        ("seg_train/seg_train", "seg_test/seg_test"),
+    ],
+)
 def test_clutter_is_ignored_and_validation_has_the_indices_of_training(tmp_path, train, val):
     write_classes(tmp_path / train, {"ant": 2, "bee": 1, "cat": 1, "cat/kittens": 1, ".ipynb_checkpoints": 1})
     write_classes(tmp_path / val, {"cat": 2, "cat/.ipynb_checkpoints": 1, "__MACOSX": 1, "empty": 0})
@@ -63,6 +72,15 @@ def test_val_comes_before_test_and_a_test_folder_without_classes_is_passed_over(
     assert "test has no class folders" in caplog.text
 
 
+def test_a_folder_beside_the_splits_is_not_dropped_in_silence(pets, caplog):
+    write_classes(pets, {"test/ant": 1, "notes": 0})
+    load(pets)
+    assert not caplog.text
+    write_classes(pets, {"extra/ant": 1})
+    assert len(load(pets).train.labels) == 5
+    assert "neither training nor validation data: extra." in caplog.text
+
+
 def test_a_class_may_be_called_train_or_be_spelled_as_macos_does(tmp_path):
     write_classes(tmp_path / "a", {"bus": 2, "train": 2, unicodedata.normalize("NFD", "vélo"): 2})
     write_classes(tmp_path / "b", {"vélo": 1})
@@ -78,6 +96,15 @@ def test_without_validation_folders_a_seeded_share_of_each_class_is_held_out(tmp
     assert val.fingerprint() == load(tmp_path).val.fingerprint() != load(tmp_path, seed=1).val.fingerprint()
     assert load(tmp_path, holdout=0.5).val.labels.bincount().tolist() == [10, 2]
     assert load(tmp_path, holdout=0).val is None
+
+
+def test_one_image_more_or_less_leaves_the_held_out_images_as_they_were(tmp_path):
+    write_classes(tmp_path, {"ant": 95, "bee": 95})
+    train, val = load(tmp_path)
+    train.path(0).unlink()
+    assert load(tmp_path).val.names.tolist() == val.names.tolist()
+    write_classes(tmp_path, {"bee": 96})
+    assert set(load(tmp_path).val.names) <= {*val.names, b"bee/95.png"}
 
 
 def test_several_folders_are_joined_by_class_name(pets, tmp_path):
@@ -102,6 +129,7 @@ def test_folders_are_known_by_names_and_sizes_wherever_they_lie(pets, tmp_path):
         ({"ant": 2}, "ant", "has no labelled images; give a folder for each class"),
         ({"ant": 2}, "ant/0.png", "is not a data set"),
         ({"train": 2, "val": 2}, "", "has no labelled images"),
+        ({"train_images": 2, "test_images": 2, "labels": 0}, "", "has no labelled images"),
     ],
 )
 def test_what_is_not_a_set_of_classes_is_explained(tmp_path, counts, below, message):

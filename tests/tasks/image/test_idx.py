@@ -84,6 +84,21 @@ def test_files_are_found_under_their_usual_names(tmp_path, below, train, val, na
         assert (images.pixels[:, 0].tolist(), images.labels.tolist()) == (pixels.tolist(), labels.tolist())
 
 
+@pytest.mark.parametrize("spell", [str.upper, str.capitalize, str.title])
+def test_names_may_have_any_letter_case(tmp_path, spell):
+    write_split(tmp_path, "train", 7, suffix=".gz")
+    write_split(tmp_path, "test", 5)
+    for file in list(tmp_path.iterdir()):
+        file.rename(file.with_name(spell(file.name)))
+    assert [len(each.labels) for each in load(tmp_path)] == [7, 5]
+
+
+def test_a_file_of_another_kind_is_not_taken_for_idx(tmp_path):
+    (tmp_path / "birds.rar").write_bytes(b"Rar!")
+    with pytest.raises(InputError, match=r"birds\.rar is not a data set; .* tar or zip"):
+        load(tmp_path / "birds.rar")
+
+
 def test_a_file_beside_its_own_archive_is_one_set_but_two_sets_need_a_choice(tmp_path):
     write_split(tmp_path, "train", 7)
     write_split(tmp_path, "train", 7, suffix=".gz")

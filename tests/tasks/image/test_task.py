@@ -96,6 +96,8 @@ def test_a_random_order_follows_the_seed_and_travels_with_the_weights(folder):
         ({"model": {"name": "resnet8", "norm": "group", "norm_momentum": 0.5}}, "norm: batch"),
         ({"data": {"on_device": True}}, "only `generated` uses on_device"),
         ({"data": {"generated": 5}}, "leave out path"),
+        ({"eval": {"metric": "acuracy"}}, "eval.metric is 'acuracy'.*did you mean 'accuracy'"),
+        ({"eval": {"target": 75.9}}, "eval.target is 75.9, but accuracy is a fraction"),
         ({"data": {"path": None}}, "needs data; give data.path"),
     ],
 )

@@ -131,7 +131,7 @@ def build(
         if start.weights:
             _take_weights(model, start.weights, config, leave=head if new_head else ())
     if new_head:
-        log.info("The pretrained model has other classes, so it gets a new head for these %d.", len(classes))
+        log.info("The pretrained model has other classes, so it gets a new, untrained head for these %d.", len(classes))
     first = next(([name] for name, module in model.named_modules() if isinstance(module, nn.Conv2d)), [])
     outline = _Outline(classes=classes, architecture=start.architecture, sparse=describe(model))
     files |= {_OUTLINE: outline.model_dump_json().encode(), _PIXELS: preprocessing.model_dump_json().encode()}

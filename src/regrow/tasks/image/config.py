@@ -6,6 +6,7 @@ from typing import Annotated, ClassVar, Literal, Self, get_args
 
 from pydantic import ConfigDict, Field, NonNegativeFloat, PositiveInt, model_validator
 
+from regrow.base.names import suggest
 from regrow.config.choice import ChoiceSection
 from regrow.config.schema import Config, DataSection
 from regrow.config.section import Name, OneOrMore, Section
@@ -16,6 +17,8 @@ Side = Annotated[int, Field(gt=0, le=8192)]
 
 CifarResNet = Literal["resnet8", "resnet20", "resnet32", "resnet44", "resnet56"]
 ImageNetResNet = Literal["resnet18", "resnet34", "resnet50", "resnet101", "resnet152", "resnext50"]
+
+_SCORES = ("accuracy", "top5", "loss")
 
 
 def _require(section: Section, key: str, user: str, is_given: bool) -> None:
@@ -107,3 +110,12 @@ class ImageConfig(Config):
 
     model: ImageModelSection = ImageModelSection()  # type: ignore[assignment]
     data: ImageDataSection = ImageDataSection()
+
+    @model_validator(mode="after")
+    def _goal_can_be_met(self) -> Self:
+        metric, target = self.eval.metric or "accuracy", self.eval.target
+        if metric not in _SCORES:
+            raise ValueError(f"eval.metric is {metric!r}, which is not scored; {suggest(metric, _SCORES)}")
+        if metric != "loss" and target is not None and target > 1:
+            raise ValueError(f"eval.target is {target:g}, but {metric} is a fraction; give 0.759 for 75.9%")
+        return self

@@ -3,7 +3,9 @@
 import json
 import logging
 import os
+import re
 import unicodedata
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -28,16 +30,20 @@ def find_class_folders(folder: Path) -> tuple[Path | None, Path | None]:
     """The folders that hold the training and the validation classes. Without such a division, all is for training."""
     children = subfolders(folder)
     named = {child.name.lower(): child for child in children}
+    before, after = _affixes(named)
+    train, val = ([child for word in words if (child := named.get(before + word + after))] for words in (_TRAIN, _VAL))
+    others = [child for child in children if child not in train + val]
     # A folder that has images of its own is a class, even if that class is `train`.
-    train, val = ([named[name] for name in names if name in named] for names in (_TRAIN, _VAL))
     divided_train, divided_val = (next(filter(_holds_classes, each), None) for each in (train, val))
     if divided_train and val and not divided_val:
         log.warning("%s has no class folders, so it cannot serve for validation.", val[0])
     if divided_train or divided_val:
-        return divided_train, divided_val
+        if unused := [child.name for child in others if _holds_images(child)]:
+            log.warning("Left out of %s, as neither training nor validation data: %.200s.", folder, ", ".join(unused))
+        return _unwrapped(divided_train), _unwrapped(divided_val)
     if len(children) == 1 and not _has_images(children[0]):
         return find_class_folders(children[0])
-    if children and len(children) == len(train + val) > 1:
+    if len(train + val) > 1 and not any(map(_holds_images, others)):
         return None, None
     return (folder if _holds_classes(folder) else None), None
 
@@ -104,15 +110,35 @@ def _damage(images: InFiles, indices: list[int]) -> dict[int, str]:
     return found
 
 
+def _affixes(names: Collection[str]) -> tuple[str, str]:
+    """What stands around `train` if a validation folder has the same around it, as with `seg_train` and `seg_test`."""
+    for name in sorted(names, key=len):
+        found = re.fullmatch(r"(.*?)train(?:ing)?(.*)", name)
+        if found and (name in _TRAIN or any(found[1] + word + found[2] in names for word in _VAL)):
+            return found[1], found[2]
+    return "", ""
+
+
+def _unwrapped(folder: Path | None) -> Path | None:
+    """Unzipping `train.zip` often gives `train/train`."""
+    if folder and subfolders(folder) == [inner := folder / folder.name] and _holds_classes(inner):
+        return inner
+    return folder
+
+
 def _has_images(folder: Path) -> bool:
     with os.scandir(folder) as entries:
         return any(is_image(entry.name) for entry in entries)
 
 
-def _holds_classes(folder: Path) -> bool:
-    for child in subfolders(folder):
-        for _, below, files in os.walk(child):
-            below[:] = [name for name in below if not is_clutter(name)]
-            if any(map(is_image, files)):
-                return True
+def _holds_images(folder: Path) -> bool:
+    """At any depth."""
+    for _, below, files in os.walk(folder):
+        below[:] = [name for name in below if not is_clutter(name)]
+        if any(map(is_image, files)):
+            return True
     return False
+
+
+def _holds_classes(folder: Path) -> bool:
+    return any(map(_holds_images, subfolders(folder)))

@@ -29,7 +29,7 @@ def find_images(folder: Path, split: str) -> Path | None:
     for below in ("", "*/", "*/raw/"):
         likely = sorted(folder.glob(f"{below}*[xX]3?[uU]*"))
         files = [file for file in likely if usual.fullmatch(file.name) and file.is_file()]
-        distinct = [file for file in files if not (file.suffix == ".gz" and file.with_suffix("") in files)]
+        distinct = [file for file in files if not (file.suffix.lower() == ".gz" and file.with_suffix("") in files)]
         if len(distinct) > 1:
             names = ", ".join(str(file.relative_to(folder)) for file in distinct)
             raise InputError(f"{folder} holds several sets of images ({names}); give the path of the one you mean")
@@ -38,9 +38,14 @@ def find_images(folder: Path, split: str) -> Path | None:
     return None
 
 
+def is_idx_images(file: Path) -> bool:
+    """By its name, from which that of its labels follows."""
+    return bool(_IMAGES.search(file.name))
+
+
 def validation_beside(images: Path) -> Path | None:
     """The validation images that go with a file of training images."""
-    before, train, after = images.name.rpartition("train")
+    before, train, after = images.name.lower().rpartition("train")
     return _either_form(images.parent, [before + split + after for split in _SPLITS["val"].split("|") if train])
 
 
@@ -48,8 +53,6 @@ def read_pair(images: Path) -> InMemory:
     """An images file, with the labels from the file beside it."""
     pixels = read_idx(images, dimensions=3)
     name = _IMAGES.sub(r"labels\1idx1", images.name)
-    if name == images.name:
-        raise InputError(f"cannot tell which file labels {images}; name it like train-images-idx3-ubyte")
     beside = _either_form(images.parent, [name])
     if not beside:
         raise InputError(f"{images} has no labels; put {name} beside it")
@@ -84,8 +87,10 @@ def read_idx(path: Path, dimensions: int) -> Tensor:
 
 
 def _either_form(folder: Path, names: list[str]) -> Path | None:
-    files = (folder / (name.removesuffix(".gz") + suffix) for name in names for suffix in ("", ".gz"))
-    return next(filter(Path.is_file, files), None)
+    """The first of these files that is there, plain or gzipped, in any letter case."""
+    files = {file.name.lower(): file for file in sorted(folder.iterdir()) if file.is_file()}
+    forms = (name.lower().removesuffix(".gz") + suffix for name in names for suffix in ("", ".gz"))
+    return next((files[form] for form in forms if form in files), None)
 
 
 def _read_shape(file: BufferedIOBase, path: Path, dimensions: int) -> tuple[int, ...]:

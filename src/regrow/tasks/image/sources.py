@@ -1,6 +1,7 @@
 """From the `data` section to labelled images: which kind of data a path holds, and which part of it validates."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,18 +9,22 @@ import torch
 
 from regrow.base.errors import InputError
 from regrow.base.rounding import ceil
-from regrow.base.seeding import generator_at
+from regrow.base.seeding import derive_seed
 from regrow.tasks.image.archives import is_archive, unpacked
 from regrow.tasks.image.cifar import find_cifar, is_cifar, read_cifar
 from regrow.tasks.image.config import ImageDataSection
 from regrow.tasks.image.download import downloaded
 from regrow.tasks.image.folders import find_class_folders, read_class_folders, without_damaged
-from regrow.tasks.image.idx import find_images, read_pair, validation_beside
+from regrow.tasks.image.idx import find_images, is_idx_images, read_pair, validation_beside
 from regrow.tasks.image.images import Images, InFiles, InMemory, classes_seen, joined, numbered, require_one_size
-from regrow.tasks.image.listing import is_image
 
 _HOLDOUT = 0.1
-_EXPECTED = "give a folder for each class with its images in it, CIFAR or IDX files, or a tar or zip of those"
+_EXPECTED = (
+    "give a folder for each class with its images in it, CIFAR or IDX files under their usual names "
+    "(data_batch_1, train-images-idx3-ubyte), or a tar or zip of those"
+)
+
+log = logging.getLogger("regrow")
 
 
 class Splits(NamedTuple):
@@ -72,7 +77,7 @@ def _find(path: Path, key: str) -> tuple[list[Path], list[Path]]:
         raise InputError(f"{key}: {path} does not exist; {_EXPECTED}")
     folder = unpacked(path) if is_archive(path) else path
     if not folder.is_dir():
-        if is_image(path.name) or not path.is_file():
+        if not (path.is_file() and (is_cifar(path) or is_idx_images(path))):
             raise InputError(f"{key}: {path} is not a data set; {_EXPECTED}")
         return [path], _listed(validation_beside(path) if key == "data.path" and not is_cifar(path) else None)
     if key == "data.path" and (images := find_images(folder, "train")):
@@ -111,15 +116,23 @@ def _read(places: Sequence[Path], section: ImageDataSection) -> Images | None:
 
 
 def _hold_out(images: Images, share: float, seed: int | str) -> Splits:
-    """That share of each class, rounded up, but never a class's last image."""
+    """That share of each class, rounded up, but never a class's last image.
+
+    Files are ranked by name, so that adding or removing one does not move a run's training images into validation.
+    """
     if not share:
         return Splits(images, None)
-    order = torch.randperm(len(images.labels), generator=generator_at(seed, "holdout"))
+    keys: Iterable[int | str]
+    keys = map(bytes.hex, images.names.tolist()) if isinstance(images, InFiles) else range(len(images.labels))
+    order = torch.tensor([derive_seed(seed, "holdout", key) for key in keys]).argsort(stable=True)
     by_class = order[images.labels[order].argsort(stable=True)].split(images.labels.bincount().tolist())
     held_out = torch.zeros(len(order), dtype=torch.bool)
     for members in by_class:
         held_out[members[: min(ceil(share * len(members)), len(members) - 1)]] = True
-    return Splits(images.subset(~held_out), images.subset(held_out) if held_out.any() else None)
+    if not (count := int(held_out.sum())):
+        return Splits(images, None)
+    log.info("No validation data is given, so %s of the %s images are held out.", f"{count:,}", f"{len(order):,}")
+    return Splits(images.subset(~held_out), images.subset(held_out))
 
 
 def _digits() -> Splits:
