@@ -48,6 +48,11 @@ def test_nothing_is_overwritten(run, tmp_path):
         regrow.average(run, to=tmp_path)
 
 
+def test_an_average_cannot_pass_for_a_step_of_the_run(run):
+    with pytest.raises(regrow.InputError, match="among a run's own files"):
+        regrow.average(run, to=f"{run}/checkpoints/step-00000004")
+
+
 def test_sparse_weights_are_matched_by_position_and_the_result_is_an_ordinary_checkpoint(tmp_path):
     train(TAGGING, tmp_path, EVERY_STEP | {"sparsity.block": 4})
     with pytest.raises(regrow.InputError, match="--trust-code"):

@@ -23,6 +23,7 @@ from regrow.parallel.world import run_alone
 from regrow.runs import durable
 from regrow.runs.averaging import average_weights, shares
 from regrow.runs.checkpoint import AVERAGES, Checkpoint, checkpoints_of, read_checkpoint, write_checkpoint
+from regrow.runs.folder import is_part_of_a_run
 
 _STATISTICS = ("running_mean", "running_var")
 
@@ -62,6 +63,8 @@ def average(
     folder = Path(to).expanduser() if to else run / AVERAGES / name
     if to and os.path.lexists(folder):
         raise InputError(f"{folder} exists already; give a new folder as --to")
+    if to and is_part_of_a_run(folder):
+        raise InputError(f"{folder} is among a run's own files; give another --to")
 
     newest = read_checkpoint(found[steps[-1]])
     each = (read_checkpoint(found[step], optimizer=False) for step in steps)
