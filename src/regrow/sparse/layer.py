@@ -7,13 +7,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn, Self, cast
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from regrow.base.errors import InputError
 from regrow.sparse.evidence import Recorder
-from regrow.sparse.kernels import Plan
+from regrow.sparse.kernels import Plan, cpu
 from regrow.sparse.pattern import Grid, draw_positions
 from regrow.sparse.tracing import TracedPlan, current_ticket, enrol
 
@@ -240,5 +239,5 @@ def _same(planned: Tensor, positions: Tensor) -> bool:
     if planned.device != positions.device:
         return False
     if planned.is_cpu:
-        return np.array_equal(planned.numpy(), positions.numpy())  # vectorised, unlike `torch.equal`
+        return cpu.equal(planned, positions)
     return planned.is_meta or torch.equal(planned, positions)
