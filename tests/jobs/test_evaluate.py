@@ -142,6 +142,15 @@ def test_each_checkpoint_gets_a_fresh_run_and_a_pool_scores_them_all_into_one_fi
     assert json.loads((tmp_path / "scores.json").read_text()) == pooled
 
 
+def test_a_wrong_destination_is_refused_before_any_scoring(recipe, tmp_path):
+    train(recipe, tmp_path / "run", {"train.steps": 1})
+    before = len(made_by(recipe))
+    for to, reason in {"run/result.json": "run's own files", "run": "ordinary file", "new/a.json": "no folder"}.items():
+        with pytest.raises(regrow.InputError, match=reason):
+            regrow.evaluate(tmp_path / "run", QUIET, to=tmp_path / to, trust_code=True)
+    assert len(made_by(recipe)) == before
+
+
 def test_a_recipe_is_scored_as_it_is_made_even_with_nothing_to_train_on(tmp_path):
     def make(_):
         model = torch.nn.Sequential(torch.nn.BatchNorm1d(1, eps=1e-12), torch.nn.Dropout(0.9))

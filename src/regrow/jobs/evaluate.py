@@ -28,7 +28,7 @@ class Request:
     given: Config
     trust_code: bool
     pooled: bool
-    to: Path | None
+    to: str | os.PathLike[str] | None
 
 
 def evaluate(
@@ -69,8 +69,6 @@ def evaluate(
         if (layout.replicas or 1) * layout.stage_count > 1:
             raise InputError("a pool gives each checkpoint one process; leave out --pool, or replicas and stages")
         layout = layout.model_copy(update={"replicas": pool})
-    if to is not None and not (to := Path(to).expanduser()).parent.is_dir():
-        raise InputError(f"--to {to}: there is no folder {to.parent}; make it first")
     request = Request(source, overrides, given, trust_code, layout is not given.layout, to)
     return run_on_layout(partial(_score, request), layout, given.compute.threads)
 

@@ -23,6 +23,7 @@ from regrow.engine.snapshot import load_tensors, without_tensors
 from regrow.engine.sweep import Goal
 from regrow.jobs.building import computing, task_of, with_fixed_seed
 from regrow.jobs.console import speaking
+from regrow.jobs.destination import destination
 from regrow.jobs.evaluate import Request
 from regrow.jobs.recipes import Recipe, for_another_job, stored_config
 from regrow.jobs.start import require_agreement
@@ -30,7 +31,6 @@ from regrow.parallel.cores import advice
 from regrow.parallel.topology import Topology
 from regrow.runs import durable
 from regrow.runs.checkpoint import find_checkpoints, read_checkpoint
-from regrow.runs.folder import is_part_of_a_run
 from regrow.runs.metrics import strict_json
 from regrow.runs.state_file import Damaged
 from regrow.tasks.registry import BUILT_IN_TASKS
@@ -42,10 +42,10 @@ log = logging.getLogger("regrow")
 
 
 def evaluate_here(request: Request, topology: Topology) -> dict[str, Any]:
-    source, world = request.source, topology.world
+    source, to, world = request.source, request.to, topology.world
     keeper = Keeper.elect(world, isinstance(source, Path) and source.exists())
     with speaking(request.given.log, aloud=keeper.here), keeping_generators(), torch.enable_grad():
-        keeper.does(lambda: _check_destination(request.to))
+        file = None if to is None else Path(keeper.does(lambda: str(destination(to))))
         if isinstance(source, Recipe):
             outcomes = [_score_pretrained(source, topology)]
         elif not request.pooled:
@@ -58,8 +58,8 @@ def evaluate_here(request: Request, topology: Topology) -> dict[str, Any]:
         if world.size > 1 and (hint := advice(torch.get_num_threads(), topology.local_size)):
             log.info("%s.", hint)
         result = _summary(outcomes)
-        if to := request.to:
-            keeper.does(lambda: durable.write_text(to, strict_json(result, indent=2)))
+        if file:
+            keeper.does(lambda: durable.write_text(file, strict_json(result, indent=2)))
     return result
 
 
@@ -123,8 +123,3 @@ def _summary(outcomes: Sequence[Outcome]) -> dict[str, Any]:
         log.warning("%s", each["error"])
     first_goal = next(goal for _, goal in outcomes if goal)
     return {"results": results, "damaged": damaged, **first_goal.summary(results)}
-
-
-def _check_destination(to: Path | None) -> None:
-    if to and (to.is_dir() or is_part_of_a_run(to)):
-        raise InputError(f"--to {to} is a folder, or belongs to a run; give the name of another file")
