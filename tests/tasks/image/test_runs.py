@@ -78,6 +78,13 @@ def test_a_recipe_takes_steps_on_generated_images(tmp_path, recipe, more):
     assert math.isfinite(result["train"]["loss"])
 
 
+@pytest.mark.parametrize(("norm", "warns"), [("batch", True), ("group", False)])
+def test_batch_norm_on_micro_batches_of_one_gets_a_warning(pets, tmp_path, capsys, norm, warns):
+    settings = {"data.path": pets, "model.norm": norm, "batch.micro": 1, "train.steps": 1, "out": tmp_path}
+    regrow.train("cifar10-resnet8", SMALL | settings)
+    assert ("one sample at a time" in capsys.readouterr().err) == warns
+
+
 def test_the_first_convolution_and_the_head_stay_dense(run):
     sparse = read_checkpoint(run[0]).sparse
     assert "layer3.0.conv2" in sparse
