@@ -2,15 +2,15 @@
 
 import inspect
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from regrow.base.errors import InputError
+from regrow.jobs.destination import destination
 from regrow.jobs.recipes import for_another_job, resolve, stored_config
 from regrow.runs.checkpoint import read_checkpoint
-from regrow.runs.folder import is_part_of_a_run
 from regrow.tasks.hub import Origin
 from regrow.tasks.latency import Stopwatch
 
@@ -72,7 +72,10 @@ def start_predicting(
     if not isinstance(inputs, Iterator):
         inputs = [inputs] if isinstance(inputs, str | os.PathLike | Mapping) else list(inputs)
     if "to" in given:
-        given["to"] = _destination(given["to"], [given.get("context"), *(inputs if isinstance(inputs, list) else ())])
+        given["to"] = file = destination(given["to"])
+        read = [given.get("context"), *(inputs if isinstance(inputs, list) else ())]
+        if any(_is_same_file(file, each) for each in read):
+            raise InputError(f"--to {file} is also an input, and would be lost; give the name of another file")
     return task, predictor(checkpoint, config, inputs, stopwatch, **given)
 
 
@@ -101,21 +104,10 @@ def _check_options(given: Collection[str], predictor: Callable[..., Any], subjec
         raise InputError(f"{subject}, which does not take {_flags(foreign)}; its options are {_flags(taken)}")
 
 
-def _destination(to: str | os.PathLike[str], inputs: Sequence[Any]) -> Path:
-    file = Path(to).expanduser()
-    if not file.parent.is_dir():
-        raise InputError(f"--to {file}: there is no folder {file.parent}; make it first")
-    if (file.exists() and not file.is_file()) or is_part_of_a_run(file):
-        raise InputError(f"--to {file} is no ordinary file, or belongs to a run; give the name of another")
-    if file.exists() and any(_is_same_file(file, given) for given in inputs):
-        raise InputError(f"--to {file} is also an input, and would be lost; give the name of another file")
-    return file
-
-
 def _is_same_file(file: Path, given: Any) -> bool:
     try:
         return file.samefile(Path(given).expanduser())
-    except (OSError, RuntimeError, TypeError, ValueError):  # it is a text or a record, and no path
+    except (OSError, RuntimeError, TypeError, ValueError):  # the file is new, or this is a text or a record
         return False
 
 
