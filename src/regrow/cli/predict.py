@@ -1,5 +1,7 @@
 """The `predict` command, whose options depend on the task."""
 
+import io
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -74,7 +76,8 @@ def predict(path: Path, inputs: tuple[str, ...], json: bool, **options: Any) -> 
 
 
 def _lines_of_stdin() -> Iterator[str]:
-    with click.open_file("-", "rb") as stdin:
-        for line in stdin:
-            if (text := line.decode("utf-8-sig", errors="replace").rstrip("\r\n")).strip():
-                yield text
+    from regrow.tasks.language.decoding import decoded, lines_of
+
+    content: Any = sys.stdin.buffer
+    with decoded(content if isinstance(content, io.BufferedReader) else io.BufferedReader(content), "stdin") as stream:
+        yield from (line for _, line in lines_of(stream, "stdin"))

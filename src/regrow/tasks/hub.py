@@ -57,6 +57,8 @@ class Origin:
     place: str | None = None
     files: Mapping[str, bytes] = field(default_factory=dict, repr=False)
     checkpoint: Checkpoint | None = None
+    mend: str = field(default=_MEND, repr=False)
+    """What to give instead, should it fail to load."""
 
     @classmethod
     def stored(cls, files: Mapping[str, bytes]) -> "Origin | None":
@@ -85,6 +87,12 @@ class Origin:
         """A part other than the weights, by the name of its class, such as `AutoTokenizer`."""
         with self._folder() as place:
             return getattr(transformers(), kind).from_pretrained(place, trust_remote_code=False, **options)
+
+    def tokenizer(self, mend: str) -> Any:
+        tokenizer = self.load("AutoTokenizer")
+        if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes up where it finds no vocabulary
+            raise InputError(f"{self.label} has no tokenizer; {mend}")
+        return tokenizer
 
     def read(self, name: str) -> bytes | None:
         """One of the model's files, such as `preprocessor_config.json`, if it has it."""
@@ -173,7 +181,7 @@ class Origin:
             try:
                 yield
             except Exception as error:  # the hub's client, the network and each loader raise errors of their own
-                raise InputError(f"cannot load {self.label}: {_first_line(error)}\n{_MEND}") from None
+                raise InputError(f"cannot load {self.label}: {_first_line(error)}\n{self.mend}") from None
 
 
 def untrained(kind: str, config: Any) -> Any:

@@ -1,12 +1,15 @@
+import bz2
 import codecs
 import gzip
 import json
+import lzma
 import tracemalloc
 
 import pytest
 from language_cases import prose
 
 from regrow import InputError
+from regrow.tasks.language import decoding
 from regrow.tasks.language.text import find_files, read_pieces
 
 TEXT = prose(600)
@@ -69,6 +72,9 @@ def test_one_huge_line_streams(tmp_path, word):
     [
         ("old.txt", "un café noir".encode("cp1252"), r"old.txt is not UTF-8 text near .*caf.*iconv"),
         ("blob.tar", b"name" + bytes(500), "blob.tar is not text"),
+        ("wiki.xml.bz2", bz2.compress(b"text"), "wiki.xml.bz2 is not text but compressed with bzip2"),
+        ("en.txt.xz", lzma.compress(b"text"), "en.txt.xz is not text but compressed with xz"),
+        ("paper.pdf", b"%PDF-1.4\n1 0 obj\n<< /Type /Catalog >>\nendobj\n", "paper.pdf is not text but a PDF"),
         ("cut.txt.gz", gzip.compress(TEXT.encode())[:-200], "cut.txt.gz is a damaged gzip file"),
         ("a.jsonl", b'{"text": "a"}\n\n{"text": "b', "a.jsonl, line 3 is not JSON"),
         ("a.jsonl", b'{"Text": "a"}', "line 1 has no key 'text'.*data.text_key.*did you mean 'Text'"),
@@ -80,6 +86,13 @@ def test_one_huge_line_streams(tmp_path, word):
 def test_what_cannot_be_read_is_refused_by_name(tmp_path, name, content, message):
     with pytest.raises(InputError, match=message):
         pieces_of(tmp_path / name, content)
+
+
+def test_a_record_may_be_as_long_as_the_limit_and_no_longer(tmp_path, monkeypatch):
+    monkeypatch.setattr(decoding, "_LONGEST_LINE", len(record := b'{"text": "abc"}'))
+    assert documents(pieces_of(tmp_path / "a.jsonl", record + b"\r\n" + record)) == ["abc", "abc"]
+    with pytest.raises(InputError, match=r"a\.jsonl, line 2 has over 15 characters"):
+        pieces_of(tmp_path / "a.jsonl", record + b"\n " + record)
 
 
 def test_folders_give_their_files_once_in_name_order_without_clutter(tmp_path):

@@ -82,13 +82,27 @@ def test_a_hub_models_folder_gives_its_tokenizer(text, lossy):
     assert counted(by_folder.val) == counted(by_file.val)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_tokenizer_file_reads_as_the_clean_one(text, lossy, tmp_path, encoding):
+    (tmp_path / "saved.json").write_text(lossy.read_text(), encoding=encoding, newline="\r\n")
+    task = tiny_task(path=text, tokenizer=str(tmp_path / "saved.json"))
+    assert task._extras.files == {"tokenizer.json": lossy.read_bytes()}
+
+
+@pytest.mark.parametrize("family", ["bert", "gpt2"])
+def test_a_models_folder_without_a_vocabulary_is_refused(text, tmp_path, family):
+    (tmp_path / "config.json").write_text(f'{{"model_type": "{family}"}}')
+    with pytest.raises(InputError, match=r"has no tokenizer; give bytes"):
+        tiny_task(path=text, tokenizer=str(tmp_path))
+
+
 def test_what_is_no_tokenizer_is_refused(text, tmp_path):
     for name, message in [
-        (text, "is not a tokenizer.json"),
-        ("gone.json", "does not exist"),
-        (tmp_path, "cannot load"),
+        (text, "data.tokenizer: .*is not a tokenizer.json"),
+        ("gone.json", "data.tokenizer: .*does not exist"),
+        (tmp_path, "cannot load data.tokenizer"),
     ]:
-        with pytest.raises(InputError, match=f"data.tokenizer: .*{message}"):
+        with pytest.raises(InputError, match=message):
             tiny_task(path=text, tokenizer=str(name))
 
 

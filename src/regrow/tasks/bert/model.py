@@ -11,7 +11,7 @@ from regrow.base.names import suggest
 from regrow.config.sparsity import SparsitySection
 from regrow.tasks.bert.config import BertSection
 from regrow.tasks.hub import Origin, quietly, transformers, untrained
-from regrow.tasks.language.text import find_files, read_pieces
+from regrow.tasks.language.decoding import whole_text
 
 SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 
@@ -45,16 +45,13 @@ def load_model(
 def load_tokenizer(name: str | None, origin: Origin | None) -> Any:
     """The tokenizer that `data.tokenizer` names, or else the model's. A checkpoint's own always comes first."""
     if name and not (origin and origin.is_stored):
-        if (path := Path(name).expanduser()).suffix == ".txt":
+        if (path := Path(name).expanduser()).suffix.lower() == ".txt":
             return word_pieces(_read_vocabulary(path))
         origin = Origin.named(name, "data.tokenizer")
     mend = "set data.tokenizer to a vocab.txt file, a folder, or a hub name such as google-bert/bert-base-uncased"
     if origin is None:
         raise InputError(f"an untrained model has no tokenizer; give model.pretrained, or {mend}")
-    tokenizer = origin.load("AutoTokenizer")
-    if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes up where it finds no vocabulary
-        raise InputError(f"{origin.label} has no tokenizer; {mend}")
-    return tokenizer
+    return origin.tokenizer(mend)
 
 
 def word_pieces(vocabulary: list[str]) -> Any:
@@ -72,8 +69,9 @@ def dense_layers(model: nn.Module) -> tuple[str, ...]:
 
 
 def _read_vocabulary(path: Path) -> list[str]:
-    text = "".join(piece.text for piece in read_pieces(find_files([path], "data.tokenizer"), "", int))
-    tokens = [line.strip(" \t") for line in text.rstrip(" \t\n").split("\n")]
+    if not path.exists():
+        raise InputError(f"data.tokenizer: {path} does not exist; give a BERT vocabulary, with one token a line")
+    tokens = [line.strip(" \t") for line in whole_text(path).rstrip(" \t\n").split("\n")]
     if missing := [token for token in SPECIAL_TOKENS if token not in tokens]:
         raise InputError(f"data.tokenizer: {path} lacks {missing[0]}; give a BERT vocabulary, with one token a line")
     lines: dict[str, int] = {}

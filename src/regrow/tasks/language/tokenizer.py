@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from regrow.base.errors import InputError
-from regrow.tasks.hub import library
+from regrow.tasks.hub import Origin, library
+from regrow.tasks.language.decoding import whole_text
 
 Integers = NDArray[np.integer[Any]]
 
@@ -86,19 +87,15 @@ def named_tokenizer(name: str) -> SubwordTokenizer:
     """The tokenizer in a file, in a model's folder or on the hub."""
     path = Path(name).expanduser()
     if path.is_file():
-        return SubwordTokenizer(path.read_bytes(), f"data.tokenizer: {path}")
-    if path.suffix == ".json":
+        return SubwordTokenizer(whole_text(path).encode(), f"data.tokenizer: {path}")
+    if path.suffix.lower() == ".json":
         raise InputError(f"data.tokenizer: {path} does not exist")
-    auto = library("transformers").AutoTokenizer
-    try:
-        backend = auto.from_pretrained(path if path.is_dir() else name, trust_remote_code=False).backend_tokenizer
-    except Exception as error:  # the hub's client, the network and each model's loader raise errors of their own
-        cause = str(error).strip().partition("\n")[0]
-        raise InputError(
-            f"data.tokenizer: cannot load {name!r}: {cause}\n"
-            "Give bytes, bpe, a tokenizer.json file, or a hub name such as openai-community/gpt2."
-        ) from None
-    return SubwordTokenizer(backend.to_str().encode(), f"data.tokenizer: {name}")
+    choices = "bytes, bpe, a tokenizer.json file, or a hub name such as openai-community/gpt2"
+    origin = Origin(f"data.tokenizer {name}", str(path) if path.is_dir() else name, mend=f"Give {choices}.")
+    tokenizer = origin.tokenizer(mend := f"give {choices}")
+    if not tokenizer.is_fast:
+        raise InputError(f"{origin.label} has no tokenizer.json; {mend}")
+    return SubwordTokenizer(tokenizer.backend_tokenizer.to_str().encode(), origin.label)
 
 
 def train_bpe(texts: Iterable[str], vocab_size: int) -> bytes:

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -76,11 +77,31 @@ def test_a_stream_is_read_no_further_than_the_answer_asked_for(run):
     assert next(waiting) == RECORDS[1]
 
 
-def test_stdin_takes_questions_and_records(run):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le"])
+def test_stdin_takes_questions_and_records(run, encoding):
     lines = f"\ufeffWhere does Eve live?\r\n\r\n{json.dumps(RECORDS[0])}\n"
-    result = command(run, "-", "--context", CONTEXT, "--json", stdin=lines.encode())
+    result = command(run, "-", "--context", CONTEXT, "--json", stdin=lines.encode(encoding))
     found = [(each["id"], each["answer"]) for each in map(json.loads, result.stdout.splitlines())]
     assert found == [("0", "New York"), ("Ann-1", "Oslo")]
+
+
+def test_stdin_in_another_encoding_is_refused(run):
+    result = command(run, "-", "--context", CONTEXT, stdin="Where does Zoë live?\n".encode("cp1252"))
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert "stdin is not UTF-8 text" in result.stderr
+
+
+def test_a_text_that_ends_in_a_files_name_is_a_text(run):
+    [found] = regrow.predict(run, "What is a.txt?", context="Ann lives in Oslo, says a.txt")["results"]
+    assert found["question"] == "What is a.txt?"
+
+
+def test_the_context_may_be_a_pipe(run):
+    reading, writing = os.pipe()
+    with os.fdopen(reading, "rb"):
+        with os.fdopen(writing, "wb") as pipe:
+            pipe.write(CONTEXT.encode())
+        assert command(run, "Where does Flo live?", "--context", f"/dev/fd/{reading}").stdout == "Quito\n"
 
 
 @pytest.mark.slow
@@ -146,6 +167,12 @@ def test_a_transformers_folder_serves_without_a_run(tmp_path):
         (["Where?"], "with --context"),
         (["gone.json", "--context", "Oslo"], "there is no file 'gone.json'"),
         (["Where?", "--context", "gone.txt"], "gone.txt does not exist"),
+        (["Where?", "--context", "pages/gone.HTML"], "gone.HTML does not exist"),
+        (["Where?", "--context", "my notes.txt"], "my notes.txt does not exist"),
+        (["Where?", "--context", "."], "Is a directory"),
+        (["Where?", "--context", ""], "is empty"),
+        (["gone.JSON.gz", "--context", "Oslo"], "there is no file 'gone.JSON.gz'"),
+        (["q.jsonl", "--to", "x" * 300], "cannot write"),
         (["q.jsonl", "--batch", "0"], "batch is 0"),
         (["q.jsonl", "--no-answer-threshold", "nan"], "is nan"),
         (["q.jsonl", "--to", "./q.jsonl"], "is also an input"),

@@ -1,12 +1,14 @@
 import gzip
 import json
 import re
+import tracemalloc
 
 import pytest
 from squad_cases import official, records
 
 from regrow.base.errors import InputError
 from regrow.tasks.bert.squad.questions import Gold, Question, read_questions
+from regrow.tasks.language import decoding
 
 RECORDS = records(unanswerable=True)
 LINES = "\n".join(json.dumps(record, ensure_ascii=False) for record in RECORDS)
@@ -89,3 +91,16 @@ def test_the_occurrence_nearest_to_the_annotation_is_meant(gold, span):
 def test_a_bad_file_is_refused_with_the_place(tmp_path, content, message):
     with pytest.raises(InputError, match=re.escape(message)):
         read(tmp_path, content)
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_a_file_past_the_limit_is_refused_without_being_held(tmp_path, monkeypatch, pack):
+    monkeypatch.setattr(decoding, "_LARGEST_WHOLE", limit := 2**22)
+    assert len(read(tmp_path, pack(LINES.encode().ljust(limit)))) == len(RECORDS)
+    content = pack(LINES.encode().ljust(limit + 1))
+    tracemalloc.start()
+    with pytest.raises(InputError, match=r"q\.json holds over 4,194,304 bytes"):
+        read(tmp_path, content)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < limit // 4

@@ -70,8 +70,8 @@ def test_other_models_train_as_one_block_and_answer(recipe, tmp_path, family):
 
 
 def test_an_untrained_model_takes_a_vocabulary_file(recipe, tmp_path):
-    (tmp_path / "vocab.txt").write_text("\n".join(VOCABULARY))
-    regrow.train(recipe | {"model": SIZES}, {"data.tokenizer": str(tmp_path / "vocab.txt"), "log.samples": True})
+    (tmp_path / "VOCAB.TXT").write_text("\n".join(VOCABULARY))
+    regrow.train(recipe | {"model": SIZES}, {"data.tokenizer": str(tmp_path / "VOCAB.TXT"), "log.samples": True})
     assert len(read_checkpoint(recipe["out"]).model["bert.embeddings.word_embeddings.weight"]) == len(VOCABULARY)
 
 

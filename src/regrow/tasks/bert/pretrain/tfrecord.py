@@ -12,7 +12,7 @@ from typing import Any
 
 from regrow.base.errors import InputError
 from regrow.tasks.hub import library
-from regrow.tasks.language.text import opened
+from regrow.tasks.language.decoding import opened
 
 Features = dict[str, Sequence[float]]
 

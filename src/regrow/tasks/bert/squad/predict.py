@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -31,10 +32,12 @@ from regrow.tasks.bert.squad.task import VERSION_2, decoder_for
 from regrow.tasks.bert.squad.windows import Cutter, Window
 from regrow.tasks.bert.trained import model_and_tokenizer, run
 from regrow.tasks.bert.vectors import check_output, saving_vectors, vectors_of
-from regrow.tasks.language.text import read_pieces
+from regrow.tasks.language.decoding import whole_text
 from regrow.tasks.latency import Stopwatch
 
 _MOST_ROWS = 32  # in one forward pass, so that a whole book as the context still fits in memory
+# What is taken for a mistyped file and not for a text: one word with any suffix, or a few with a data file's.
+_FILE_NAME = re.compile(r"[\w~./-]+\.[a-z]\w{1,4}|(\S+ ){0,3}\S+\.(txt|md|json|jsonl|ndjson|gz)", re.IGNORECASE)
 
 
 def predict(
@@ -110,11 +113,16 @@ class _Reader:
 def _context_text(context: str | os.PathLike[str] | None) -> str | None:
     if context is None:
         return None
-    if isinstance(context, str) and not os.path.isfile(os.path.expanduser(context)):  # noqa: PTH111, PTH113 (any text)
-        if context.endswith((".txt", ".md")) and len(context.split()) == 1:
-            raise InputError(f"the context {context} does not exist; give a text file, or the text itself")
-        return encodable(context)
-    return "".join(piece.text for piece in read_pieces([Path(context).expanduser()], "context", lambda _: None))
+    path = os.path.expanduser(context)  # noqa: PTH111 (a text may be no valid path)
+    if os.path.lexists(path):
+        text = whole_text(Path(path))
+    elif isinstance(context, str) and not _FILE_NAME.fullmatch(context):
+        text = encodable(context)
+    else:
+        raise InputError(f"the context {context} does not exist; give a text file, or the text itself")
+    if not text.strip():
+        raise InputError(f"the context {str(context)!r} is empty; give the text that the questions are about")
+    return text
 
 
 def _numbered(inputs: Iterable[Any], context: str | None, *, distinct: bool) -> Iterator[Question]:
@@ -139,10 +147,9 @@ def _questions_of(given: Any, context: str | None, number: int) -> list[Question
         return parse_questions(given, "the input", context, first_line=number)
     if os.path.exists(path := os.path.expanduser(given)):  # noqa: PTH110, PTH111 (a question may be no valid path)
         return read_questions([Path(path)], context)
-    if context is None or not isinstance(given, str) or given.endswith((".json", ".jsonl")):
-        raise InputError(
-            f"there is no file {str(given)!r:.100}; if it is a question, give what it asks about with --context"
-        )
+    if context is None or not isinstance(given, str) or _FILE_NAME.fullmatch(given):
+        mend = "give what it asks about with --context" if context is None else "end it with a question mark"
+        raise InputError(f"there is no file {str(given)!r:.100}; if it is a question, {mend}")
     return [Question("", encodable(given).strip(), context, place=f"input {number}")]
 
 

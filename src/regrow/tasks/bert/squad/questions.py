@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from regrow.base.errors import InputError
-from regrow.tasks.language.text import opened
+from regrow.tasks.language.decoding import whole_text
 
 _BETWEEN_VALUES = re.compile(r"[\s\ufeff]*")  # files that were joined keep their byte-order marks
 _WHOLE = re.compile(r"(-?[0-9]{1,15})(\.0)?")
@@ -51,7 +51,7 @@ def read_questions(files: Iterable[Path], context: str | None = None) -> list[Qu
     """The questions of all files. `context` serves those that have none of their own."""
     questions: list[Question] = []
     for path in files:
-        if not (found := parse_questions(_read(path), str(path), context)):
+        if not (found := parse_questions(whole_text(path), str(path), context)):
             raise InputError(f"{path} holds no question; {_FORM}")
         questions += found
     return questions
@@ -109,16 +109,6 @@ def _occurrences(text: str, context: str) -> Iterator[int]:
     start = -1
     while (start := context.find(text, start + 1)) >= 0:
         yield start
-
-
-def _read(path: Path) -> str:
-    with opened(path) as (content, _):
-        raw = content.read()
-    try:
-        return raw.decode(json.detect_encoding(raw))
-    except UnicodeDecodeError as error:
-        near = error.object[max(error.start - 20, 0) : error.end + 20]
-        raise InputError(f"{path} is not {error.encoding.upper()} text near {near!r}; save it as UTF-8") from None
 
 
 def _answers_of(record: dict[str, Any], place: str) -> tuple[Gold, ...] | None:
