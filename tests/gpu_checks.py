@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from engine_cases import PLAIN_TAGGING, QUIET, TAGGING, Scale, lines_of, train, untimed, weights_of
+from engine_cases import PLAIN_TAGGING, QUIET, TAGGING, Scale, line, lines_of, train, untimed, weights_of
 from torch import nn
 from torch.utils.data import TensorDataset
 
@@ -49,7 +49,7 @@ def logs_the_same_whenever_it_reads_back(folder):
     settings = ON_GPU | {"sparsity.method": "static", "eval.every": None}
     train(TAGGING, folder / "often", settings | {"log.check_finite": True})
     train(TAGGING, folder / "seldom", settings | {"log.every": 4})
-    assert untimed(folder / "seldom") == [line for line in untimed(folder / "often") if line["step"] in (4, 8, 9)]
+    assert untimed(folder / "seldom") == [each for each in untimed(folder / "often") if each["step"] in (4, 8, 9)]
 
 
 def a_checkpoint_moves_between_devices(folder):
@@ -110,6 +110,52 @@ def sets_the_arithmetic_and_puts_it_back(folder):
     assert settings() == before
 
 
+def sets_tf32_in_a_program_that_uses_the_newer_settings(folder):
+    def settings():
+        return torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision
+
+    def task(config):
+        inside.append((*settings(), torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32))
+        return line()(config)
+
+    inside, matmul = [], torch.backends.cuda.matmul
+    before = torch.backends.fp32_precision, matmul.fp32_precision
+    torch.backends.fp32_precision = matmul.fp32_precision = "tf32"
+    try:
+        train(task, folder, ON_GPU)
+        assert inside == [("ieee", "ieee", False, False)]
+        assert settings() == ("tf32", "tf32")
+    finally:
+        torch.backends.fp32_precision, matmul.fp32_precision = before
+
+
+def takes_expanded_data_from_loader_workers_or_without(folder):
+    def task(config):
+        def collate(items):
+            return torch.tensor(items)[:, None].expand(-1, 3), torch.zeros(1).expand(len(items), 3)
+
+        return regrow.Task(Scale(), [1.0, 2.0], loss=F.mse_loss, collate=collate)
+
+    settings = ON_GPU | {"batch.size": 2, "train.steps": 2, "optimizer.name": "sgd", "optimizer.lr": 0.1}
+    for workers in 0, 1:  # forked from a process that is using the GPU
+        train(task, folder / str(workers), settings | {"optimizer.momentum": 0, "layout.workers": workers})
+        assert weights_of(folder / str(workers))["weight"].item() == pytest.approx(0.25)  # the gradient is 5 w
+
+
+def explains_running_out_of_memory_in_any_library(folder):
+    def task(config):
+        raise RuntimeError(messages.pop())
+
+    messages = [
+        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+        "Triton Error [CUDA]: out of memory",
+        "NCCL error\nLast error:\nCuda failure 2 'out of memory'",
+    ]
+    while messages:
+        with pytest.raises(regrow.RunError, match=r"out of memory on the GPU\. .*layout.recompute"):
+            train(task, folder, ON_GPU)
+
+
 CHECKS = {
     **{
         f"agrees with the CPU: {name}": partial(agrees_with_the_cpu, optimizer=name) for name in ("sgd", "lars", "lamb")
@@ -120,6 +166,9 @@ CHECKS = {
     "NaN": a_nan_between_log_lines_is_never_saved,
     "host embedding": keeps_frozen_embeddings_on_the_host,
     "arithmetic": sets_the_arithmetic_and_puts_it_back,
+    "newer TF32 settings": sets_tf32_in_a_program_that_uses_the_newer_settings,
+    "expanded data": takes_expanded_data_from_loader_workers_or_without,
+    "out of memory": explains_running_out_of_memory_in_any_library,
 }
 LAYOUTS = {
     "replicas": (2, {"layout.replicas": 2}),

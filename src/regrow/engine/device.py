@@ -3,7 +3,7 @@
 import os
 import re
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
@@ -20,6 +20,8 @@ from regrow.parallel.topology import Topology
 GPU = "cuda"
 
 _NOT_DETERMINISTIC = re.compile(r"(.+?) does not have a deterministic implementation")
+# PyTorch has a class only for its own allocator's failure. The driver, Triton, NCCL, cuBLAS and cuDNN use these words.
+_GPU_IS_FULL = re.compile(r"(?i:cuda).*out of memory|CU(BLAS|DNN)_STATUS_\w*ALLOC")
 _ON_THE_CPU = "give --compute.device cpu"
 
 
@@ -86,9 +88,8 @@ def _choose(compute: ComputeSection, topology: Topology) -> torch.device:
 def _set_arithmetic(config: Config, stack: ExitStack) -> None:
     """`stack` puts each setting back."""
     matmul, cudnn, precision = torch.backends.cuda.matmul, torch.backends.cudnn, config.precision
+    _set_tf32(precision.tf32, stack)
     for holder, name, value in (
-        (matmul, "allow_tf32", precision.tf32),
-        (cudnn, "allow_tf32", precision.tf32),
         (matmul, "allow_fp16_reduced_precision_reduction", precision.reduced_accumulation),
         (matmul, "allow_bf16_reduced_precision_reduction", precision.reduced_accumulation),
         (cudnn, "benchmark", not config.compute.exact),  # it chooses kernels by timing them
@@ -106,6 +107,28 @@ def _set_arithmetic(config: Config, stack: ExitStack) -> None:
         torch.use_deterministic_algorithms(True)
 
 
+def _set_tf32(allowed: bool, stack: ExitStack) -> None:
+    """Through both of PyTorch's interfaces. It reads each somewhere, and the older one raises if they disagree."""
+    backends: Any = torch.backends
+    matmul, cudnn = backends.cuda.matmul, backends.cudnn
+    operations = matmul, cudnn.conv, cudnn.rnn
+    for operation in (*operations, backends.mkldnn.matmul):  # last, since the older setters write to these too
+        stack.callback(setattr, operation, "fp32_precision", operation.fp32_precision)
+    stack.callback(torch.set_float32_matmul_precision, _or_default(torch.get_float32_matmul_precision, "highest"))
+    stack.callback(setattr, cudnn, "allow_tf32", _or_default(lambda: cudnn.allow_tf32, True))
+    matmul.allow_tf32 = cudnn.allow_tf32 = allowed
+    for operation in operations:  # or cuDNN would go on following `torch.backends.fp32_precision`
+        operation.fp32_precision = "tf32" if allowed else "ieee"
+
+
+def _or_default(read: Callable[[], Any], default: Any) -> Any:
+    """An older setting cannot be read in a program that uses only the newer ones, and so has left it alone."""
+    try:
+        return read()
+    except RuntimeError:
+        return default
+
+
 @contextmanager
 def _explaining_failures() -> Iterator[None]:
     try:
@@ -116,9 +139,10 @@ def _explaining_failures() -> Iterator[None]:
                 f"the model uses {found[1]}, which gives other bits each time on a GPU; replace it, or give up the "
                 "same bits with compute.exact: false"
             ) from error
-        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
+        on_gpu = isinstance(error, torch.OutOfMemoryError) or bool(_GPU_IS_FULL.search(str(error)))
+        if on_gpu or isinstance(error, MemoryError) or "can't allocate memory" in str(error):
             raise RunError(
-                f"out of memory{' on the GPU' * isinstance(error, torch.OutOfMemoryError)}. These need less and give "
+                f"out of memory{' on the GPU' * on_gpu}. These need less and give "
                 "the same weights: layout.recompute, layout.stages, layout.shard_optimizer, layout.offload_optimizer "
                 "(on a GPU) and a lower eval.micro. So do a lower batch.micro, a 16-bit precision.mode and "
                 "compute.exact: false, but they change the weights. `regrow plan` shows what takes the memory."

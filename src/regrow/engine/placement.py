@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from regrow.base.nest import map_tensors, tensors_in
+from regrow.base.nest import map_tensors
 from regrow.base.numbers import CPU
+from regrow.base.wire import standard_format
 from regrow.config.schema import Config
 from regrow.engine.device import first_device
 
@@ -78,13 +79,16 @@ class Feeder:
     def __call__(self, value: Any) -> Any:
         if self._stream is None:
             return value
-        with self._api.stream(self._stream):
-            value = map_tensors(self._copy, value)
-        computing = self._api.current_stream(self._device)
-        computing.wait_stream(self._stream)
-        for tensor in tensors_in(value):
-            tensor.record_stream(computing)  # or its memory could go to the next copy while it is still being read
+        value = map_tensors(self._copy, value)
+        self._api.current_stream(self._device).wait_stream(self._stream)
         return value
 
     def _copy(self, tensor: Tensor) -> Tensor:
-        return tensor.pin_memory().to(self._device, non_blocking=True) if tensor.is_cpu else tensor
+        if not tensor.is_cpu or tensor.layout != torch.strided:  # a sparse tensor cannot be lent to another stream
+            return tensor.to(self._device)
+        # Pinning keeps the strides, so it would raise on an expanded tensor, and pin all the gaps in a slice.
+        pinned = tensor.contiguous(memory_format=standard_format(tensor)).pin_memory()
+        with self._api.stream(self._stream):
+            copy = pinned.to(self._device, non_blocking=True)
+        copy.record_stream(self._api.current_stream(self._device))  # or the next copy could take it while it is read
+        return copy
