@@ -7,7 +7,7 @@ from torch.utils.data import TensorDataset
 
 import regrow
 from regrow.engine.blocks import blocks_of
-from regrow.engine.joints import joined_blocks
+from regrow.engine.joints import is_matrix, joined_blocks
 
 
 def joined(*modules, recomputed=()):
@@ -48,3 +48,10 @@ def test_the_bits_are_those_of_a_stage_for_every_block(tmp_path, shape, mode):
     cut = {"layout.stages": 13, "layout.placement": [0] * 13}
     whole, apart = train(mlp(shape), tmp_path / "whole", settings), train(mlp(shape), tmp_path / "cut", settings | cut)
     assert whole["weights_sha256"] == apart["weights_sha256"]
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+def test_a_sparse_matrix_keeps_its_boundary():
+    assert is_matrix(torch.eye(2))
+    assert not is_matrix(torch.eye(2).to_sparse())
+    assert not is_matrix(torch.eye(2).to_sparse_csr())

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
@@ -66,6 +67,11 @@ class BatchNorms:
     def _before(self, name: str, norm: Any, args: tuple[Tensor, ...], kwargs: Mapping[str, Tensor]) -> None:
         if not norm.training:
             return
+        if isinstance(norm, nn.SyncBatchNorm) and dist.is_initialized() and dist.get_world_size() > 1:
+            raise InputError(
+                f"{name!r} is a SyncBatchNorm, whose statistics would depend on the layout; use a plain batch norm, "
+                "and raise batch.micro to normalise over more samples"
+            )
         if isinstance(norm, _BatchNorm) and _values_per_channel(norm, args, kwargs) == 1:
             raise InputError(
                 f"batch norm {name!r} cannot normalise a micro-batch of one row; set batch.drop_last if that is the "
@@ -73,7 +79,10 @@ class BatchNorms:
             )
         if norm.running_mean is not None and norm.track_running_stats:
             self._real[name] = [getattr(norm, key) for key in _SWAPPED]
-            _swap(norm, [torch.zeros_like(norm.running_mean), torch.zeros_like(norm.running_var), None, 1.0])
+            # PyTorch's own forward can do without the counter, and is spared two operations.
+            counter = None if type(norm).forward is _BatchNorm.forward else norm.num_batches_tracked.clone()
+            # A momentum of 1 overwrites the copies, but a subclass may read them first, as a frozen norm does.
+            _swap(norm, [norm.running_mean.clone(), norm.running_var.clone(), counter, 1.0])
 
     def _after(self, name: str, norm: Any, args: tuple[Tensor, ...], *kwargs_and_output: Any) -> None:
         """Also called when the forward pass raises, which is how recomputation stops early, but then without kwargs."""

@@ -14,6 +14,8 @@ from regrow.base.wire import standard_format
 from regrow.engine.task import Task
 from regrow.optim.precision import Precision
 
+_KNOWN_CODE = ("torch.nn.", "regrow.")
+
 
 @dataclass(frozen=True)
 class Block:
@@ -24,7 +26,7 @@ class Block:
     module: nn.Module
     parameters: Mapping[str, nn.Parameter]
     foreign: bool
-    """It runs code that may draw from NumPy or `random`, which cost more to seed than a small block does to run."""
+    """It runs code that may draw in backward, or from NumPy or `random`: more to seed than a small block is worth."""
     compiled: Callable[..., Any] | None = None
 
     def call(self, value: Any, precision: Precision, address: Sequence[int | str]) -> Any:
@@ -88,10 +90,19 @@ def _chain(model: nn.Module, modules: Mapping[str, Any]) -> tuple[Block, ...]:
                     "saved; build the blocks from the model's own modules"
                 )
         parameters = {names[parameter]: parameter for parameter in module.parameters()}
-        blocks.append(Block(index, str(name), module, parameters, any(map(_is_foreign, module.modules()))))
+        blocks.append(Block(index, str(name), module, parameters, is_foreign(module)))
     return tuple(blocks)
 
 
-def _is_foreign(module: nn.Module) -> bool:
-    hooked = module._forward_hooks or module._forward_pre_hooks
-    return bool(hooked) or not type(module).__module__.startswith(("torch.nn.", "regrow."))
+def is_foreign(code: Callable[..., Any]) -> bool:
+    """Whether calling it, or going backward through it, may run anything but PyTorch's layers and ours."""
+    if not isinstance(code, nn.Module):
+        return not str(getattr(code, "__module__", "")).startswith(_KNOWN_CODE)
+    return any(not type(part).__module__.startswith(_KNOWN_CODE) or _is_hooked(part) for part in code.modules())
+
+
+def _is_hooked(module: nn.Module) -> bool:
+    hooks = [module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks]
+    for weight in module.parameters(recurse=False):
+        hooks += [weight._backward_hooks or {}, weight._post_accumulate_grad_hooks or {}]
+    return any(hooks) or "forward" in vars(module) or bool(nn.modules.module._has_any_global_hook())

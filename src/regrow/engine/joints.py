@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from itertools import pairwise
 
+import torch
 from torch import Tensor, nn
 
 from regrow.engine.blocks import Block
@@ -23,10 +24,9 @@ def joined_blocks(blocks: Sequence[Block], recomputed: Collection[int]) -> froze
 
     def is_plain(block: Block) -> bool:
         module = block.module
-        changed = block.foreign or block.compiled or module._backward_hooks or module._backward_pre_hooks
         return (
             type(module) in _PLAIN
-            and not (changed or "forward" in vars(module) or getattr(module, "inplace", False))
+            and not (block.foreign or block.compiled or getattr(module, "inplace", False))
             and block.index not in recomputed
             and all(uses[name] == 1 and type(weight) is nn.Parameter for name, weight in block.parameters.items())
             # The loss may return its gradient in any strides, which an activation function would pass on.
@@ -37,4 +37,4 @@ def joined_blocks(blocks: Sequence[Block], recomputed: Collection[int]) -> froze
 
 
 def is_matrix(tensor: Tensor) -> bool:
-    return tensor.ndim == 2 and not tensor.is_sparse and tensor.stride() == (tensor.shape[1], 1)
+    return tensor.ndim == 2 and tensor.layout == torch.strided and tensor.stride() == (tensor.shape[1], 1)

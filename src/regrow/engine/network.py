@@ -176,6 +176,9 @@ def _check_state(model: nn.Module) -> None:
             raise InputError(f"{name} belongs to a lazy module; call the model once before you return the task")
         if tensor.device.type != "cpu":
             raise InputError(f"{name} is on the device {tensor.device}; return the model with its weights on the CPU")
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if tensor.layout != torch.strided:
+            raise InputError(f"{name} is a {tensor.layout} tensor; store it dense, or as its indices and its values")
     for parameter in model.parameters():
         if torch.empty_like(parameter, device="meta").stride() != parameter.stride():
             parameter.data = parameter.data.clone()  # a view with gaps, which fused optimisers would misread

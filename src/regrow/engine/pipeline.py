@@ -11,6 +11,7 @@ from torch import Tensor
 from regrow.base.nest import tensors_in
 from regrow.base.seeding import seed_all
 from regrow.engine.batches import MicroBatch
+from regrow.engine.blocks import is_foreign
 from regrow.engine.faults import Inspector
 from regrow.engine.holdings import Holdings, release_others
 from regrow.engine.joints import joined_blocks
@@ -39,6 +40,7 @@ class Pipeline:
         self.link, self.feed = Link(topology.pipeline, topology.device), Feeder(topology.device)
         self.last = len(holdings.split) - 1
         self.stopwatch = Stopwatch(topology)
+        self.foreign_loss = network.task.loss is not None and is_foreign(network.task.loss)
         joined = joined_blocks(network.blocks, holdings.recomputed)
         self.stages = {
             index: Stage([network.blocks[block] for block in blocks], holdings.recomputed, joined, network.precision)
@@ -169,6 +171,8 @@ class Pass:
         pipeline, stage, micro = self.pipeline, op.stage, self.micros[op.micro]
         if stage == pipeline.last:
             gradients = self._loss_weights.pop(micro)
+            if pipeline.foreign_loss:  # what ran since its forward depends on the schedule
+                seed_all(*self.address, micro, "loss", "backward")
         else:
             gradients = pipeline.result_of(Op(True, stage + 1, op.micro))
         visits = self._visits.pop((stage, micro))

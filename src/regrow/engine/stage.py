@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from regrow.base.nest import tensors_in
-from regrow.base.seeding import seed_all
+from regrow.base.seeding import keeping_generators, seed_all
 from regrow.engine.blocks import Block, cut, standard_copy
 from regrow.engine.faults import Inspector
 from regrow.engine.joints import is_matrix
@@ -62,8 +62,10 @@ class Stage:
                 visits[-1].outputs = [value]
                 continue
             value, inputs = cut(value)
-            call = partial(block.call, value, self.precision, address)
+            call: Callable[[], Any] = partial(block.call, value, self.precision, address)
             recomputed = block.index in self.recomputed and torch.is_grad_enabled()
+            if recomputed and block.foreign:  # `checkpoint` puts back only PyTorch's, and backward may draw from others
+                call = keeping_generators()(call)
             value = checkpoint(call, use_reentrant=False) if recomputed else call()
             outputs = tensors_in(value)
             if torch.is_grad_enabled():
