@@ -75,6 +75,7 @@ def test_a_run_from_a_checkpoint_is_not_judged_by_a_window_that_it_has_yet_to_fi
     ("changes", "causes"),
     [
         ({"config": {"optimizer": {"lr": 0.2}, "data": {"path": ["there"]}}}, ["optimizer.lr: 0.1 against 0.2"]),
+        ({"config": {"seed": 1, "data": {"class_map": "moved.json"}}}, ["seed: null against 1"]),
         ({"state": {"data": {"train": "def"}}}, ["data: the content of the training data differs"]),
         (
             {"state": {"data": {"train": "abc", "val": "def"}, "from": {"step": 5, "weights_sha256": "1f" * 32}}},

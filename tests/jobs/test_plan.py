@@ -1,6 +1,7 @@
 import json
 import subprocess
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 import torch
@@ -214,6 +215,8 @@ def test_the_plan_is_what_the_run_then_does(tmp_path, capfd):
     [
         ({"layout.stages": 4}, "only 3 blocks"),
         ({"layout.recompute": ["Attention"]}, "no block and no layer type"),
+        ({"checkpoint.keep": "best", "eval.enabled": False}, "checkpoint.keep: best needs"),
+        ({"out": Path(__file__).parent}, "holds other files"),
         ({"optimizer.freeze": ["*"]}, "no parameter to train|every parameter"),
     ],
 )

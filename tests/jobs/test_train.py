@@ -165,6 +165,16 @@ def test_a_resume_keeps_the_recorded_threads_unless_told_otherwise(tmp_path, cap
     assert "bits will differ" in capsys.readouterr().err
 
 
+def test_a_run_that_saved_nothing_does_not_hand_on_its_compute(tmp_path):
+    def failing(_):
+        return regrow.Task(nn.Linear(1, 1), [(torch.ones(1), torch.ones(1))], loss=lambda x, y: (x / 0).mean())
+
+    for given, exact in (({"compute.exact": False}, False), ({}, True)):
+        with pytest.raises(regrow.RunError):
+            train(failing, tmp_path, given)
+        assert RunFolder(tmp_path).stored_config()["compute"]["exact"] is exact
+
+
 def test_a_run_may_move_to_another_folder_and_its_config_is_its_recipe(tmp_path, unbroken):
     train(TAGGING, tmp_path / "here", stop_at=4)
     shutil.move(tmp_path / "here", tmp_path / "there")

@@ -10,6 +10,7 @@ from regrow.config.entries import CODE_KEYS
 from regrow.config.schema import Config
 
 RECIPE_KEYS = ("task", "seed", "model", "data", "batch", "train", "optimizer", "schedule", "precision", "sparsity")
+DATA_PLACES = ("path", "val_path", "class_map")
 
 _DEFAULT = object()
 
@@ -19,7 +20,7 @@ def recipe_of(config: Config) -> dict[str, Any]:
     recipe = config.model_dump(
         mode="json",
         include=set(RECIPE_KEYS),
-        exclude={"data": {"path", "val_path", "class_map"}},
+        exclude={"data": set(DATA_PLACES)},
         exclude_defaults=True,
         serialize_as_any=True,
     )

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from regrow.base.errors import InputError
-from regrow.config.identity import RECIPE_KEYS, differences
+from regrow.config.identity import DATA_PLACES, RECIPE_KEYS, differences
 from regrow.runs.checkpoint import Checkpoint, checkpoints_of, in_natural_order, is_checkpoint, read_checkpoint
 from regrow.runs.digests import bytes_of
 from regrow.runs.folder import RunFolder, is_run
@@ -197,7 +197,7 @@ def _origin(record: dict[str, Any]) -> str:
 
 def _recipe(config: dict[str, Any]) -> dict[str, Any]:
     """From the stored values as they are, so that runs of other releases, or of code that is not here, compare too."""
-    data = {key: value for key, value in config.get("data", {}).items() if key not in ("path", "val_path")}
+    data = {key: value for key, value in config.get("data", {}).items() if key not in DATA_PLACES}
     return {key: config.get(key) for key in RECIPE_KEYS} | {"data": data}
 
 

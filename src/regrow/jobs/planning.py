@@ -23,6 +23,7 @@ from regrow.jobs.footprint import footprints
 from regrow.jobs.recipes import Recipe
 from regrow.jobs.start import Start, default_out, find_start
 from regrow.jobs.summary import cautions
+from regrow.jobs.training import make_validator
 from regrow.parallel.schedule import idle_share
 from regrow.parallel.topology import Topology
 from regrow.parallel.world import run_alone
@@ -34,6 +35,7 @@ def plan_here(recipe: Recipe) -> dict[str, Any]:
     given = recipe.config
     with speaking(given.log, aloud=True), keeping_generators(), torch.enable_grad():
         folder = RunFolder(given.out or default_out(recipe, None))  # only entering it would make it
+        folder.refuse_if_foreign()
         start = find_start(given, folder, None).without_tensors()
         return run_alone(partial(_plan, recipe, start), given.layout, start.compute.threads or 1)
 
@@ -74,7 +76,8 @@ def _plan(recipe: Recipe, start: Start, alone: Topology) -> dict[str, Any]:
         # A random seed is the run's to draw, unless it has begun.
         "config": config.plain() | ({} if start.checkpoint or start.result else {"seed": recipe.config.seed}),
     }
-    assemble(config, network, alone, holdings, batches, timeline, rule_of(config))  # last, as it frees weights
+    # For what they refuse. They come last, since assembling frees weights.
+    make_validator(assemble(config, network, alone, holdings, batches, timeline, rule_of(config)))
     return result
 
 

@@ -72,7 +72,7 @@ def find_start(config: Config, folder: RunFolder, source: Path | None) -> Start:
     result, own = folder.result(), folder.latest_checkpoint()
     plain = own.config if own else folder.stored_config()
     stored = stored_config(plain, trust_code=True) if plain else None  # it is compared, never run
-    seed, compute = _seed(config, stored), _compute(config, stored)
+    seed, compute = _seed(config, stored), _compute(config, stored if own or result else None)
     if stored and (changed := differences(recipe_of(stored), recipe_of(config.model_copy(update={"seed": seed})))):
         listed = "".join(f"\n  {line}" for line in changed[:8])
         raise InputError(f"{folder.path} is a run of another recipe (its own value first):{listed}\n{_OTHER_RUN}")
@@ -115,7 +115,7 @@ def _seed(config: Config, stored: Config | None) -> int:
 
 
 def _compute(config: Config, stored: Config | None) -> ComputeSection:
-    """A resume keeps what was recorded, unless told otherwise."""
+    """A resume keeps what was recorded, unless told otherwise. A run that saved nothing starts afresh."""
     given = config.compute.model_dump(exclude_unset=True, exclude_none=True)
     compute = (stored or config).compute.model_copy(update=given)
     return compute.model_copy(update={"threads": compute.threads or default_threads()})

@@ -67,7 +67,7 @@ def train_here(recipe: Recipe, stop_at: int | None, source: Path | None, topolog
 
         trainer = make_trainer(config, task, topology)
         identity = {"data": data} | ({"from": start.origin} if start.origin else {})
-        recorder = Recorder(trainer, keeper, folder, Journal(), _make_validator(trainer), identity)
+        recorder = Recorder(trainer, keeper, folder, Journal(), make_validator(trainer), identity)
         first = _go_to(start, recorder)
         start = start.without_tensors()
         if config.log.mlperf and keeper.here:
@@ -102,7 +102,7 @@ def make_trainer(config: Config, task: Task, topology: Topology) -> Trainer:
     return assemble(config, network, topology, holdings, batches, timeline, rule)
 
 
-def _make_validator(trainer: Trainer) -> Validator | None:
+def make_validator(trainer: Trainer) -> Validator | None:
     task, config = trainer.network.task, trainer.config
     if task.val is not None and config.eval.enabled:
         return Validator(trainer, validation_batches(task, config))

@@ -2,8 +2,8 @@
 
 import json
 import logging
-from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from itertools import count
 from pathlib import Path
 from typing import Any, Self
@@ -25,13 +25,12 @@ from regrow.runs.checkpoint import (
 )
 from regrow.runs.lock import LOCK, locking
 from regrow.runs.metrics import METRICS, append_record, drop_records_after, strict_json
+from regrow.runs.patterns import PATTERNS, SUFFIX
 from regrow.runs.state_file import STATE, Damaged
 from regrow.runs.trackers import TRACKERS
 
 _RESULT = "result.json"
-_PATTERNS = "patterns"
 _PROFILE = "profile"
-_TENSORS = ".safetensors"
 
 logger = logging.getLogger("regrow")
 
@@ -49,7 +48,7 @@ def is_run(folder: Path) -> bool:
 def is_part_of_a_run(path: Path) -> bool:
     """Whether a path is, or lies in, a checkpoint or something else that a run writes."""
     path = path.resolve()
-    own = (config_file.CONFIG, METRICS, _RESULT, CHECKPOINTS, _PATTERNS, _PROFILE, LOCK, *TRACKERS)
+    own = (config_file.CONFIG, METRICS, _RESULT, CHECKPOINTS, PATTERNS, _PROFILE, LOCK, *TRACKERS)
     return any(
         (part.name in own and is_run(part.parent)) or (is_checkpoint(part) and (part / STATE).exists())
         for part in (path, *path.parents)
@@ -65,17 +64,15 @@ class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
         self._checkpoints = self.path / CHECKPOINTS
-        self._patterns = self.path / _PATTERNS
+        self._patterns = self.path / PATTERNS
         self._lock = ExitStack()
 
     def __enter__(self) -> Self:
-        try:
-            self._refuse_if_foreign()
+        self.refuse_if_foreign()
+        with self._explaining_refusal():
             if not (self.path / _RESULT).exists():
                 self.path.mkdir(parents=True, exist_ok=True)
                 self._lock.enter_context(locking(self.path))
-        except OSError as error:
-            raise InputError(f"{self.path} cannot be a run folder: {error.strerror}; give another --out") from None
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -115,7 +112,7 @@ class RunFolder:
             for saved, folder in by_step(self._checkpoints).items():
                 if saved > step:
                     _set_aside(folder)
-            for saved, pattern in by_step(self._patterns, _TENSORS).items():
+            for saved, pattern in by_step(self._patterns, SUFFIX).items():
                 if saved > step:
                     pattern.unlink()
             drop_records_after(self.path, step)
@@ -149,7 +146,7 @@ class RunFolder:
 
     def save_pattern(self, step: int, positions: Mapping[str, Tensor], sparse: Mapping[str, Any]) -> None:
         """Record each sparse layer's positions, with the descriptions that say what they index."""
-        with durable.atomically(self._patterns / f"{step_name(step)}{_TENSORS}") as partial:
+        with durable.atomically(self._patterns / f"{step_name(step)}{SUFFIX}") as partial:
             durable.write_tensors(partial, positions, {"sparse": json.dumps(sparse)})
 
     def save_profile(self, step: int, files: Mapping[str, str]) -> Path:
@@ -159,16 +156,25 @@ class RunFolder:
             durable.write_text(folder / name, text)
         return folder
 
-    def _refuse_if_foreign(self) -> None:
-        if not self.path.exists() or is_run(self.path):
-            return
-        if not self.path.is_dir():
-            raise InputError(f"{self.path} is a file, and a run needs a folder; give another --out")
-        if names := sorted(path.name for path in self.path.iterdir() if not path.name.startswith(".")):
+    def refuse_if_foreign(self) -> None:
+        with self._explaining_refusal():
+            if not self.path.exists() or is_run(self.path):
+                return
+            if not self.path.is_dir():
+                raise InputError(f"{self.path} is a file, and a run needs a folder; give another --out")
+            names = sorted(path.name for path in self.path.iterdir() if not path.name.startswith("."))
+        if names:
             raise InputError(
                 f"{self.path} is not a run folder, and holds other files ({', '.join(names[:3])}"
                 f"{', ...' if names[3:] else ''}); give a new or empty folder as --out"
             )
+
+    @contextmanager
+    def _explaining_refusal(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise InputError(f"{self.path} cannot be a run folder: {error.strerror}; give another --out") from None
 
     def _sync_metrics(self) -> None:
         path = self.path / METRICS
