@@ -32,3 +32,8 @@ def test_a_table_reads_the_same_from_yaml_and_from_stored_json():
     section = ScheduleSection(name="table", table={0: "1e-4", "2 epoch": 0.1, 0.5: 0.01})
     assert section.table == {0: 1e-4, "2 epochs": 0.1, "50%": 0.01}
     assert ScheduleSection(**json.loads(section.model_dump_json())) == section
+
+
+@pytest.mark.parametrize(("given", "meant"), [(0.99, "99%"), (1.0, "100%"), ("1.0", "100%"), (1, 1), (1e3, 1000)])
+def test_a_fraction_is_a_share_of_the_run_up_to_the_whole_of_it(given, meant):
+    assert ScheduleSection(name="cosine", duration=given).duration == meant

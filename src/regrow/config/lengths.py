@@ -13,12 +13,12 @@ _AMOUNT_AND_UNIT = re.compile(r"\s*(\d[\d_]*\.?\d*(?:e[+-]?\d+)?|\.\d+)\s*(%|[a-
 
 
 def _parse(length: object) -> tuple[float, str]:
-    """The amount and its unit. A bare whole number counts steps, and a bare fraction is a share of the run."""
+    """The amount and its unit. A bare whole number counts steps, and a fraction up to 1.0 is a share of the run."""
     found = _AMOUNT_AND_UNIT.fullmatch(str(length))
     if not found:
         return 0, "unknown"
     amount, unit = float(found[1]), (found[2] or "").lower()
-    if not unit and 0 < amount < 1:
+    if not unit and (0 < amount < 1 or (amount == 1 and "." in found[1])):
         return amount * 100, "%"
     if unit in ("", "step"):
         return amount, "step" if amount.is_integer() else "unknown"
