@@ -18,6 +18,7 @@ from regrow.runs.checkpoint import read_checkpoint
 from regrow.sparse.stored import densify
 
 QUIET = {"log.level": "warning", "log.progress": False, "compute.threads": 1}
+IN_ORDER = {"data.shuffle": False, "optimizer.lr": 0.1, "log.every": 1, "log.window": 1}
 VOCABULARY, WIDTH = 11, 16
 
 

@@ -76,7 +76,8 @@ def test_compiled_blocks_agree_with_uncompiled_ones_batch_norm_included(tmp_path
     settings = {"batch.size": 8, "batch.micro": 4, "train.steps": 4, "optimizer.lr": 0.1, "sparsity.density": 0.5}
     settings |= {"sparsity.every": 2, "layout.compile_cache": str(tmp_path / "cache")}
     train(task, tmp_path / "plain", settings)
-    train(task, tmp_path / "compiled", settings | {"compute.compile": True})
+    result = train(task, tmp_path / "compiled", settings | {"compute.compile": True})
+    assert 0 < result["time_to_train"] < result["seconds"]  # the steps' own times hold the compilation
     torch.testing.assert_close(weights_of(tmp_path / "compiled"), weights_of(tmp_path / "plain"))
     train(task, tmp_path / "recomputed", settings | {"compute.compile": True, "layout.recompute": True})
     torch.testing.assert_close(weights_of(tmp_path / "recomputed"), weights_of(tmp_path / "compiled"), rtol=0, atol=0)

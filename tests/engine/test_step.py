@@ -1,22 +1,17 @@
 """One process's steps against plain PyTorch and against values worked by hand."""
 
 import copy
-import math
 import random
-from dataclasses import dataclass
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from engine_cases import TAGGING, Scale, line, lines_of, token_loss, train, weights_of
+from engine_cases import IN_ORDER, TAGGING, Scale, line, lines_of, token_loss, train, weights_of
 from torch import nn
 from torch.utils.data import TensorDataset
 
 import regrow
-from regrow.runs.checkpoint import read_checkpoint
-
-IN_ORDER = {"data.shuffle": False, "optimizer.lr": 0.1, "log.every": 1, "log.window": 1}
 
 
 def against_plain(tmp_path, model, batches, loss, settings, /, **task):
@@ -335,53 +330,6 @@ def test_16_bit_modes_compute_in_16_bits_and_take_the_loss_in_fp32(tmp_path, mod
 def test_a_loss_scale_changes_neither_the_clipped_update_nor_the_regrowth(tmp_path):
     plain, scaled = (train(TAGGING, tmp_path / str(scale), {"precision.loss_scale": scale}) for scale in (1, 1024))
     assert plain["weights_sha256"] == scaled["weights_sha256"]
-
-
-@dataclass
-class Turn:
-    """Makes a block's output, or the gradient that it passes back, NaN for inputs from 3 on."""
-
-    where: str
-
-    def __call__(self, config):
-        model = nn.Sequential()
-        for name in ("one", "two", "three"):
-            model.add_module(name, Scale())
-        model.two.register_forward_hook(self.hook)
-        return regrow.Task(model, TensorDataset(torch.arange(1.0, 7), torch.zeros(6)), loss=F.mse_loss)
-
-    def hook(self, _, inputs, output):
-        if inputs[0] > 2.5 and self.where == "output":
-            return output * math.nan
-        if inputs[0] > 2.5:
-            output.register_hook(lambda gradient: gradient * math.nan)
-        return None
-
-
-@pytest.mark.parametrize("where", ["output", "gradients"])
-@pytest.mark.parametrize("check", [False, True])
-def test_a_nan_stops_the_run_with_its_step_and_block_and_keeps_the_last_good_checkpoint(tmp_path, where, check):
-    settings = IN_ORDER | {"batch.size": 1, "optimizer.lr": 1e-3, "checkpoint.every": 1, "log.check_finite": check}
-    with pytest.raises(regrow.RunError, match=f"^step 3: .* in the {where} of block 'two'"):
-        train(Turn(where), tmp_path, settings | {"checkpoint.keep": 1})
-    assert read_checkpoint(tmp_path).step == 2
-    assert all(weight.isfinite() for weight in weights_of(tmp_path).values())
-
-
-def test_endless_overflow_stops_the_run_and_never_pushes_out_the_last_good_checkpoint(tmp_path):
-    settings = IN_ORDER | {"batch.size": 1, "optimizer.lr": 1e-3, "checkpoint.every": 1, "checkpoint.keep": 1}
-    scaled = {"precision.loss_scale": "dynamic", "precision.max_skips": 3}
-    with pytest.raises(regrow.RunError, match=r"^step 5: 3 updates in a row.* output of block 'two'"):
-        train(Turn("output"), tmp_path / "patient", settings | scaled)
-    assert (tmp_path / "patient/checkpoints/step-00000002").exists()
-    with pytest.raises(regrow.RunError, match=r"^step 3: .* output of block 'two'"):
-        train(Turn("output"), tmp_path / "checked", settings | scaled | {"log.check_finite": True})
-
-
-def test_weights_that_an_update_made_infinite_are_never_saved(tmp_path):
-    with pytest.raises(regrow.RunError, match=r"step 1: the update left 0\.weight"):
-        train(line(), tmp_path, {"optimizer.lr": 1e38})
-    assert not list(tmp_path.glob("checkpoints/*"))
 
 
 def test_the_log_holds_means_over_a_window(tmp_path):

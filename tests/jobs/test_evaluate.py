@@ -176,3 +176,9 @@ def test_the_input_pipeline_runs_alone_and_writes_nothing(tmp_path):
     assert (result["steps"], result["samples"], result["samples_per_second"]) == (3, 10, 10 / result["seconds"])
     assert set(read) == set(range(10))
     assert not (tmp_path / "run").exists()
+
+
+def test_a_metric_that_is_never_scored_is_refused_before_the_first_step(recipe, tmp_path):
+    with pytest.raises(regrow.InputError, match=r"eval\.metric is 'los'.*did you mean 'loss'"):
+        train(recipe, tmp_path / "run", {"eval.metric": "los"})
+    assert not (tmp_path / "run/metrics.jsonl").exists()

@@ -28,6 +28,13 @@ def compiled(blocks: Sequence[Block], *, exact: bool) -> list[Block]:
     return [replace(block, compiled=torch.compile(block.module, **options)) for block in blocks]
 
 
+def seconds_compiling() -> float:
+    """What this process has spent on it so far."""
+    from torch._dynamo.utils import calculate_time_spent
+
+    return calculate_time_spent()["total_wall_time"]
+
+
 def uncompiled() -> AbstractContextManager[None]:
     """For a step that ends in a regrowth: collecting its dense gradients would break the graphs."""
     return torch.compiler.set_stance("force_eager")

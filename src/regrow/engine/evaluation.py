@@ -25,11 +25,10 @@ def evaluate(pipeline: Pipeline, batches: Batches, config: Config) -> dict[str, 
     network, layout = pipeline.network, config.layout
     share = pipeline.topology.share(batches.steps_per_epoch)
     to_read = share if pipeline.reads_data else range(0)
-    workers = layout.workers if to_read else 0
     at_a_time = 1 + _IN_FLIGHT * pipeline.last
     tallies: dict[int, Tally] = {}
     with (
-        Loader(batches, range, to_read, workers=workers, prefetch=layout.prefetch, start=layout.worker_start) as loader,
+        Loader.on(layout, batches, range, to_read) as loader,
         evaluating(network.task.model, network.blocks),
     ):
         for start in range(0, len(share), at_a_time):

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from itertools import cycle
 from typing import Self
 
+from regrow.config.layout import LayoutSection
 from regrow.engine.batches import Batches, MicroBatch
 from regrow.engine.loader_worker import Worker, pickled_for_spawn
 
@@ -34,6 +35,10 @@ class Loader:
         self._ahead = max(prefetch, -(-workers // max(per_step, 1)))
         self._forks = start == "fork" or (start is None and sys.platform == "linux")
         self._workers: list[Worker] = []
+
+    @classmethod
+    def on(cls, layout: LayoutSection, batches: Batches, share: Callable[[int], range], steps: range) -> Self:
+        return cls(batches, share, steps, workers=layout.workers, prefetch=layout.prefetch, start=layout.worker_start)
 
     def __enter__(self) -> Self:
         try:

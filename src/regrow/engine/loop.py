@@ -70,7 +70,4 @@ def read_back(records: Sequence[StepRecord]) -> list[StepRecord]:
 def _loader(trainer: Trainer, steps: range) -> Loader:
     if not trainer.pipeline.reads_data:
         return Loader(trainer.batches, lambda _: range(0), steps)
-    layout, share = trainer.config.layout, trainer.topology.share
-    return Loader(
-        trainer.batches, share, steps, workers=layout.workers, prefetch=layout.prefetch, start=layout.worker_start
-    )
+    return Loader.on(trainer.config.layout, trainer.batches, trainer.topology.share, steps)

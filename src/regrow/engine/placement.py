@@ -51,10 +51,10 @@ def host_embeddings(model: nn.Module, device: torch.device) -> dict[Tensor, str]
     holders = Counter(parameter for module in model.modules() for parameter in module.parameters(recurse=False))
     tables: dict[Tensor, str] = {}
     for name, module in model.named_modules() if device != CPU else ():
-        if type(module).forward is nn.Embedding.forward and holders[module.weight] == 1:  # type: ignore[index]
+        if type(module).forward is nn.Embedding.forward and holders[module.weight] == 1:
             module.register_forward_pre_hook(lambda _, *given: map_tensors(Tensor.cpu, given), with_kwargs=True)
             module.register_forward_hook(lambda _, __, rows: rows.to(device))
-            tables[module.weight] = f"{name}.weight"  # type: ignore[index]
+            tables[module.weight] = f"{name}.weight"
     return tables
 
 

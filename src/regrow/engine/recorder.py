@@ -10,6 +10,7 @@ from typing import Any
 from regrow.base.numbers import CPU
 from regrow.config.lengths import to_seconds
 from regrow.config.recording import EvalSection, LogSection
+from regrow.engine.compiling import seconds_compiling
 from regrow.engine.journal import Journal
 from regrow.engine.keeper import Keeper
 from regrow.engine.loop import StepRecord, read_back
@@ -53,7 +54,7 @@ class Recorder:
         self.events.note(settings | ({"eval_samples": self.validator.batches.samples} if self.validator else {}))
         self.events.start("run")
         self.events.start("epoch", epoch_num=step // batches.steps_per_epoch + 1)
-        self._saved_at = self._read_at = time.monotonic()
+        self._saved_at, self._read_at = time.monotonic(), self._clock()
 
     def is_last(self, step: int) -> bool:
         """Whether the run is complete after this step: at its end, or at a target that it was told to stop at."""
@@ -195,8 +196,12 @@ class Recorder:
             self.journal.add(record, sum(trainer.batches.micro_rows(record.step - 1)), trainer.config.log.window)
 
     def _read_clock(self) -> None:
-        before, self._read_at = self._read_at, time.monotonic()
+        before, self._read_at = self._read_at, self._clock()
         self.journal.elapsed += self._read_at - before
+
+    def _clock(self) -> float:
+        """That of the time to train, which stands still while blocks are compiled."""
+        return time.monotonic() - (seconds_compiling() if self.trainer.config.compute.compile else 0)
 
     def _training_line(self, record: StepRecord) -> dict[str, Any]:
         extras = self.trainer.network.task._extras

@@ -2,13 +2,15 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from torch.utils.data import Subset
+
 from regrow.engine.batches import Batches
-from regrow.engine.evaluation import evaluate
+from regrow.engine.evaluation import evaluate, validation_batches
 from regrow.engine.keeper import Keeper
 from regrow.engine.snapshot import load_tensors, without_tensors
 from regrow.engine.sweep import Goal
@@ -29,6 +31,19 @@ class Validator:
         val = evaluate(self.trainer.pipeline, self.batches, self.trainer.config)
         log.info("Step %d, validation: %s", step, in_words(val))
         return {"step": step, "epoch": step / self.trainer.timeline.steps_per_epoch, "val": val}
+
+    def try_out(self) -> dict[str, Any]:
+        """The scores of a few samples: a full micro-batch, and one as short as the last."""
+        whole, task, config = self.batches, self.trainer.network.task, self.trainer.config
+        count = min(sum(whole.micro_rows(0) + whole.micro_rows(whole.steps_per_epoch - 1)), whole.samples)
+        few = validation_batches(replace(task, val=Subset(task.val, range(count))), config)
+        return evaluate(self.trainer.pipeline, few, config)
+
+    def check_metric(self) -> None:
+        """Refuse an `eval.metric` that is never scored, before the run and not after it."""
+        config = self.trainer.config
+        if config.eval.metric and config.eval.metric not in self.try_out():  # a few samples may count nothing for it
+            self.goal({"val": evaluate(self.trainer.pipeline, self.batches, config)})
 
     def goal(self, evaluation: Mapping[str, Any]) -> Goal:
         return Goal.of(self.trainer.config.eval, self.trainer.network.task._extras.score, evaluation["val"])

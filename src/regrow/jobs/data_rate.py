@@ -19,14 +19,14 @@ def load_only(recipe: Recipe, stop_at: int | None, topology: Topology) -> dict[s
         batches, timeline = training_batches(task_of(config, {}, recipe.make_task), config)
         steps = range(min(stop_at or timeline.steps_per_epoch, timeline.total_steps))
         shown = config.log.progress and topology.world.rank == 0
-        workers = {"workers": layout.workers, "prefetch": layout.prefetch, "start": layout.worker_start}
+        mine = steps if topology.pipeline.rank == 0 else range(0)
         topology.world.gather(None)  # so that the clocks start together
         started = time.perf_counter()
         with (
-            Loader(batches, topology.share, steps if topology.pipeline.rank == 0 else range(0), **workers) as loader,
+            Loader.on(layout, batches, topology.share, mine) as loader,
             showing_progress(console, steps, len(steps), lambda: "loading only", enabled=shown) as advance,
         ):
-            for step in steps if topology.pipeline.rank == 0 else ():
+            for step in mine:
                 loader.at(step)
                 advance(step + 1)
         seconds = max(topology.world.gather(time.perf_counter() - started))

@@ -1,21 +1,18 @@
 """Filling the compiler's cache without training: `regrow train --compile-only`."""
 
 import time
-from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.utils.data import Subset
 
 from regrow.base.errors import InputError
 from regrow.base.seeding import keeping_generators
 from regrow.engine.compiling import compiler_cache
-from regrow.engine.evaluation import evaluate, validation_batches
 from regrow.engine.step import forward_backward
 from regrow.jobs.building import computing, task_of, with_fixed_seed
 from regrow.jobs.console import speaking
 from regrow.jobs.recipes import Recipe
-from regrow.jobs.training import make_trainer
+from regrow.jobs.training import make_trainer, make_validator
 from regrow.parallel.topology import Topology
 
 
@@ -37,9 +34,6 @@ def compile_only(recipe: Recipe, topology: Topology) -> dict[str, Any]:
             for step in (0, batches.steps_per_epoch - 1):
                 micros = topology.share(len(batches.micro_rows(step)))
                 forward_backward(trainer, step, batches.fetch_many(step, micros), inspect=False)
-            if task.val is not None and config.eval.enabled:
-                whole = validation_batches(task, config)
-                ends = sum(whole.micro_rows(0) + whole.micro_rows(whole.steps_per_epoch - 1))
-                few = replace(task, val=Subset(task.val, range(min(ends, whole.samples))))
-                evaluate(trainer.pipeline, validation_batches(few, config), config)
+            if validator := make_validator(trainer):
+                validator.try_out()
         return {"cache": str(compiler_cache(config)), "seconds": time.perf_counter() - started}

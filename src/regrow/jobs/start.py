@@ -79,7 +79,7 @@ def find_start(config: Config, folder: RunFolder, source: Path | None) -> Start:
 
     if not (own or result):
         given = read_checkpoint(source) if source else None
-        return Start(folder.path, seed, compute, given, False, given and _origin(given), None)
+        return Start(folder.path, seed, compute, given, False, _origin(given) if given else None, None)
     origin = (own.state if own else result or {}).get("from")
     if source and source.exists() and _origin(read_checkpoint(source, optimizer=False)) != origin:
         raise InputError(f"{folder.path} is a run that did not start from {source}; give another --out")

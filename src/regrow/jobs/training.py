@@ -68,6 +68,8 @@ def train_here(recipe: Recipe, stop_at: int | None, source: Path | None, topolog
         trainer = make_trainer(config, task, topology)
         identity = {"data": data} | ({"from": start.origin} if start.origin else {})
         recorder = Recorder(trainer, keeper, folder, Journal(), make_validator(trainer), identity)
+        if recorder.validator:
+            recorder.validator.check_metric()
         first = _go_to(start, recorder)
         start = start.without_tensors()
         if config.log.mlperf and keeper.here:

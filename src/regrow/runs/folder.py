@@ -25,6 +25,7 @@ from regrow.runs.checkpoint import (
 )
 from regrow.runs.lock import LOCK, locking
 from regrow.runs.metrics import METRICS, append_record, drop_records_after, strict_json
+from regrow.runs.mlperf import MLPERF_LOG
 from regrow.runs.patterns import PATTERNS, SUFFIX
 from regrow.runs.state_file import STATE, Damaged
 from regrow.runs.trackers import TRACKERS
@@ -48,7 +49,7 @@ def is_run(folder: Path) -> bool:
 def is_part_of_a_run(path: Path) -> bool:
     """Whether a path is, or lies in, a checkpoint or something else that a run writes."""
     path = path.resolve()
-    own = (config_file.CONFIG, METRICS, _RESULT, CHECKPOINTS, PATTERNS, _PROFILE, LOCK, *TRACKERS)
+    own = (config_file.CONFIG, METRICS, _RESULT, CHECKPOINTS, PATTERNS, _PROFILE, MLPERF_LOG, LOCK, *TRACKERS)
     return any(
         (part.name in own and is_run(part.parent)) or (is_checkpoint(part) and (part / STATE).exists())
         for part in (path, *path.parents)
