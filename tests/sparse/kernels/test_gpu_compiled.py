@@ -1,6 +1,10 @@
-"""The Triton kernels, compiled for real cards with the table's launch parameters. Nothing here runs one."""
+"""The Triton kernels, compiled for real cards with the table's launch parameters. Nothing here runs one.
+
+A kernel takes half a second, so only the table's entries are crossed with the cards. Other choices take turns.
+"""
 
 import re
+from itertools import cycle, product
 
 import pytest
 import torch
@@ -13,6 +17,7 @@ from regrow.sparse.rules import POOLINGS
 pytest.importorskip("triton")
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "tf32": torch.float32, "fp32": torch.float32}
+CARDS = [80, 90]
 SHARED_BYTES = 99 * 1024  # sm_86 and sm_89 have the least
 
 
@@ -41,33 +46,59 @@ def both_passes(problem, expands):
     ]
 
 
-def every_kernel(capability, arithmetic, block):
-    fast = (capability, arithmetic, block) in {(90, "bf16", 16), (80, "bf16", 1)}
-    return pytest.param(capability, arithmetic, block, marks=() if fast else pytest.mark.slow)
+def slow_but(fast, cases):
+    return [pytest.param(*case, marks=() if case in fast else pytest.mark.slow) for case in cases]
+
+
+def aligned_problem(arithmetic, block):
+    return random_problem(256, 256, 256, block, dtype=DTYPES[arithmetic])
 
 
 @pytest.mark.parametrize(
     ("capability", "arithmetic", "block"),
-    [every_kernel(capability, name, block) for capability in (80, 90) for name in DTYPES for block in BLOCKS],
+    slow_but(
+        {(90, "bf16", 16), (80, "bf16", 1)},
+        [*product(CARDS, ["bf16", "tf32", "fp32"], BLOCKS), *product(CARDS, ["fp16"], [1, 16])],  # fp16 has bf16's
+    ),
 )
-def test_every_kernel_fits_the_card_and_reads_16_bytes_at_a_time(compile_calls, capability, arithmetic, block):
-    problem = random_problem(256, 256, 256, block, dtype=DTYPES[arithmetic])
-    scores = "growth_scores", (problem.x, problem.grad, block, POOLINGS[BLOCKS.index(block) % len(POOLINGS)]), {}
-    calls = [*both_passes(problem, expands=False), *both_passes(problem, expands=True), scores]
-    binaries = compile_calls(capability, arithmetic, calls)
-
+def test_each_entry_of_the_table_fits_and_reads_16_bytes_at_a_time(compile_calls, capability, arithmetic, block):
+    binaries = compile_calls(capability, arithmetic, both_passes(aligned_problem(arithmetic, block), expands=False))
     streaming = {"gather_kernel", "gather_gradient_kernel"} if block == 1 else {"dot_kernel", "dot_gradient_kernel"}
-    assert {binary.name for binary in binaries} >= {*streaming, "gather_kernel", "move_kernel", "scores_kernel"}
+    copies = {"copy_kernel"} if block * DTYPES[arithmetic].itemsize < 64 else set()
+    assert {binary.name for binary in binaries} == streaming | copies
     if arithmetic != "tf32":  # sm_90 takes TF32 tiles one way round only, and turns the others 4 bytes at a time
         for name in streaming:
             ptx = next(binary.ptx for binary in binaries if binary.name == name)
             assert re.search(r"cp\.async\.cg|ld\.global\.v4", ptx), name
 
 
+@pytest.mark.parametrize(
+    ("capability", "arithmetic", "block"),
+    slow_but(
+        {(80, "bf16", 1)},
+        [(*pair, block) for pair, block in zip(product(CARDS, ["bf16", "fp16", "fp32"]), cycle(BLOCKS))],
+    ),
+)
+def test_the_expanded_route_fits(compile_calls, capability, arithmetic, block):
+    binaries = compile_calls(capability, arithmetic, both_passes(aligned_problem(arithmetic, block), expands=True))
+    assert {binary.name for binary in binaries} == {"move_kernel", "gather_kernel"}
+
+
+@pytest.mark.parametrize(
+    ("capability", "arithmetic", "block", "pooling"),
+    slow_but(
+        {(80, "bf16", 1, POOLINGS[0])},
+        [(*pair, *rest) for pair, *rest in zip(product(CARDS, DTYPES), cycle(BLOCKS), cycle(POOLINGS))],
+    ),
+)
+def test_growth_scores_fit(compile_calls, capability, arithmetic, block, pooling):
+    problem = aligned_problem(arithmetic, block)
+    binaries = compile_calls(capability, arithmetic, [("growth_scores", (problem.x, problem.grad, block, pooling), {})])
+    assert [binary.name for binary in binaries] == ["scores_kernel"]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("capability", [80, 90])
-@pytest.mark.parametrize("arithmetic", ["bf16", "tf32"])
-@pytest.mark.parametrize("block", [1, 4, 64])
+@pytest.mark.parametrize(("capability", "arithmetic", "block"), [(80, "tf32", 1), (90, "tf32", 4), (90, "bf16", 64)])
 @pytest.mark.parametrize(
     "sizes",
     [

@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 from functools import partial
+from itertools import count, product
 from unittest import mock
 
 import pytest
@@ -14,15 +15,21 @@ from sparse.kernels import test_arithmetic as cpu_cases
 
 from regrow import Regrower, SparseLinear
 from regrow.sparse.kernels import Plan, reference
+from regrow.sparse.kernels.gpu import table
 from regrow.sparse.pattern import BLOCKS
 from regrow.sparse.rules import POOLINGS
 
 pytest.importorskip("triton")
 
-DTYPES = [pytest.param(torch.float32, id="fp32"), pytest.param(torch.float16, id="fp16")]
+DTYPES = [torch.float32, torch.float16]
 ONE_OF_EACH_KIND = [1, 4, 32]  # gathered, padded for `tl.dot`, and whole
 LONG_SIDES = next(
     mark for mark in cpu_cases.test_layers_that_span_panels_and_runs_match_dense.pytestmark if "density" in mark.args[0]
+)
+# For sides of 70,000 and more, which are there for the size of their indices and would take thousands of programs.
+WIDE_TILES = {"GATHER_TARGETS": 256, "COPY": table.COPY._replace(rows=16, features=2048)}
+every_kernel = pytest.mark.parametrize(
+    ("backend", "block"), [*product(["sparse"], ONE_OF_EACH_KIND), ("expanded", 32)], indirect=["backend"]
 )
 sparse_route = pytest.mark.parametrize("backend", ["sparse"], indirect=True)
 expanded_route = pytest.mark.parametrize("backend", ["expanded"], indirect=True)
@@ -63,14 +70,14 @@ def backend(request, interpret, settings, use_backend, monkeypatch):
     assert calls, "no Triton kernel ran"
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("block", BLOCKS)
 def test_a_layer_with_ragged_edges_matches_dense(backend, block, dtype):
     assert_matches_dense(random_problem(19, 2 * block + 3, 5 * block + 37, block, 0.5, dtype))
 
 
 @sparse_route
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_aligned_rows_are_read_in_place(backend, dtype):
     assert_matches_dense(random_problem(261, 48, 176, 32, 0.8, dtype))
 
@@ -120,10 +127,9 @@ def test_values_past_the_edge_are_ignored(backend, block):
     cpu_cases.test_values_past_the_edge_are_ignored_even_if_not_finite(backend, block, 3)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("pooling", POOLINGS)
-@pytest.mark.parametrize("block", BLOCKS)
-def test_growth_scores_are_those_of_rigl(interpret, block, pooling, dtype):
+@pytest.mark.parametrize(("block", "pooling"), list(product(BLOCKS, POOLINGS)))
+def test_growth_scores_are_those_of_rigl(interpret, block, pooling):
+    dtype = DTYPES[(BLOCKS.index(block) + POOLINGS.index(pooling)) % 2]  # each block and each pooling meets both
     problem = random_problem(70, 131, 77, block, dtype=dtype)
     expected = rigl_scores(problem, pooling)
     scores = interpret("growth_scores", problem.x, problem.grad, block, pooling)
@@ -170,31 +176,54 @@ def test_a_non_finite_gradient_gives_non_finite_scores(interpret, pooling, poiso
     assert scores.isfinite().tolist() == [[True, False, True]] * 3
 
 
+@pytest.fixture
+def thin_out(monkeypatch):
+    """Has a CPU case check only every `nth` of the problems that it loops over."""
+
+    def thin_out(nth):
+        turns = count()
+
+        def check(problem):
+            if next(turns) % nth == 0:
+                assert_matches_dense(problem)
+
+        monkeypatch.setattr(cpu_cases, "assert_matches_dense", check)
+
+    return thin_out
+
+
 @pytest.mark.slow
 class TestTheCasesOfTheCpuKernels:
-    """The interpreter takes milliseconds a program, so each kind of kernel gets them at one block size."""
+    """The interpreter takes milliseconds for each step of each program, so a kernel gets them at few block sizes."""
 
     @pytest.mark.parametrize("block", ONE_OF_EACH_KIND)
     @pytest.mark.parametrize(
         ("name", "rows", "poison"), [("x", 21, math.nan), ("values", 2, math.inf), ("grad", 2, math.inf)]
     )
     def test_non_finite_numbers(self, backend, block, rows, poison, name):
-        cpu_cases.test_a_non_finite_number_reaches_only_what_it_is_connected_to(backend, block, rows, poison, name)
+        cpu_cases.test_a_non_finite_number_reaches_only_what_it_is_connected_to(
+            backend, block, (101, 37), 0.3, rows, poison, name
+        )
 
-    @pytest.mark.parametrize("block", ONE_OF_EACH_KIND)
-    def test_fp16_sums(self, backend, block):
+    @every_kernel
+    def test_fp16_sums(self, backend, block, thin_out):
+        thin_out(2)  # the narrow tiling and the whole one
         cpu_cases.test_16_bit_tensors_are_summed_in_float32(backend, block, torch.float16)
 
-    @pytest.mark.parametrize("block", ONE_OF_EACH_KIND)
-    def test_sizes(self, backend, block):
+    @every_kernel
+    def test_sizes(self, backend, block, thin_out):
+        thin_out(4)  # of five shapes for each number of rows, so every shape and every number still comes
         cpu_cases.test_every_size_of_tile_and_edge_matches_dense(backend, block)
 
     def test_subsets_of_the_gradients(self, backend):
         cpu_cases.test_any_subset_of_the_gradients_can_be_asked_for(backend, 16)
 
-    @pytest.mark.parametrize("block", [1, 64])
+    @pytest.mark.parametrize(
+        ("backend", "block"), [("sparse", 1), ("sparse", 64), ("expanded", 64)], indirect=["backend"]
+    )
     @pytest.mark.parametrize(*LONG_SIDES.args)
-    def test_long_sides(self, backend, block, rows, out_features, in_features, density):
+    def test_long_sides(self, backend, settings, block, rows, out_features, in_features, density):
+        settings.update(WIDE_TILES if in_features > 2**16 else {})
         assert_matches_dense(random_problem(rows, out_features, in_features, block, density))
 
     @sparse_route
@@ -202,5 +231,6 @@ class TestTheCasesOfTheCpuKernels:
         cpu_cases.test_every_16_bit_number_is_read_and_rounded_as_pytorch_does(backend, torch.float16, 256)
 
     @sparse_route
+    @pytest.mark.parametrize("settings", [WIDE_TILES], ids=["wide"])
     def test_positions_in_64_bits(self, backend):
         cpu_cases.test_a_matrix_too_large_to_hold_or_to_index_in_32_bits_works(backend)

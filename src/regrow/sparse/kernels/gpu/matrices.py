@@ -9,7 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from regrow.sparse.kernels.gpu.table import COPY, NARROWEST
+from regrow.sparse.kernels.gpu import table
+from regrow.sparse.kernels.gpu.table import NARROWEST
 
 
 def ceil_div(total: int, part: int) -> int:
@@ -48,9 +49,9 @@ def readable(matrix: Tensor, packed: bool) -> Tensor:
     rows, features = matrix.shape
     if not packed and matrix.stride(1) == 1 and (features | matrix.stride(0) | matrix.data_ptr()) % NARROWEST == 0:
         return matrix
-    copy = matrix.new_empty(features, rows + -rows % NARROWEST).T
-    copy_kernel[(ceil_div(rows, COPY.rows) * ceil_div(features, COPY.features),)](
-        *arguments(matrix), *arguments(copy), ROWS=COPY.rows, FEATURES=COPY.features, **COPY.options
+    copy, tiling = matrix.new_empty(features, rows + -rows % NARROWEST).T, table.COPY
+    copy_kernel[(ceil_div(rows, tiling.rows) * ceil_div(features, tiling.features),)](
+        *arguments(matrix), *arguments(copy), ROWS=tiling.rows, FEATURES=tiling.features, **tiling.options
     )
     return copy
 

@@ -9,8 +9,6 @@ from regrow.sparse.kernels.gpu import table
 from regrow.sparse.kernels.gpu.forms import Lines
 from regrow.sparse.kernels.gpu.matrices import arguments, ceil_div, load, locate, store
 
-_GATHER_TARGETS = 16  # a 32-byte sector of each output row, at the least
-
 
 def multiply(x: Tensor, values: Tensor, bias: Tensor | None, lines: Lines, y: Tensor) -> None:
     """Write `x @ lines.T + bias` to `y`. Rows that `x` has beyond those of `y` are padding."""
@@ -30,12 +28,12 @@ def gather(
     x: Tensor, values: Tensor, bias: Tensor | None, lines: Lines, y: Tensor, probe: Tensor | None = None
 ) -> None:
     """As `multiply`, a weight at a time. Given a `probe`, it writes only the rows at which that is not finite."""
-    whole = table.entry(x.dtype, 1).product
+    whole, targets = table.entry(x.dtype, 1).product, table.GATHER_TARGETS
     tiling = table.fitted(whole, y.shape[0])
-    depth = whole.rows * whole.features // (tiling.rows * _GATHER_TARGETS)  # fewer rows leave room for more weights
-    gather_kernel[(ceil_div(y.shape[1], _GATHER_TARGETS) * ceil_div(y.shape[0], tiling.rows),)](
+    depth = whole.rows * whole.features // (tiling.rows * targets)  # fewer rows leave room for more weights
+    gather_kernel[(ceil_div(y.shape[1], targets) * ceil_div(y.shape[0], tiling.rows),)](
         *arguments(x), *arguments(y), values, bias, *lines, probe,
-        BLOCK=values.shape[-1], TARGETS=_GATHER_TARGETS, ROWS=tiling.rows, DEPTH=depth, **tiling.options,
+        BLOCK=values.shape[-1], TARGETS=targets, ROWS=tiling.rows, DEPTH=depth, **tiling.options,
     )  # fmt: skip
 
 

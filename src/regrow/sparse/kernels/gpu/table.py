@@ -12,6 +12,7 @@ from regrow.sparse.kernels.plan import Plan
 
 NARROWEST = 16  # the least side of a `tl.dot`, and the multiple at which Triton takes a size to be aligned
 BAND_ENTRIES = 2**24  # the most weights that the expanded route holds densely
+GATHER_TARGETS = 16  # outputs for a program: a 32-byte sector of each row, at the least
 _EXPANSION_PASSES = 4  # what expanding costs, in reads of the dense matrix from the L2 cache
 _BUSY_PROGRAMS = 256  # enough for a large card; asking the card would give each model its own bits
 _LEAST_SHARE = 512  # rows
