@@ -1,13 +1,17 @@
+import warnings
+from unittest.mock import patch
+
 import pytest
 import torch
 import torch.nn.functional as F
 from engine_cases import TAGGING, train
 from gpu_checks import CHECKS, LAYOUTS, ON_GPU
-from gpu_tasks import TASKS, trains_resumes_and_predicts
+from gpu_tasks import TASKS, recipe_of, trains_resumes_and_predicts
 from torch import nn
 from torch.utils.data import TensorDataset
 
 import regrow
+from regrow.engine import loop
 
 
 @pytest.mark.parametrize("name", CHECKS)
@@ -28,6 +32,31 @@ def test_every_layout_gives_the_same_bits(tmp_path, name):
         pytest.skip(f"needs {needed} GPUs")
     alone, together = train(TAGGING, tmp_path / "a", ON_GPU), train(TAGGING, tmp_path / "b", ON_GPU | layout)
     assert together["weights_sha256"] == alone["weights_sha256"]
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_the_host_never_waits_within_a_step(tmp_path, task):
+    """By CUDA's own account, which takes in the waits inside PyTorch's operators."""
+
+    def watched(function):
+        def call(trainer, step, *arguments, **options):
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Synchronization debug mode")
+                torch.cuda.set_sync_debug_mode("error" if step >= 2 else "default")  # the first build what is kept
+            steps.add(step)
+            try:
+                return function(trainer, step, *arguments, **options)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+
+        return call
+
+    steps = set()
+    settings = {"train.steps": 4, "batch.size": 4, "batch.micro": 2, "log.every": 100, "log.samples": False}
+    static = {"sparsity": {"density": 0.5, "method": "static"}, "precision.mode": "bf16-mixed"}
+    with patch.multiple(loop, **{name: watched(getattr(loop, name)) for name in ("forward_backward", "update")}):
+        train(recipe_of(task, tmp_path)[0], tmp_path / "run", ON_GPU | settings | static)
+    assert steps == {0, 1, 2, 3}
 
 
 def test_compiled_blocks_resume_to_the_same_bits(tmp_path):
