@@ -43,7 +43,7 @@ bench: $(BENCH_VENV)/.package
 # On the PyTorch that $(PYTHON) has, which is likely the one that suits the machine's driver.
 gpu-check: $(GPU_VENV)/.package
 	$(GPU_VENV)/bin/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch sees no GPU")'
-	REGROW_TEST_GPU=1 $(GPU_VENV)/bin/python -m pytest -n 8 tests/gpu
+	OMP_NUM_THREADS=1 REGROW_TEST_GPU=1 $(GPU_VENV)/bin/python -m pytest -n 8 tests/gpu
 	$(GPU_VENV)/bin/python benchmarks/gpu_kernels.py
 
 setup: $(VENV)/.package

@@ -73,7 +73,7 @@ def plug_in():
             library.impl(op, partial(_run, op, name), "PrivateUse1")
     library.impl("_has_compatible_shallow_copy_type", lambda *_: True, "PrivateUse1")
     library.impl("_has_compatible_shallow_copy_type", lambda *_: True, "AutogradPrivateUse1")
-    torch.Tensor.pin_memory = torch.Tensor.clone
+    torch.Tensor.pin_memory = lambda self: self.new_empty_strided(self.shape, self.stride()).copy_(self)
     torch.Tensor.record_stream = torch.accelerator.synchronize = lambda *_: None
     _carry_collectives()
     regrow.engine.device.GPU = NAME

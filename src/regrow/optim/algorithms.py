@@ -78,7 +78,7 @@ def _sgd(section: OptimizerSection, operands: Operands, step: Step) -> None:
         momentum=section.momentum,
         dampening=section.dampening,
         nesterov=section.nesterov,
-        is_first_step=step.number == 1,
+        is_first_step=step.number == 1 and bool(section.momentum),
         maximize=False,
     )
 

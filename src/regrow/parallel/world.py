@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 # A peer that dies is noticed by its closed connection, so this need not be short, and a slow peer may take hours.
 _PATIENCE = timedelta(days=1)
-_INTERFACE = "GLOO_SOCKET_IFNAME"
+_INTERFACES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 _LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 
 
@@ -39,7 +39,7 @@ def run_as_worker(
     """As one of the supervisor's processes, which meet through a file and listen on loopback only."""
     if size == 1:
         return run_alone(job, layout, threads)
-    os.environ[_INTERFACE] = _LOOPBACK_INTERFACE
+    os.environ.update(dict.fromkeys(_INTERFACES, _LOOPBACK_INTERFACE))
     with _default_group(dist.FileStore(str(store), size), rank, size):
         return run_in_default_group(job, layout, threads)
 
@@ -48,9 +48,10 @@ def run_under(launcher: Launcher, job: Callable[[Topology], T], layout: LayoutSe
     """As one of a launcher's processes."""
     host, port = meeting_place(launcher)
     with ExitStack() as stack:
-        if _INTERFACE not in os.environ and (launcher.local_size == launcher.size or is_loopback(host)):
-            os.environ[_INTERFACE] = _LOOPBACK_INTERFACE
-            stack.callback(os.environ.pop, _INTERFACE)
+        if launcher.local_size == launcher.size or is_loopback(host):
+            for variable in set(_INTERFACES) - os.environ.keys():
+                os.environ[variable] = _LOOPBACK_INTERFACE
+                stack.callback(os.environ.pop, variable)
         stack.enter_context(_default_group(meet(launcher, host, port), launcher.rank, launcher.size))
         return run_in_default_group(job, layout, threads)
 
@@ -96,6 +97,8 @@ def _topology(layout: LayoutSection) -> Iterator[Topology]:
             handles = {ranks: dist.new_group(list(ranks), _PATIENCE, backend=backend) for ranks in partition}
             mine = next(handle for ranks, handle in handles.items() if rank in ranks)
             stack.callback(dist.destroy_process_group, mine)
+            if backend != "gloo":
+                stack.enter_context(_aborted_on_failure(mine))
             return Group.of(mine)
 
         world = new_group([range(size)])
@@ -103,6 +106,18 @@ def _topology(layout: LayoutSection) -> Iterator[Topology]:
         pipeline = new_group([range(first, first + depth) for first in range(0, size, depth)])
         hosts = world.gather(host := socket.gethostname())
         yield Topology(world, replicas, pipeline, layout.stage_processes, hosts.count(host), hosts[:rank].count(host))
+
+
+@contextmanager
+def _aborted_on_failure(group: dist.ProcessGroup) -> Iterator[None]:
+    """Destroying an NCCL group waits for its peers, which may know nothing of this process's failure."""
+    try:
+        yield
+    except Interrupted:
+        raise
+    except BaseException:
+        group.abort()
+        raise
 
 
 @contextmanager

@@ -60,14 +60,14 @@ def _turns(positions: int, features: int, device: torch.device) -> Tensor:
     return torch.polar(torch.ones_like(angles), angles).to(device, torch.complex64)
 
 
-def _angles(positions: int, features: int, dtype: torch.dtype) -> Tensor:
-    rates = _ROTARY_BASE ** -(torch.arange(0, features, 2, dtype=dtype) / features)
-    return torch.arange(positions, dtype=dtype)[:, None, None] * rates
+def _angles(positions: int, features: int, dtype: torch.dtype, device: torch.device | None = None) -> Tensor:
+    rates = _ROTARY_BASE ** -(torch.arange(0, features, 2, dtype=dtype, device=device) / features)
+    return torch.arange(positions, dtype=dtype, device=device)[:, None, None] * rates
 
 
 def _split_and_rotate_plainly(fused: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """`_SplitAndRotate` for a traced graph, which has no complex numbers and must serve any number of tokens."""
-    angles = _angles(fused.shape[1], fused.shape[-1], torch.float32).to(fused.device)
+    angles = _angles(fused.shape[1], fused.shape[-1], torch.float32, fused.device)
     cos, sin = angles.cos(), angles.sin()
 
     def rotated(x: Tensor) -> Tensor:
