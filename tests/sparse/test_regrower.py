@@ -172,7 +172,7 @@ def test_a_compiled_model_follows_its_pattern_without_compiling_again():
     def step_and_count(model, optimizer, regrower, step):
         known = len(graphs)
         plain_step(model, optimizer, regrower, step)
-        assert step == 0 or len(graphs) == known
+        assert step <= 3 or len(graphs) == known  # by then it has met a step that collects gradients, and one after
 
     compile_model = partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph.forward)
     torch.testing.assert_close(trained(step_and_count, wrap=compile_model), trained(), rtol=0, atol=0)
