@@ -16,7 +16,10 @@ CONFIG = {
     "layout": {"replicas": 1},
     "log": {"window": 1},
 }
-STATE = {"data": {"train": "abc"}, "machine": {"torch": "2.13.0", "processor": "Xeon", "kernels": "avx512"}}
+STATE = {
+    "data": {"train": "abc"},
+    "machine": {"torch": "2.13.0", "processor": "Xeon", "device": "cpu", "kernels": "avx512"},
+}
 
 
 def at(step, last=4.0, config=None, state=None, **changes):
@@ -90,9 +93,10 @@ def test_a_run_from_a_checkpoint_is_not_judged_by_a_window_that_it_has_yet_to_fi
             ["compute.exact: true against false", "layout.replicas: 1 against 2, with compute.exact off"],
         ),
         (
-            {"state": {"machine": {"torch": "2.14.0", "processor": "EPYC", "kernels": "avx512"}}},
+            {"state": {"machine": {"torch": "2.14.0", "processor": "EPYC", "device": "cpu", "kernels": "avx512"}}},
             ["PyTorch build: 2.13.0 against 2.14.0", "processor: Xeon against EPYC"],
         ),
+        ({"state": {"machine": STATE["machine"] | {"device": "NVIDIA H100"}}}, ["device: cpu against NVIDIA H100"]),
     ],
 )
 def test_the_likely_causes_are_named(pair, changes, causes):

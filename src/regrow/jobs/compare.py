@@ -17,7 +17,7 @@ from regrow.runs.folder import RunFolder, is_run
 from regrow.runs.metrics import read_records
 from regrow.runs.state_file import Damaged, read_state
 
-_MACHINE = {"torch": "PyTorch build", "processor": "processor", "kernels": "sparse kernels"}
+_MACHINE = {"torch": "PyTorch build", "processor": "processor", "device": "device", "kernels": "sparse kernels"}
 
 logger = logging.getLogger("regrow")
 
