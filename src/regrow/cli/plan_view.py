@@ -9,6 +9,7 @@ import yaml
 from pydantic import ByteSize
 
 from regrow.base.plain_text import Rows
+from regrow.base.wording import counted
 from regrow.cli.output import as_table
 
 Part = Mapping[str, Any]
@@ -17,8 +18,8 @@ Part = Mapping[str, Any]
 def render(plan: Part) -> str:
     config, split, recommended = plan["config"], plan["split"], plan["recommended"]
     layout = config["layout"]
-    shape = f"Layout: {_counted(layout['replicas'], 'replica')} x {_counted(layout['stages'], 'stage')}"
-    shape += f" on {_counted(layout['replicas'] * len(split['memory']), 'process', 'es')}"
+    shape = f"Layout: {counted(layout['replicas'], 'replica')} x {counted(layout['stages'], 'stage')}"
+    shape += f" on {counted(layout['replicas'] * len(split['memory']), 'process', 'es')}"
     if layout["split"]:
         shape += ", split as given" + ("" if recommended else "; the planner recommends no other")
     sections = {
@@ -50,7 +51,7 @@ def _blocks(blocks: Sequence[Part]) -> str:
 
 def _batches(batch: Part) -> str:
     steps, per_epoch = batch["steps"], batch["steps_per_epoch"]
-    lines = [f"{_counted(batch['samples'], 'sample')}; {_counted(steps, 'step')}, at {per_epoch:,} an epoch"]
+    lines = [f"{counted(batch['samples'], 'sample')}; {counted(steps, 'step')}, at {per_epoch:,} an epoch"]
     if batch["dropped"]:
         lines[0] += f"; {batch['dropped']:,} left out of each epoch"
     for title, step in (("a step", batch["step"]), ("an epoch's last step", batch["short_step"])):
@@ -73,7 +74,7 @@ def _shares(replicas: Sequence[Sequence[int]]) -> list[str]:
 def _micro_batches(rows: Sequence[int]) -> str:
     """Such as `100 samples, as 3 micro-batches of 32 and 1 of 4`."""
     full = rows.count(rows[0])
-    text = f"{_counted(sum(rows), 'sample')}, as {_counted(full, 'micro-batch', 'es')} of {rows[0]:,}"
+    text = f"{counted(sum(rows), 'sample')}, as {counted(full, 'micro-batch', 'es')} of {rows[0]:,}"
     return text if full == len(rows) else f"{text} and 1 of {rows[-1]:,}"
 
 
@@ -124,7 +125,3 @@ def _flops(flops: float) -> str:
 
 def _size(size: int) -> str:
     return ByteSize(size).human_readable(separator=" ")
-
-
-def _counted(count: int, noun: str, ending: str = "s") -> str:
-    return f"{count:,} {noun}{ending * (count != 1)}"

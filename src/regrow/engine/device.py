@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from regrow.base.errors import InputError, RunError
 from regrow.base.numbers import CPU
+from regrow.base.wording import counted
 from regrow.config.layout import ComputeSection
 from regrow.config.schema import Config
 from regrow.parallel.topology import Topology
@@ -79,8 +80,8 @@ def _choose(compute: ComputeSection, topology: Topology) -> torch.device:
         taken = [gpu for where, gpu in everyone if where == host]
         if (count := len(set(taken))) < len(taken):
             raise InputError(
-                f"each process needs a GPU of its own, but {host} has {len(taken)} processes and {count} "
-                f"GPU{'s' * (count > 1)}; give fewer layout.replicas or layout.stages, or {_ON_THE_CPU}"
+                f"each process needs a GPU of its own, but {host} has {len(taken)} processes and "
+                f"{counted(count, 'GPU')}; give fewer layout.replicas or layout.stages, or {_ON_THE_CPU}"
             )
     return device
 

@@ -8,6 +8,7 @@ from tempfile import TemporaryDirectory
 
 import torch
 
+from regrow.base.wording import counted
 from regrow.engine.keeper import Keeper
 from regrow.engine.loop import StepRecord
 from regrow.engine.stopwatch import PHASES, Phase, Stopwatch
@@ -47,7 +48,7 @@ class Profiler:
         if not (steps := self._stopwatch.steps):
             return
         mine = {phase: 1000 * seconds / steps for phase, seconds in self._stopwatch.seconds.items()}
-        heading = f"Milliseconds a step, over {steps:,} step{'s' * (steps > 1)}:"
+        heading = f"Milliseconds a step, over {counted(steps, 'step')}:"
         table = "\n".join([heading, *_table(self._keeper.collect(mine))])
         log.info("%s", table)
         log.info("The table and the traces are in %s.", self._save({"table.txt": f"{table}\n"}))

@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from regrow.base.numbers import CPU
+from regrow.base.wording import counted
 from regrow.config.lengths import Timeline
 from regrow.config.schema import Config
 from regrow.engine.batches import Batches
@@ -35,11 +36,11 @@ def announce(
     micro_count, threads = len(batches.micro_rows(0)), config.compute.threads or 1
     log.info(
         f"Training on {batches.samples:,} samples for {timeline.total_steps:,} steps of {config.batch.size:,} "
-        f"({timeline.steps_per_epoch:,} an epoch, {micro_count} micro-batch{'es' * (micro_count > 1)} each), "
+        f"({timeline.steps_per_epoch:,} an epoch, {counted(micro_count, 'micro-batch', 'es')} each), "
         f"in {config.precision.mode}."
     )
     gpu = "" if topology.device == CPU else f" and one {device_name(config.compute)}"
-    log.info(f"Layout: {topology.describe()}, with {threads} thread{'s' * (threads > 1)}{gpu} a process.")
+    log.info(f"Layout: {topology.describe()}, with {counted(threads, 'thread')}{gpu} a process.")
     for stage, blocks in enumerate(holdings.split if len(holdings.split) > 1 else ()):
         log.info("  stage %d: %s", stage, ", ".join(network.blocks[index].name for index in blocks))
     _name_kernels(network)
@@ -55,7 +56,7 @@ def cautions(config: Config, network: Network, replicas: int, micro_count: int, 
     stages = config.layout.stage_count
     if micro_count < replicas * stages:
         found.append(
-            f"a step has {micro_count} micro-batch{'es' * (micro_count > 1)}, too few to keep {replicas} x {stages} "
+            f"a step has {counted(micro_count, 'micro-batch', 'es')}, too few to keep {replicas} x {stages} "
             f"(replicas x stages) busy; lower batch.micro to {max(config.batch.size // (replicas * stages), 1)} or less"
         )
     if config.batch.micro_size == 1 and any(isinstance(norm, _BatchNorm) for norm in network.norms.modules.values()):

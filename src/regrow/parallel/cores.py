@@ -5,6 +5,7 @@ from pathlib import Path
 
 import psutil
 
+from regrow.base.wording import counted
 from regrow.parallel.launchers import find_launcher
 
 _MOST_THREADS = 8
@@ -19,7 +20,7 @@ def default_threads() -> int:
 def advice(threads: int, local_size: int) -> str | None:
     """What would be faster, if this host's processes ask for more cores than there are or leave half of them idle."""
     cores, wanted = _usable_cores(local_size), threads * local_size
-    use = f"{_counted(local_size, 'process', 'es')} x {_counted(threads, 'thread')} on {_counted(cores, 'core')}"
+    use = f"{counted(local_size, 'process', 'es')} x {counted(threads, 'thread')} on {counted(cores, 'core')}"
     if local_size > cores:
         return f"{use}: fewer processes on this host would be faster"
     if wanted > cores:
@@ -52,7 +53,3 @@ def _usable_cores(local_size: int) -> int:
         if quota != "max":
             limits.append(max(int(quota) // int(period), 1))
     return min(limits)
-
-
-def _counted(count: int, noun: str, ending: str = "s") -> str:
-    return f"{count} {noun}{ending * (count != 1)}"

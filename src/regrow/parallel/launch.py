@@ -8,6 +8,7 @@ from contextlib import nullcontext
 from typing import TYPE_CHECKING, TypeVar
 
 from regrow.base.errors import InputError
+from regrow.base.wording import counted
 from regrow.config.layout import LayoutSection
 from regrow.parallel.cores import default_threads, wait_policy
 from regrow.parallel.launchers import Launcher, find_launcher
@@ -60,8 +61,8 @@ def _initialised_world() -> Launcher | None:
 
 def _check_layout(layout: LayoutSection, launcher: Launcher) -> None:
     depth = len(set(layout.stage_processes))
-    started = f"{launcher.name} has {launcher.size} process{'es' * (launcher.size > 1)}"
-    each = f"{depth} process{'es' * (depth > 1)} for {layout.stage_count} stage{'s' * (layout.stage_count > 1)}"
+    started = f"{launcher.name} has {counted(launcher.size, 'process', 'es')}"
+    each = f"{counted(depth, 'process', 'es')} for {counted(layout.stage_count, 'stage')}"
     if layout.replicas is not None and layout.replicas * depth != launcher.size:
         needed = layout.replicas * depth
         raise InputError(

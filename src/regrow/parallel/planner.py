@@ -11,6 +11,7 @@ from pydantic import ByteSize
 
 from regrow.base.errors import InputError
 from regrow.base.names import suggest
+from regrow.base.wording import counted
 from regrow.config.layout import LayoutSection
 from regrow.parallel.schedule import FORWARD_SHARE, in_flight
 
@@ -210,7 +211,7 @@ def _neighbours(cuts: Cuts, end: int) -> Iterator[Cuts]:
 def _check_stage_count(stages: int, blocks: int, pieces: int) -> None:
     if stages > blocks:
         raise InputError(
-            f"the layout has {stages} stages, but the model has only {blocks} block{'s' * (blocks != 1)}; "
+            f"the layout has {stages} stages, but the model has only {counted(blocks, 'block')}; "
             "use fewer stages, or make the model an nn.Sequential or give Task.blocks"
         )
     if stages > pieces:

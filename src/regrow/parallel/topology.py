@@ -6,6 +6,7 @@ import torch
 
 from regrow.base.group import Group
 from regrow.base.numbers import CPU
+from regrow.base.wording import counted
 
 
 @dataclass(frozen=True)
@@ -44,8 +45,8 @@ class Topology:
     def describe(self) -> str:
         """Such as `2 replicas x 3 stages on 6 processes`."""
         stages = len(self.stage_processes)
-        text = f"{self.replicas.size} replica{'s' * (self.replicas.size > 1)} x {stages} stage{'s' * (stages > 1)}"
+        text = f"{counted(self.replicas.size, 'replica')} x {counted(stages, 'stage')}"
         if self.stage_processes != tuple(range(stages)):
             text += f" placed {list(self.stage_processes)}"
-        text += f" on {self.world.size} process{'es' * (self.world.size > 1)}"
+        text += f" on {counted(self.world.size, 'process', 'es')}"
         return text if self.local_size == self.world.size else f"{text}, {self.local_size} on this host"

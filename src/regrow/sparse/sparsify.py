@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from regrow.base.errors import InputError
 from regrow.base.names import matches, matches_any, require_matches
 from regrow.base.seeding import generator_at
+from regrow.base.wording import listed
 from regrow.sparse.conversion import convert, has_sparse_form, keep_inputs_padded, module_names, obstacles, weight_of
 from regrow.sparse.densities import require_distribution, share_density
 from regrow.sparse.layer import SparseLayer, fresh_bias, fresh_values
@@ -88,9 +89,8 @@ def sparsify(
         )
 
 
-def _listed(names: list[str], most: int = 4) -> str:
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(name or "the model" for name in names[:most]) + more
+def _listed(names: list[str]) -> str:
+    return listed([name or "the model" for name in names])
 
 
 def _check_settings(

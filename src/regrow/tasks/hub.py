@@ -21,6 +21,7 @@ from torch import nn
 
 from regrow.base.errors import InputError
 from regrow.base.names import suggest
+from regrow.base.wording import listed
 from regrow.config.sparsity import SparsitySection
 from regrow.runs.checkpoint import Checkpoint, checkpoints_of, is_checkpoint, read_checkpoint
 from regrow.sparse.stored import densify, describe, restore
@@ -162,8 +163,8 @@ class Origin:
         new = sorted([*found["missing_keys"], *(name for name, *_ in found["mismatched_keys"])])
         if layers := list(dict.fromkeys(name.rpartition(".")[0] for name in new)):
             expected = all(not name.startswith(body) or "pooler" in name for name in layers)
-            listed = ", ".join(layers[:4]) + (f" and {len(layers) - 4} more" if len(layers) > 4 else "")
-            log.log(logging.INFO if expected else logging.WARNING, "Not in %s, so untrained: %s.", self.label, listed)
+            level = logging.INFO if expected else logging.WARNING
+            log.log(level, "Not in %s, so untrained: %s.", self.label, listed(layers))
         for tensor in (*model.parameters(), *model.buffers()):
             tensor.data = tensor.data.clone()  # it may map the file, at an address that changes a kernel's rounding
         return model
