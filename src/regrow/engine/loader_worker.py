@@ -16,8 +16,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NoReturn, Self
 
@@ -29,6 +28,7 @@ from torch import Tensor
 from regrow.base.errors import InputError, RunError
 from regrow.base.wire import pack, unpack
 from regrow.engine.batches import Batches, MicroBatch
+from regrow.parallel.signals import stop_signals_blocked
 
 _LENGTH = struct.Struct("q")
 _ORDER = struct.Struct("qq")
@@ -38,7 +38,10 @@ _SPAWNED = f"import sys; sys.path[:] = sys.argv[3:]; import {__name__} as m; m.s
 
 @dataclass
 class Worker:
-    """The trainer's end. Micro-batches come back in the order in which they were asked for."""
+    """The trainer's end. Micro-batches come back in the order in which they were asked for.
+
+    A worker keeps the stop signals blocked for life, so it goes on loading while the trainer finishes its step.
+    """
 
     pid: int
     line: socket.socket
@@ -50,7 +53,7 @@ class Worker:
         parent = os.getpid()
         sys.stdout.flush()
         sys.stderr.flush()
-        with theirs, _stop_signals_blocked():
+        with theirs, stop_signals_blocked():
             if not (pid := os.fork()):
                 serve(theirs.detach(), parent, batches)
         return cls(pid, mine)
@@ -61,7 +64,7 @@ class Worker:
         mine, theirs = _new_line()
         theirs.set_inheritable(True)
         command = [sys.executable, "-c", _SPAWNED, str(theirs.fileno()), str(os.getpid()), *map(str, sys.path)]
-        with theirs, _stop_signals_blocked():
+        with theirs, stop_signals_blocked():
             return cls(os.posix_spawn(sys.executable, command, os.environ), mine)
 
     def send(self, message: bytes) -> None:
@@ -182,16 +185,6 @@ def _send_replies(line: socket.socket, replies: "queue.SimpleQueue[Tensor]") -> 
     with suppress(ConnectionError):
         while True:
             _send(line, replies.get().numpy().data)
-
-
-@contextmanager
-def _stop_signals_blocked() -> Iterator[None]:
-    """A worker started here keeps the mask for life, so it goes on loading while the trainer finishes its step."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1})
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _new_line() -> tuple[socket.socket, socket.socket]:

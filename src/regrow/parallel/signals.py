@@ -36,5 +36,15 @@ def interruptible() -> Iterator[None]:
         raise stopped_unsaved(next((n for n in STOP_SIGNALS if n in error.args), signal.SIGINT)) from None
 
 
+@contextmanager
+def stop_signals_blocked() -> Iterator[None]:
+    """A process that is started inside inherits the mask."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 def stopped_unsaved(number: int) -> Interrupted:
     return Interrupted(f"stopped by {signal.Signals(number).name}, with nothing new saved; the same command goes on")

@@ -19,7 +19,7 @@ from regrow.base.errors import InputError, Interrupted
 from regrow.config.layout import LayoutSection
 from regrow.parallel.cores import wait_policy
 from regrow.parallel.failures import Failure, Kind, first_cause
-from regrow.parallel.signals import STOP_SIGNALS, on_stop_signals
+from regrow.parallel.signals import on_stop_signals, stop_signals_blocked
 
 log = logging.getLogger("regrow")
 
@@ -68,11 +68,8 @@ class _Worker:
         arguments = map(str, (folder, rank, size, os.getpid()))
         command = [sys.executable, "-P", "-m", "regrow.parallel.worker", *arguments]
         # The worker inherits the mask and lifts it, or an early Ctrl-C would crash its interpreter's start.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-        try:
+        with stop_signals_blocked():
             self._process = subprocess.Popen(command, env=environ, stdin=subprocess.DEVNULL, start_new_session=True)
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         self.running = True
         self.reported = False
         self.outcome: Any = None
