@@ -1,16 +1,14 @@
-"""Results as JSON, CSV and plain tables. Names come from users and their files, so none is read as markup."""
+"""Results as JSON and as plain tables. Names come from users and their files, so none is read as markup."""
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
 from regrow.base.plain_text import Rows, printable
-from regrow.runs.state_file import map_non_finite
+from regrow.runs.metrics import strict_json
 
 
-def as_json(result: Any) -> str:
-    """Strict JSON, which has no way to write a number that is not finite but null."""
-    return json.dumps(map_non_finite(lambda _: None, result), indent=2)
+def as_json(result: Any, indent: int | None = 2) -> str:
+    return strict_json(result, indent).removesuffix("\n")
 
 
 def as_table(rows: Rows) -> str:

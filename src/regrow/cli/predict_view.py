@@ -1,10 +1,9 @@
 """What `regrow predict` prints."""
 
-import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from regrow.runs.state_file import map_non_finite
+from regrow.cli.output import as_json
 
 Result = Mapping[str, Any]
 
@@ -20,7 +19,7 @@ def plain(result: Result) -> Result:
 
 
 def json_line(result: Result) -> str:
-    return json.dumps(map_non_finite(lambda _: None, plain(result)))
+    return as_json(plain(result), indent=None)
 
 
 def speed(report: Mapping[str, Any]) -> str:
