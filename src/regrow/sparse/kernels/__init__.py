@@ -1,4 +1,4 @@
-"""The arithmetic of a sparse linear layer: vector kernels on the CPU, plain PyTorch everywhere else."""
+"""The arithmetic of the sparse layers: vector kernels on the CPU, Triton on a GPU, and otherwise plain PyTorch."""
 
 from regrow.sparse.kernels.autograd import sparse_linear
 from regrow.sparse.kernels.ops import backend_name

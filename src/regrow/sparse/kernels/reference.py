@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from regrow.sparse.kernels.plan import Plan
+from regrow.sparse.kernels.plan import Gradients, Plan
 
 _CHUNK_ELEMENTS = 1 << 20
 
@@ -18,9 +18,7 @@ def forward(x: Tensor, values: Tensor, bias: Tensor | None, plan: Plan) -> Tenso
         return _like(y if bias is None else y + bias, x)
 
 
-def backward(
-    grad: Tensor, x: Tensor, values: Tensor, plan: Plan, needed: Sequence[bool]
-) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+def backward(grad: Tensor, x: Tensor, values: Tensor, plan: Plan, needed: Sequence[bool]) -> Gradients:
     grad_x = grad_values = grad_bias = None
     with torch.autocast(x.device.type, enabled=False):
         rows, columns = _coordinates(plan)

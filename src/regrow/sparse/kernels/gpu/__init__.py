@@ -13,7 +13,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from regrow.sparse.kernels.plan import Plan
+from regrow.sparse.kernels.plan import Gradients, Plan
 
 DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16})
 
@@ -42,9 +42,7 @@ def forward(x: Tensor, values: Tensor, bias: Tensor | None, plan: Plan) -> Tenso
         return layer.forward(x, values, bias, plan)
 
 
-def backward(
-    grad: Tensor, x: Tensor, values: Tensor, plan: Plan, needed: Sequence[bool]
-) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+def backward(grad: Tensor, x: Tensor, values: Tensor, plan: Plan, needed: Sequence[bool]) -> Gradients:
     from regrow.sparse.kernels.gpu import layer
 
     with torch.cuda.device_of(x):

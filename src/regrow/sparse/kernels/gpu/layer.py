@@ -6,7 +6,7 @@ from torch import Tensor
 
 from regrow.sparse.kernels.gpu import expansion, forms, gradient, product, table
 from regrow.sparse.kernels.gpu.matrices import readable
-from regrow.sparse.kernels.plan import Plan
+from regrow.sparse.kernels.plan import Gradients, Plan
 
 
 def forward(x: Tensor, values: Tensor, bias: Tensor | None, plan: Plan) -> Tensor:
@@ -23,9 +23,7 @@ def forward(x: Tensor, values: Tensor, bias: Tensor | None, plan: Plan) -> Tenso
     return y
 
 
-def backward(
-    grad: Tensor, x: Tensor, values: Tensor, plan: Plan, needed: Sequence[bool]
-) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+def backward(grad: Tensor, x: Tensor, values: Tensor, plan: Plan, needed: Sequence[bool]) -> Gradients:
     grad = _as_matrix(grad)
     grad_bias = grad.sum(0, dtype=grad.dtype) if needed[2] else None  # with a dtype, autocast leaves it alone
     if not (x.numel() and values.numel() and (needed[0] or needed[1])):
