@@ -13,8 +13,8 @@ from regrow.config.schema import Config
 from regrow.runs.checkpoint import Checkpoint
 from regrow.runs.durable import atomically, write_tensors
 from regrow.tasks.bert.serving import in_requests, request_size
-from regrow.tasks.bert.squad.questions import encodable
 from regrow.tasks.bert.trained import longest_input, model_and_tokenizer, run
+from regrow.tasks.language.decoding import encodable
 from regrow.tasks.latency import Stopwatch
 
 _OUTPUTS = ("embedding", "encoder")

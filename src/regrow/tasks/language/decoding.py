@@ -102,6 +102,11 @@ def whole_text(path: Path) -> str:
             return "".join(parts_of(stream, path))
 
 
+def encodable(text: str) -> str:
+    """The text with `?` for each half of a surrogate pair, which JSON and a shell can spell but no tokenizer takes."""
+    return text.encode(errors="replace").decode()
+
+
 def _encoding(head: bytes) -> str:
     for mark, encoding in _MARKS.items():
         if head.startswith(mark):

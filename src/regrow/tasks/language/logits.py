@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from regrow.base.nest import map_tensors
+from regrow.engine.objective import IGNORED
 from regrow.tasks.language.model import Head
 
-IGNORED = -100
 _LOGITS_IN_A_CHUNK = 2**24
 
 

@@ -9,6 +9,7 @@ from regrow.base.seeding import generator_at
 from regrow.engine.placement import place_to_serve
 from regrow.runs.checkpoint import Checkpoint
 from regrow.tasks.language.config import LanguageConfig
+from regrow.tasks.language.decoding import encodable
 from regrow.tasks.language.generation import generate, trained_model
 from regrow.tasks.language.tokenizer import stored_tokenizer
 from regrow.tasks.latency import Stopwatch
@@ -33,7 +34,7 @@ def predict(
     model = trained_model(config.model, tokenizer.size, checkpoint.model, checkpoint.sparse)
     place_to_serve(model, config)
     for index, prompt in enumerate(prompts):
-        [(encoded, _)] = tokenizer.encode([prompt.encode(errors="replace").decode()])
+        [(encoded, _)] = tokenizer.encode([encodable(prompt)])
         given = encoded.tolist()
         following = generate(
             model,

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from regrow.base.seeding import derive_seed
+from regrow.engine.objective import IGNORED
 from regrow.engine.task import BatchedData
 from regrow.tasks.language.corpus import Corpus
-from regrow.tasks.language.logits import IGNORED
 
 
 class Targets(NamedTuple):

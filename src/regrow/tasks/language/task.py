@@ -11,10 +11,11 @@ from regrow.base.errors import InputError
 from regrow.base.numbers import Number
 from regrow.base.rounding import ceil
 from regrow.config.sparsity import SparsitySection
+from regrow.engine.objective import IGNORED
 from regrow.engine.task import Extras, Task
 from regrow.tasks.language.config import LanguageConfig, TextSection
 from regrow.tasks.language.corpus import generated_corpus, text_corpus, trained_bpe
-from regrow.tasks.language.logits import IGNORED, LazyHead, LazyLogits
+from regrow.tasks.language.logits import LazyHead, LazyLogits
 from regrow.tasks.language.model import Head, transformer
 from regrow.tasks.language.sequences import Sequences, Targets
 from regrow.tasks.language.source import Source, help_topics

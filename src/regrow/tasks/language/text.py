@@ -8,7 +8,7 @@ from typing import NamedTuple, TextIO
 
 from regrow.base.errors import InputError
 from regrow.base.names import suggest
-from regrow.tasks.language.decoding import decoded, lines_of, opened, parts_of
+from regrow.tasks.language.decoding import decoded, encodable, lines_of, opened, parts_of
 
 _PIECE = 8192
 _UP_TO_LAST_WORD = re.compile(r".*[^\W_](?=\s)", re.DOTALL)
@@ -83,8 +83,7 @@ def _record_text(line: str, text_key: str, where: str) -> str:
         raise InputError(f"{where} has no key {text_key!r}, which data.text_key names; {suggest(text_key, record)}")
     if not isinstance(text := record[text_key], str | None):
         raise InputError(f"{where}: {text_key!r} is not a string; set data.text_key to the key that holds the text")
-    # JSON can spell half of a surrogate pair, which no encoding holds.
-    return (text or "").encode(errors="replace").decode().replace("\r\n", "\n")
+    return encodable(text or "").replace("\r\n", "\n")
 
 
 def _cut(parts: Iterable[str]) -> Iterator[str]:

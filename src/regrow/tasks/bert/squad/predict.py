@@ -22,7 +22,6 @@ from regrow.tasks.bert.squad.answers import Decoder
 from regrow.tasks.bert.squad.config import SquadConfig
 from regrow.tasks.bert.squad.questions import (
     Question,
-    encodable,
     has_unanswerable,
     parse_questions,
     questions_in,
@@ -32,7 +31,7 @@ from regrow.tasks.bert.squad.task import VERSION_2, decoder_for
 from regrow.tasks.bert.squad.windows import Cutter, Window
 from regrow.tasks.bert.trained import model_and_tokenizer, run
 from regrow.tasks.bert.vectors import check_output, saving_vectors, vectors_of
-from regrow.tasks.language.decoding import whole_text
+from regrow.tasks.language.decoding import encodable, whole_text
 from regrow.tasks.latency import Stopwatch
 
 _MOST_ROWS = 32  # in one forward pass, so that a whole book as the context still fits in memory

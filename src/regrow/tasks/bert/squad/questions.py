@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from regrow.base.errors import InputError
-from regrow.tasks.language.decoding import whole_text
+from regrow.tasks.language.decoding import encodable, whole_text
 
 _BETWEEN_VALUES = re.compile(r"[\s\ufeff]*")  # files that were joined keep their byte-order marks
 _WHOLE = re.compile(r"(-?[0-9]{1,15})(\.0)?")
@@ -98,11 +98,6 @@ def questions_in(value: Any, context: str | None, place: str) -> Iterator[Questi
 def has_unanswerable(questions: Iterable[Question]) -> bool:
     """What tells version 2.0 from 1.1."""
     return any(question.answers == () for question in questions)
-
-
-def encodable(text: str) -> str:
-    """The text with `?` for each half of a surrogate pair, which JSON and a shell can spell but no tokenizer takes."""
-    return text.encode(errors="replace").decode()
 
 
 def _occurrences(text: str, context: str) -> Iterator[int]:
