@@ -17,7 +17,7 @@ from regrow.runs.digests import tensor_digest
 
 _SAMPLED_ITEMS = 32
 
-logger = logging.getLogger("regrow")
+log = logging.getLogger("regrow")
 
 
 def fingerprint(data: Any, where: str = "the data set") -> str:
@@ -36,7 +36,7 @@ def fingerprint(data: Any, where: str = "the data set") -> str:
         first, again = _digest_sample(data, length), _digest_sample(data, length)
     if first == again:
         return _digest((length, first))
-    logger.warning(
+    log.warning(
         f"{type(data).__name__} gives other items when it is read twice from the same seed, so runs on it cannot be "
         "repeated, and only its length identifies it; draw from the global generators of torch, NumPy or random"
     )

@@ -19,7 +19,7 @@ from regrow.runs.state_file import Damaged, read_state
 
 _MACHINE = {"torch": "PyTorch build", "processor": "processor", "device": "device", "kernels": "sparse kernels"}
 
-logger = logging.getLogger("regrow")
+log = logging.getLogger("regrow")
 
 
 @dataclass
@@ -106,7 +106,7 @@ def _compare_checkpoints(left: _Side, right: _Side) -> tuple[int | None, dict[st
         try:
             tensor = _first_difference(left.read(left_step), right.read(right_step))
         except Damaged as damage:
-            logger.warning(f"{damage}; that step is left out")
+            log.warning(f"{damage}; that step is left out")
             continue
         if tensor:
             return same_at, {"step": max(left_step, right_step), **tensor}

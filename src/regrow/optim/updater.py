@@ -18,7 +18,7 @@ from regrow.optim.rounding import WINDOW, round_into
 from regrow.optim.settings import ParameterSettings
 from regrow.optim.vectors import flat
 
-logger = logging.getLogger("regrow")
+log = logging.getLogger("regrow")
 
 
 def bytes_per_weight(section: OptimizerSection, precision: PrecisionSection) -> int:
@@ -121,7 +121,7 @@ class Updater:
         held = {name: state[name] for name in self._parameters if name in state}
         usable = {name: saved for name, saved in held.items() if saved.keys() >= {*self._slot_dtypes, "step"}}
         if len(usable) < len(held):
-            logger.warning("The saved state is another optimiser's, so %s starts without it.", self._section.name)
+            log.warning("The saved state is another optimiser's, so %s starts without it.", self._section.name)
         for name, saved in usable.items():
             self._slots[name] = self._new_slots(self._parameters[name], on_host=self._offloads)
             self._updates[name] = int(saved["step"])

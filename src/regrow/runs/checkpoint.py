@@ -26,7 +26,7 @@ _FILES = "files/"
 _STEP_NAME = re.compile(r"step-([0-9]{8,})")
 _FIELDS = {"step": int, "config": dict, "sparse": dict, "state": dict, "files": dict}
 
-logger = logging.getLogger("regrow")
+log = logging.getLogger("regrow")
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ def last_whole_checkpoint(run: Path, *, optimizer: bool = True) -> Checkpoint | 
         try:
             return _load(folder, optimizer)
         except Damaged as damage:
-            logger.warning(f"{damage}; going back to the last whole checkpoint, if there is one")
+            log.warning(f"{damage}; going back to the last whole checkpoint, if there is one")
     return None
 
 

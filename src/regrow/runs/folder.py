@@ -33,7 +33,7 @@ from regrow.runs.trackers import TRACKERS
 _RESULT = "result.json"
 _PROFILE = "profile"
 
-logger = logging.getLogger("regrow")
+log = logging.getLogger("regrow")
 
 
 def newest_step(path: str | Path) -> int | None:
@@ -187,4 +187,4 @@ class RunFolder:
 def _set_aside(folder: Path) -> None:
     names = (folder.with_name(f"{folder.name}{f'-{number}' if number > 1 else ''}{SET_ASIDE}") for number in count(1))
     aside = folder.rename(next(name for name in names if not name.exists()))
-    logger.warning(f"{folder.name} is set aside as {aside}; nothing reads it, so it can be deleted")
+    log.warning(f"{folder.name} is set aside as {aside}; nothing reads it, so it can be deleted")

@@ -18,7 +18,7 @@ from regrow.base.errors import InputError
 LOCK = ".lock"
 _SECONDS_TO_DIE = 2  # a killed process keeps its lock until the system has taken back all its memory
 
-logger = logging.getLogger("regrow")
+log = logging.getLogger("regrow")
 
 _held: set[int] = set()
 
@@ -48,7 +48,7 @@ def _take(descriptor: int, folder: Path) -> None:
             time.sleep(0.05)
             continue
         except OSError as error:
-            logger.warning(f"{folder} cannot be locked ({error.strerror}), so nothing keeps a second run out of it")
+            log.warning(f"{folder} cannot be locked ({error.strerror}), so nothing keeps a second run out of it")
         return
     raise InputError(f"{folder} is in use by a run that is still going; stop it, or give another --out")
 

@@ -19,7 +19,7 @@ from regrow.sparse.schedule import RegrowthSchedule
 from regrow.sparse.slots import group_of, initial_values, require_movable_state, slots_of
 from regrow.sparse.sparsify import sparse_layers
 
-logger = logging.getLogger("regrow")
+log = logging.getLogger("regrow")
 
 # Those of Accelerate and Lightning only pass calls on. Others, such as Lookahead, have state of their own.
 _OPTIMIZER_WRAPPERS = ("AcceleratedOptimizer", "LightningOptimizer")
@@ -82,7 +82,7 @@ class Regrower:
         if self._rule is not None:
             require_movable_state(optimizer)
             if not schedule.last_step:
-                logger.warning("No connection will ever move under %s.", schedule)
+                log.warning("No connection will ever move under %s.", schedule)
         self._check_optimizer()
         optimizer.register_step_post_hook(self._after_update)
         self._begin(0)
@@ -125,12 +125,12 @@ class Regrower:
 
     def _regrow(self) -> dict[str, int]:
         if not all(self._group.gather(self._gradients is not None)):
-            logger.warning("The regrowth after step %d is skipped: the optimiser made no update.", self._step + 1)
+            log.warning("The regrowth after step %d is skipped: the optimiser made no update.", self._step + 1)
             return {}
         scale = self._loss_scale * self._group.size  # DDP averages over ranks what the evidence sums
         moves = self._regrowth.propose(self._step, self._gradients or {}, self._slots, scale=scale)
         if moves is None:
-            logger.warning("The regrowth after step %d is skipped: its scores are not finite.", self._step + 1)
+            log.warning("The regrowth after step %d is skipped: its scores are not finite.", self._step + 1)
             return {}
         self._regrowth.apply(moves, self._slots)
         for name, move in moves.items():

@@ -17,7 +17,7 @@ from regrow.sparse.layer import SparseLayer, fresh_bias, fresh_values
 from regrow.sparse.pattern import Grid, draw_positions, require_block, require_density
 from regrow.sparse.selection import RunningBest, all_finite, best_positions
 
-logger = logging.getLogger("regrow")
+log = logging.getLogger("regrow")
 
 
 def sparse_layers(model: nn.Module) -> dict[str, SparseLayer]:
@@ -76,17 +76,15 @@ def sparsify(
     keep_inputs_padded(model)
 
     for reason, dense in reasons.items():
-        logger.warning("Left dense: %s (%s).", _listed(dense), reason)
+        log.warning("Left dense: %s (%s).", _listed(dense), reason)
     if swollen := [names[module][0] for module, grid, _, values, _ in made if values.numel() > grid.shape.numel()]:
-        logger.warning(
+        log.warning(
             "In blocks of %d, these store more than if dense: %s. Give a smaller block, or exclude them.",
             block,
             _listed(swollen),
         )
     if not sparse_layers(model) and min([density or 1, *layers.values()]) < 1:
-        logger.warning(
-            "No layer of the model is sparse: all its linear layers and convolutions, if any, are left dense."
-        )
+        log.warning("No layer of the model is sparse: all its linear layers and convolutions, if any, are left dense.")
 
 
 def _listed(names: list[str]) -> str:

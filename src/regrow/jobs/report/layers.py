@@ -21,7 +21,7 @@ _FRAMES = 6
 _TREND_POINTS = 24
 
 T = TypeVar("T")
-logger = logging.getLogger("regrow")
+log = logging.getLogger("regrow")
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ def _patterns(run: Path) -> Iterator[tuple[int, dict[str, Pattern]]]:
                 raise InputError(f"{path} has other layers than the run began with")
         except InputError as error:
             if path.exists():
-                logger.warning(f"{error}; the report leaves it out")
+                log.warning(f"{error}; the report leaves it out")
         else:
             yield step, patterns
 

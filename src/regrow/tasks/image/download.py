@@ -14,7 +14,7 @@ from regrow.base.errors import InputError
 _TIMEOUT_SECONDS = 30
 _MOST_BYTES = 1 << 28
 
-logger = logging.getLogger("regrow")
+log = logging.getLogger("regrow")
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def downloaded(name: str) -> Path:
 def _fetch(path: Path, urls: list[str], sha256: str) -> None:
     partial, failures = path.with_name(f"{path.name}.partial"), []
     for url in urls:
-        logger.info("Downloading %s", url)
+        log.info("Downloading %s", url)
         try:
             with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response:
                 content = response.read(_MOST_BYTES)
