@@ -28,7 +28,7 @@ def recipe(args: argparse.Namespace, length: int, pack: bool) -> dict[str, Any]:
         "data": {"path": args.text, "length": length, "pack": pack},
         "batch": {"size": args.batch, "drop_last": True},
         "optimizer": {"name": "adamw", "lr": 1e-4},
-        "compute": {"threads": args.threads},
+        "compute": {"device": "cpu", "threads": args.threads},
     }
 
 

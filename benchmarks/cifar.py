@@ -105,7 +105,7 @@ def main() -> None:
     options = parser.parse_args()
 
     settings = {"data.path": options.data, "train.epochs": options.epochs, "compute.threads": options.threads}
-    settings |= {"eval.every": None, "log.level": "warning", "log.progress": False}
+    settings |= {"eval.every": None, "log.level": "warning", "log.progress": False, "compute.device": "cpu"}
     data = in_memory(resolve(RECIPE, settings).config)
     torch.set_num_threads(options.threads)
     runs: dict[str, list[tuple[float, float]]] = {"plain PyTorch": [], "regrow": []}

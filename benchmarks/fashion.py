@@ -12,7 +12,7 @@ from harness import machine_line, markdown_table
 import regrow
 
 TARGET = 0.878
-QUIET = {"log.level": "warning", "log.progress": False, "checkpoint.enabled": False}
+QUIET = {"log.level": "warning", "log.progress": False, "compute.device": "cpu", "checkpoint.enabled": False}
 VARIANTS = {
     "dense": {"sparsity": None},
     "RigL at 0.1": {},

@@ -23,9 +23,9 @@ def main() -> None:
     dense = fmean(step_seconds("lm-dense", {}, TIMED_STEPS))
     steps = max(int(seconds / fmean(step_seconds("lm-rigl", {}, TIMED_STEPS))), TIMED_STEPS)
     out = time.strftime("runs/first-run-%Y%m%d-%H%M%S")
-    result = regrow.train("lm-rigl", {"train.steps": steps, "out": out})
+    result = regrow.train("lm-rigl", {"train.steps": steps, "out": out, "compute.device": "cpu"})
     sparse = result["seconds"] / steps
-    [sample] = regrow.predict(out, [PROMPT], max_tokens=300, temperature=0.7)["results"]
+    [sample] = regrow.predict(out, [PROMPT], max_tokens=300, temperature=0.7, device="cpu")["results"]
 
     config = resolve("lm-rigl").config
     tokens = config.batch.size * config.model.context

@@ -55,7 +55,7 @@ def recipe(steps: int) -> dict:
         "optimizer": {"name": "adamw", "lr": 0.01, "weight_decay": 0.01, "clip_norm": 1.0},
         "schedule": {"name": "cosine"},
         "sparsity": {"density": 0.25, "method": "rigl", "every": 5, "ratio": 0.3, "exclude": ["5"]},
-        "compute": {"threads": 1},
+        "compute": {"device": "cpu", "threads": 1},
         "log": {"every": 1, "level": "warning", "progress": False},
         "checkpoint": {"every": 3, "keep": 2},
     }

@@ -81,7 +81,7 @@ def with_regrow(job: Job, layout: dict, loss: Callable[[Tensor, Tensor], Tensor]
                 "data": {"shuffle": False},
                 "batch": {"size": MICRO_BATCHES * job.rows, "micro": job.rows},
                 "optimizer": {"name": "adamw", "lr": RATE},
-                "compute": {"threads": 1},
+                "compute": {"device": "cpu", "threads": 1},
                 "layout": {"restarts": 1, **layout},  # with restarts, a lone process is a fresh one like the others
                 "log": {"every": 1, "window": 1, "level": "warning", "progress": False},
                 "checkpoint": {"enabled": False},

@@ -8,7 +8,7 @@ from typing import Any
 import regrow
 from regrow.runs.metrics import read_records
 
-QUIET = {"log.level": "warning", "log.progress": False, "checkpoint.enabled": False}
+QUIET = {"log.level": "warning", "log.progress": False, "compute.device": "cpu", "checkpoint.enabled": False}
 WARM_UP = 5
 
 

@@ -33,7 +33,7 @@ MEMORY_STEPS = 20  # enough for a dynamic loss scale to come down to where updat
 
 
 def train(settings: dict) -> dict:
-    quiet = {"log.level": "error", "log.progress": False, "checkpoint.enabled": False}
+    quiet = {"log.level": "error", "log.progress": False, "compute.device": "cpu", "checkpoint.enabled": False}
     with tempfile.TemporaryDirectory() as out:
         return regrow.train("fashion-rigl", {**quiet, **settings, "out": out})
 

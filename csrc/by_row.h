@@ -1,4 +1,4 @@
-// The forward pass for a row or two, as in generation. It reads `values` where they lie and needs no Index.
+// The forward pass for a few rows, as in generation. It reads `values` where they lie and needs no Index.
 #pragma once
 
 #include "lines.h"

@@ -2,8 +2,8 @@ import csv
 import json
 import math
 
-from regrow.base.plain_text import as_csv
-from regrow.cli.output import as_json, as_table, score_rows
+from regrow.base.plain_text import as_csv, as_table
+from regrow.cli.output import as_json, score_rows
 
 FIRST = {"checkpoint": "[red]a[/red]", "step": 5, "val": {"count": 10000, "accuracy": 0.88125}}
 SECOND = {"checkpoint": '=SUM(1,"2")', "step": 100, "val": {"count": 7, "loss": -1 / 3}}

@@ -6,10 +6,10 @@ from typing import Any
 import click
 
 from regrow.base.errors import RegrowError
-from regrow.base.plain_text import as_csv, printable
+from regrow.base.plain_text import as_csv, as_table, printable
 from regrow.cli.common import JSON, PATH, TRUST, show
 from regrow.cli.flags import SettingsCommand
-from regrow.cli.output import as_json, as_table, comparison, score_rows
+from regrow.cli.output import as_json, comparison, score_rows
 from regrow.cli.predict import predict
 
 

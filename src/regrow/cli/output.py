@@ -3,22 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from regrow.base.plain_text import Rows, printable
+from regrow.base.plain_text import Rows
 from regrow.runs.metrics import strict_json
 
 
 def as_json(result: Any, indent: int | None = 2) -> str:
     return strict_json(result, indent).removesuffix("\n")
-
-
-def as_table(rows: Rows) -> str:
-    """Aligned columns: those that hold numbers to the right, the others to the left."""
-    columns = []
-    for column in zip(*rows, strict=True):
-        texts = [f"{cell:.5g}" if isinstance(cell, float) else printable(str(cell)) for cell in column]
-        pad = str.rjust if any(isinstance(cell, int | float) for cell in column) else str.ljust
-        columns.append([pad(text, max(map(len, texts))) for text in texts])
-    return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))
 
 
 def score_rows(sweep: Mapping[str, Any]) -> Rows:

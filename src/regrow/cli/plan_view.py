@@ -8,9 +8,8 @@ from typing import Any
 import yaml
 from pydantic import ByteSize
 
-from regrow.base.plain_text import Rows
+from regrow.base.plain_text import Rows, as_table
 from regrow.base.wording import counted
-from regrow.cli.output import as_table
 
 Part = Mapping[str, Any]
 

@@ -2,12 +2,12 @@
 
 import logging
 import math
-from collections.abc import Sequence
 
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from regrow.base.numbers import CPU
+from regrow.base.plain_text import as_table
 from regrow.base.wording import counted
 from regrow.config.lengths import Timeline
 from regrow.config.schema import Config
@@ -104,11 +104,4 @@ def _layer_table(model: nn.Module, most: int | None) -> str:
     if most is not None and len(rows) > most:
         rows[most // 2 : -most // 2] = [(f"({len(rows) - most} more)", "", "", "", "")]
     total = ("total", "", f"{full:,} if dense" if stored < full else "", "", f"{stored:,}")
-    return _columns([("layer", "type", "shape", "density", "weights"), *rows, total])
-
-
-def _columns(rows: Sequence[Sequence[str]]) -> str:
-    """Three columns of text and then numbers."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(f"{cell:{'<' if i < 3 else '>'}{widths[i]}}" for i, cell in enumerate(row)) for row in rows]
-    return "\n".join(line.rstrip() for line in lines)
+    return as_table([("layer", "type", "shape", "density", "weights"), *rows, total], right=(3, 4))

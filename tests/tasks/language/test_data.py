@@ -103,7 +103,7 @@ def test_a_changed_source_replaces_its_cache(write, cache):
     new = tiny_task(path=path)
     assert (set(counted(old.train)), set(counted(new.train))) == ({ord("a")}, {ord("b")})
     assert new.train.fingerprint() != old.train.fingerprint()
-    assert len(list(cache.rglob("tokens.bin"))) == 1
+    assert len(list(cache.rglob("tokens"))) == 1
 
 
 def test_a_failed_preparation_leaves_nothing_behind(write, cache):
@@ -115,8 +115,8 @@ def test_a_failed_preparation_leaves_nothing_behind(write, cache):
 def test_a_damaged_cache_is_named(write, cache):
     path = write("text.txt", prose())
     tiny_task(path=path)
-    os.truncate(next(cache.rglob("tokens.bin")), 10)
-    with pytest.raises(InputError, match=r"token cache .* is damaged .* delete it"):
+    os.truncate(next(cache.rglob("tokens")), 10)
+    with pytest.raises(InputError, match=r"the cache .* is damaged .* delete it"):
         tiny_task(path=path)
 
 

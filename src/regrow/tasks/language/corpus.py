@@ -1,8 +1,5 @@
 """A corpus as one long row of tokens on disk, tokenised once and read through a memory map."""
 
-import hashlib
-import json
-import mmap
 from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
@@ -12,6 +9,7 @@ import numpy as np
 
 from regrow.base.cache import cache_key
 from regrow.base.errors import InputError
+from regrow.tasks.language.arrays import Arrays, write_arrays
 from regrow.tasks.language.source import Source, cached
 from regrow.tasks.language.text import Piece
 from regrow.tasks.language.tokenizer import ByteTokenizer, Integers, SubwordTokenizer, Tokenizer, train_bpe
@@ -26,32 +24,17 @@ class Corpus:
     """Tokens, with the tokenizer's boundary before each document, so that every real token has one before it."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        try:
-            about = json.loads((folder / "about.json").read_bytes())
-            self._fields = about["fields"]
-            with (folder / "tokens.bin").open("rb") as file:
-                self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            self._rows = np.frombuffer(self._map, list(self._fields.items()), count=about["tokens"])
-        except (OSError, ValueError) as error:
-            raise InputError(
-                f"the token cache {folder} is damaged ({error}); delete it, and it is made again"
-            ) from None
-        self.sha256: str = about["sha256"]
+        self._arrays = Arrays(folder)
+        self.digest = self._arrays.digest
 
     def __len__(self) -> int:
-        return len(self._rows)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Corpus, (self._folder,)
+        return len(self._arrays["tokens"])
 
     def read(self, positions: Integers) -> tuple[Integers, Integers]:
         """The tokens at `positions`, and how many bytes of text each stands for."""
-        rows = self._rows[positions]
-        # Pages that were read stay mapped and count as this process's memory, until in time the whole corpus would.
-        self._map.madvise(mmap.MADV_DONTNEED)
-        tokens = rows["token"].astype(np.int64)
-        sizes = rows["bytes"] if "bytes" in self._fields else tokens != ByteTokenizer.boundary
+        tokens = self._arrays["tokens"][positions].astype(np.int64)
+        sizes = self._arrays["bytes"][positions] if "bytes" in self._arrays else tokens != ByteTokenizer.boundary
+        self._arrays.let_go()
         return tokens, sizes.astype(np.int64)
 
 
@@ -114,19 +97,9 @@ def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
 
 
 def _write(folder: Path, runs: Iterable[tuple[Integers, Integers]], tokenizer: Tokenizer) -> bool:
-    """Write the files that `Corpus` reads, and say whether there is any token to predict."""
-    fields = {"token": np.min_scalar_type(tokenizer.size - 1).str}
+    """Write the arrays that `Corpus` reads, and say whether there is any token to predict."""
+    dtypes: dict[str, Any] = {"tokens": np.min_scalar_type(tokenizer.size - 1)}
     if isinstance(tokenizer, SubwordTokenizer):
-        fields["bytes"] = "<u2"
-    content, count = hashlib.sha256(), 0
-    with (folder / "tokens.bin").open("wb") as file:
-        for tokens, sizes in runs:
-            rows = np.empty(len(tokens), list(fields.items()))
-            rows["token"] = tokens
-            if "bytes" in fields:
-                rows["bytes"] = sizes
-            file.write(rows.data)
-            content.update(rows.data)
-            count += len(rows)
-    (folder / "about.json").write_text(json.dumps({"fields": fields, "tokens": count, "sha256": content.hexdigest()}))
-    return count > 1
+        dtypes["bytes"] = np.uint16
+    write_arrays(folder, dtypes, (dict(zip(dtypes, run, strict=False)) for run in runs))
+    return len(Corpus(folder)) > 1

@@ -59,4 +59,4 @@ class Sequences(BatchedData):
         return torch.from_numpy(tokens[:, :-1].copy()), Targets(*map(torch.from_numpy, targets))
 
     def fingerprint(self) -> str:
-        return f"{self.corpus.sha256}:{self.span.start}:{self.span.stop}"
+        return f"{self.corpus.digest}:{self.span.start}:{self.span.stop}"

@@ -1,7 +1,6 @@
 """The files of one corpus, and the cache of what has been made from them."""
 
 import logging
-import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,7 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
 from regrow.base.cache import cache_folder, cache_key, exclusive
-from regrow.base.errors import RunError
+from regrow.runs.durable import PARTIAL, atomically
 from regrow.tasks.language.text import Piece, find_files, read_pieces
 
 _CACHE_FORMAT = 1  # raise it when the same files would give other tokens
@@ -82,27 +81,12 @@ def cached(place: str, version: str, name: str, write: Callable[[Path], object])
     if not entry.exists():
         with exclusive(root):
             if not entry.exists():
-                for stale in set(root.iterdir()) - {entry.parent}:
+                for stale in {*root.iterdir(), *entry.parent.glob(f"{PARTIAL}*")} - {entry.parent}:
                     shutil.rmtree(stale, ignore_errors=True)
-                with _becoming(entry, root / "partial") as partial:
+                with atomically(entry) as partial:
+                    partial.mkdir()
                     write(partial)
     return entry
-
-
-@contextmanager
-def _becoming(entry: Path, partial: Path) -> Iterator[Path]:
-    try:
-        partial.mkdir()
-        yield partial
-        for file in partial.iterdir():
-            with file.open("rb") as written:
-                os.fsync(written.fileno())
-        entry.parent.mkdir(exist_ok=True)
-        partial.rename(entry)
-    except OSError as error:
-        raise RunError(f"cannot write {entry}: {error.strerror}; make room, or set REGROW_CACHE to a folder") from None
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
 
 
 def help_topics() -> Path:

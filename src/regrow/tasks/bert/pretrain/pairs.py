@@ -7,8 +7,8 @@ from random import Random
 
 import numpy as np
 
-from regrow.tasks.bert.pretrain.arrays import Arrays, write_arrays
 from regrow.tasks.bert.pretrain.examples import FRAME, Example, Masking
+from regrow.tasks.language.arrays import Arrays, write_arrays
 from regrow.tasks.language.source import Source
 from regrow.tasks.language.tokenizer import Integers
 

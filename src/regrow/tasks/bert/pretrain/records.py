@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from regrow.base.errors import InputError
-from regrow.tasks.bert.pretrain.arrays import Arrays, write_arrays
 from regrow.tasks.bert.pretrain.examples import Example
 from regrow.tasks.bert.pretrain.tfrecord import Features, read_features
+from regrow.tasks.language.arrays import Arrays, write_arrays
 from regrow.tasks.language.source import Source
 
 _BY_TOKEN = ("input_ids", "input_mask", "segment_ids")

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import mmap
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -22,9 +23,10 @@ class Arrays:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        self._maps: list[mmap.mmap] = []
         try:
             about = json.loads((folder / _ABOUT).read_bytes())
-            self._arrays = {name: _mapped(folder / name, *form) for name, form in about["arrays"].items()}
+            self._arrays = {name: self._mapped(folder / name, *form) for name, form in about["arrays"].items()}
         except (OSError, ValueError) as error:
             raise InputError(f"the cache {folder} is damaged ({error}); delete it, and it is made again") from None
         self.digest: str = about["digest"]
@@ -34,6 +36,21 @@ class Arrays:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Arrays, (self._folder,)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._arrays
+
+    def let_go(self) -> None:
+        """Pages that were read stay mapped and count as this process's memory, until in time all of them would."""
+        for mapped in self._maps:
+            mapped.madvise(mmap.MADV_DONTNEED)
+
+    def _mapped(self, path: Path, dtype: str, count: int) -> Integers:
+        if not count:
+            return np.empty(0, dtype)
+        with path.open("rb") as file:
+            self._maps.append(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        return np.frombuffer(self._maps[-1], dtype, count)
 
 
 def write_arrays(folder: Path, dtypes: Mapping[str, Any], parts: Iterable[Mapping[str, ArrayLike]]) -> None:
@@ -52,7 +69,3 @@ def write_arrays(folder: Path, dtypes: Mapping[str, Any], parts: Iterable[Mappin
         "digest": cache_key([content.hexdigest() for content in contents.values()]),
     }
     (folder / _ABOUT).write_text(json.dumps(about))
-
-
-def _mapped(path: Path, dtype: str, count: int) -> Integers:
-    return np.asarray(np.memmap(path, dtype, "r", shape=count)) if count else np.empty(0, dtype)
