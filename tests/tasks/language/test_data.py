@@ -109,7 +109,7 @@ def test_a_changed_source_replaces_its_cache(write, cache):
 def test_a_failed_preparation_leaves_nothing_behind(write, cache):
     with pytest.raises(InputError, match="not UTF-8"):
         tiny_task(path=write("text.txt", b"a " * 600_000 + b"\xff"))
-    assert not list(cache.rglob("*.bin"))
+    assert not list(cache.rglob("tokens"))
 
 
 def test_a_damaged_cache_is_named(write, cache):
