@@ -72,7 +72,7 @@ def main() -> None:
         for index, tokenizer in enumerate(args.tokenizers):
             folder, data = Path(scratch, str(index)), {"path": str(corpus), "tokenizer": tokenizer}
             peak, seconds = in_a_new_process(prepare_and_train, folder, data, args.steps)
-            cache = sum(file.stat().st_size for file in folder.glob("cache/**/*.bin"))
+            cache = sum(file.stat().st_size for file in folder.glob("cache/**/*") if file.is_file())
             rows.append((tokenizer, f"{seconds:.0f}", cache // MIB, peak // MIB, (peak - alone) // MIB))
 
     print(f"{machine_line()}\n{size / 1e6:,.0f} MB of text; the model alone peaks at {alone // MIB} MiB\n")
