@@ -2,8 +2,6 @@
 
 import os
 import platform
-import resource
-import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -42,12 +40,6 @@ def machine_line() -> str:
         f"{next(names, platform.machine())}, {os.cpu_count()} CPUs, {platform.system()}, "
         f"PyTorch {torch.__version__}, {backend_name()} kernels"
     )
-
-
-def peak_memory() -> int:
-    """The most bytes that this process has had resident."""
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak if sys.platform == "darwin" else peak * 1024
 
 
 def markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

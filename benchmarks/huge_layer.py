@@ -7,9 +7,10 @@ import argparse
 import time
 
 import torch
-from harness import machine_line, markdown_table, peak_memory
+from harness import machine_line, markdown_table
 
 import regrow
+from regrow.engine.machine import peak_resident
 
 GIB = 2**30
 
@@ -27,7 +28,7 @@ def main() -> None:
     table = []
 
     def note(stage: str, started: float) -> None:
-        table.append([stage, f"{time.perf_counter() - started:.2f}", f"{peak_memory() / GIB:.2f}"])
+        table.append([stage, f"{time.perf_counter() - started:.2f}", f"{peak_resident() / GIB:.2f}"])
 
     started = time.perf_counter()
     layer = regrow.SparseLinear(options.features, options.features, options.density, block=options.block)
@@ -47,7 +48,7 @@ def main() -> None:
     dense = options.features**2 * 4
     print(f"{machine_line()}, threads: {torch.get_num_threads()}\n")
     print(markdown_table(["Stage", "Seconds", "Peak so far, GiB"], table))
-    print(f"\nThe peak is {peak_memory() / dense:.3f} of the dense weight matrix alone ({dense / GIB:.1f} GiB).")
+    print(f"\nThe peak is {peak_resident() / dense:.3f} of the dense weight matrix alone ({dense / GIB:.1f} GiB).")
 
 
 if __name__ == "__main__":

@@ -14,10 +14,11 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 
 import torch
-from harness import machine_line, markdown_table, peak_memory, time_interleaved
+from harness import machine_line, markdown_table, time_interleaved
 from torch import Tensor, nn
 
 from regrow import SparseLinear
+from regrow.engine.machine import peak_resident
 
 SHAPES = [(768, 3072), (3072, 768), (768, 2304), (768, 768)]  # inputs and outputs of the layers of a transformer block
 BLOCKS = [1, 4, 8, 16]
@@ -67,10 +68,10 @@ def cost(features: int, rows: int, density: float, block: int) -> tuple[float, i
     """The seconds and the peak bytes of one square layer, on one thread of a fresh process."""
     torch.set_num_threads(1)
     forward_backward(SparseLinear(64, 64, 0.5), torch.ones(8, 64, requires_grad=True), torch.ones(8, 64))()
-    before = peak_memory()
+    before = peak_resident()
     x, grad = torch.randn(rows, features, requires_grad=True), torch.randn(rows, features)
     seconds = time_interleaved({"": forward_backward(SparseLinear(features, features, density, block=block), x, grad)})
-    return seconds[""], peak_memory() - before
+    return seconds[""], peak_resident() - before
 
 
 def scaling(blocks: list[int]) -> Iterator[list[object]]:

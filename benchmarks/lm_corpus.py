@@ -14,10 +14,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from harness import machine_line, markdown_table, peak_memory
+from harness import machine_line, markdown_table
 from lm_runs import QUIET
 
 import regrow
+from regrow.engine.machine import peak_resident
 
 MIB = 2**20
 
@@ -46,7 +47,7 @@ def prepare_and_train(folder: Path, data: dict[str, Any], steps: int) -> tuple[i
     }
     start = time.perf_counter()
     result = regrow.train(recipe, QUIET)
-    return peak_memory(), time.perf_counter() - start - result["seconds"]
+    return peak_resident(), time.perf_counter() - start - result["seconds"]
 
 
 def in_a_new_process(function: Any, *args: Any) -> Any:

@@ -2,11 +2,22 @@
 
 from dataclasses import dataclass
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from regrow.sparse.kernels import Plan, sparse_linear
+
+# The rows, outputs, inputs and density of layers that span many panels and runs.
+LONG_SIDES = [
+    pytest.param(70, 4200, 45, 0.1, id="many-outputs"),
+    pytest.param(70, 45, 4200, 0.1, id="many-inputs"),
+    pytest.param(1100, 140, 150, 0.1, id="many-rows"),
+    pytest.param(20, 130, 300, 1.0, id="full"),
+    pytest.param(20, 700, 900, 0.001, id="nearly-empty"),
+    pytest.param(6, 3, 70_001, 0.0001, id="wider-than-16-bits"),
+]
 
 
 @dataclass

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from kernel_problems import Problem, assert_matches_dense, dense_weight, random_problem
+from kernel_problems import LONG_SIDES, Problem, assert_matches_dense, dense_weight, random_problem
 from rigl_scores import rigl_scores
 
 from regrow import SparseLinear
@@ -89,12 +89,7 @@ def test_ragged_layers_match_dense(route, block, dtype):
     ("rows", "out_features", "in_features", "density"),
     [
         pytest.param(1, 1, 1, 1.0, id="ones"),
-        pytest.param(70, 4200, 45, 0.1, id="many-outputs"),
-        pytest.param(70, 45, 4200, 0.1, id="many-inputs"),
-        pytest.param(1100, 140, 150, 0.1, id="many-rows"),
-        pytest.param(20, 130, 300, 1.0, id="full"),
-        pytest.param(20, 700, 900, 0.001, id="nearly-empty"),
-        pytest.param(6, 3, 70_001, 0.0001, id="wider-than-16-bits"),
+        *LONG_SIDES,
     ],
 )
 def test_long_and_short_sides_match_dense(route, block, rows, out_features, in_features, density):

@@ -22,9 +22,14 @@ def describe_machine(compute: ComputeSection) -> dict[str, str]:
     return {"torch": str(torch.__version__), "processor": _processor(), "device": device, "kernels": kernels}
 
 
+def peak_resident() -> int:
+    """The most bytes that this process has had resident."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
 def peak_memory(topology: Topology) -> dict[str, int]:
     """The most bytes that any process of the job has held so far. Every process takes part."""
-    mine = {"memory": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)}
+    mine = {"memory": peak_resident()}
     if topology.device != CPU:
         mine["device_memory"] = peak_device_memory(topology.device)
     everyone = topology.world.gather(mine)

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from kernel_problems import assert_matches_dense, dense_weight, random_problem
+from kernel_problems import LONG_SIDES, assert_matches_dense, dense_weight, random_problem
 
 from regrow.sparse.kernels import Plan, backend_name, sparse_linear
 
@@ -21,17 +21,7 @@ def test_every_size_of_tile_and_edge_matches_dense(backend, block):
 
 
 @pytest.mark.parametrize("block", BLOCKS)
-@pytest.mark.parametrize(
-    ("rows", "out_features", "in_features", "density"),
-    [
-        pytest.param(70, 4200, 45, 0.1, id="many-outputs"),
-        pytest.param(70, 45, 4200, 0.1, id="many-inputs"),
-        pytest.param(1100, 140, 150, 0.1, id="many-rows"),
-        pytest.param(20, 130, 300, 1.0, id="full"),
-        pytest.param(20, 700, 900, 0.001, id="nearly-empty"),
-        pytest.param(6, 3, 70_001, 0.0001, id="wider-than-16-bits"),
-    ],
-)
+@pytest.mark.parametrize(("rows", "out_features", "in_features", "density"), LONG_SIDES)
 def test_layers_that_span_panels_and_runs_match_dense(backend, block, rows, out_features, in_features, density):
     assert_matches_dense(random_problem(rows, out_features, in_features, block, density))
 

@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 import triton_workers
-from kernel_problems import assert_matches_dense, random_problem
+from kernel_problems import LONG_SIDES, assert_matches_dense, random_problem
 from rigl_scores import rigl_scores
 from sparse.kernels import test_arithmetic as cpu_cases
 
@@ -23,9 +23,6 @@ pytest.importorskip("triton")
 
 DTYPES = [torch.float32, torch.float16]
 ONE_OF_EACH_KIND = [1, 4, 32]  # gathered, padded for `tl.dot`, and whole
-LONG_SIDES = next(
-    mark for mark in cpu_cases.test_layers_that_span_panels_and_runs_match_dense.pytestmark if "density" in mark.args[0]
-)
 # For sides of 70,000 and more, which are there for the size of their indices and would take thousands of programs.
 WIDE_TILES = {"GATHER_TARGETS": 256, "COPY": table.COPY._replace(rows=16, features=2048)}
 every_kernel = pytest.mark.parametrize(
@@ -221,7 +218,7 @@ class TestTheCasesOfTheCpuKernels:
     @pytest.mark.parametrize(
         ("backend", "block"), [("sparse", 1), ("sparse", 64), ("expanded", 64)], indirect=["backend"]
     )
-    @pytest.mark.parametrize(*LONG_SIDES.args)
+    @pytest.mark.parametrize(("rows", "out_features", "in_features", "density"), LONG_SIDES)
     def test_long_sides(self, backend, settings, block, rows, out_features, in_features, density):
         settings.update(WIDE_TILES if in_features > 2**16 else {})
         assert_matches_dense(random_problem(rows, out_features, in_features, block, density))
