@@ -40,6 +40,13 @@ def job(topology):
     if manner == "unprepared":
         announce(rank)
         time.sleep(600)
+    if manner in ("fails when orphaned", "returns when orphaned"):
+        supervisor = os.getppid()
+        announce(rank)
+        while os.getppid() == supervisor:
+            time.sleep(0.001)
+        assert manner == "returns when orphaned"
+        return
     with on_stop_signals(signals.append):
         announce(rank)
         while not all(topology.world.gather(bool(signals))):
@@ -245,8 +252,10 @@ def test_a_second_ctrl_c_does_not_wait_for_the_save(running, tmp_path):
     assert_none_remains(tmp_path)
 
 
-def test_nothing_outlives_a_killed_supervisor(running, tmp_path):
-    process = running("saves")
+@pytest.mark.parametrize("manner", ["saves", "fails when orphaned", "returns when orphaned"])
+def test_nothing_outlives_a_killed_supervisor(running, tmp_path, manner):
+    """A rank may end before it has noticed, as when a peer has noticed first and closed their connection."""
+    process = running(manner)
     assert list((tmp_path / "scratch").glob("regrow-*"))
     process.kill()
     assert_none_remains(tmp_path)

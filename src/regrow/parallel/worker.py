@@ -4,6 +4,7 @@ import os
 import pickle
 import signal
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -18,15 +19,21 @@ def main(folder: Path, rank: int, size: int, supervisor: int) -> None:
     # Until the job has handlers there is nothing to save, and dying of the signal works even inside a blocking call.
     _set_stop_signals(signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-    try:
-        with ending_with(supervisor, scratch=folder.parent):
-            value = _run(folder, rank, size)
-        _report(folder / str(rank), value if rank == 0 else None)
-    except BaseException as error:
-        _fail(folder, rank, error)
+    with ending_with(supervisor, scratch=folder.parent) as end_if_orphaned:
+
+        def fail(error: BaseException) -> NoReturn:
+            _report(folder / str(rank), Failure.of_error(rank, error))
+            end_if_orphaned()
+            os._exit(1)  # threads may be waiting on peers for good
+
+        try:
+            value = _run(folder, rank, size, fail)
+            _report(folder / str(rank), value if rank == 0 else None)
+        except BaseException as error:
+            fail(error)
 
 
-def _run(folder: Path, rank: int, size: int) -> Any:
+def _run(folder: Path, rank: int, size: int, fail: Callable[[BaseException], NoReturn]) -> Any:
     from regrow.parallel.world import run_as_worker  # PyTorch takes seconds to load, so the watch starts first
 
     with (folder.parent / "job").open("rb") as file:
@@ -39,14 +46,9 @@ def _run(folder: Path, rank: int, size: int) -> Any:
             finally:
                 _set_stop_signals(signal.SIG_IGN)  # to die now would take down peers that are still saving
         except BaseException as error:
-            _fail(folder, rank, error)  # while the connections are open, so before any echo of it
+            fail(error)  # while the connections are open, so before any echo of it
 
     return run_as_worker(watched_job, layout, threads, folder / "store", rank, size)
-
-
-def _fail(folder: Path, rank: int, error: BaseException) -> NoReturn:
-    _report(folder / str(rank), Failure.of_error(rank, error))
-    os._exit(1)  # threads may be waiting on peers for good
 
 
 def _set_stop_signals(action: signal.Handlers) -> None:
