@@ -1,8 +1,5 @@
 """`sparse_linear` behaves as `F.linear` does towards the rest of PyTorch."""
 
-import copy
-import pickle
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -108,14 +105,6 @@ def test_a_plan_keeps_its_pattern_when_the_positions_are_rewritten(backend):
     plan = Plan(positions, 1, 2, 1)
     positions[0] = 0
     assert sparse_linear(torch.tensor([2.0, 3.0]), torch.ones(1, 1, 1), None, plan).item() == 3
-
-
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda plan: pickle.loads(pickle.dumps(plan))])
-def test_a_used_plan_can_be_copied(backend, duplicate):
-    problem = random_problem(5, 10, 7, 4)
-    problem.sparse()
-    problem.plan = duplicate(problem.plan)
-    assert_matches_dense(problem)
 
 
 @pytest.mark.parametrize(

@@ -32,9 +32,6 @@ class Plan:
         self.ticket = torch.tensor(serial, device="cpu")
         _living[serial] = self
 
-    def __reduce__(self) -> tuple[type["Plan"], tuple[Tensor, int, int, int]]:
-        return Plan, (self.positions, self.out_features, self.in_features, self.block)
-
 
 def plan_of(ticket: Tensor) -> Plan:
     return _living[int(ticket)]
