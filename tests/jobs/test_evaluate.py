@@ -151,6 +151,15 @@ def test_a_wrong_destination_is_refused_before_any_scoring(recipe, tmp_path):
     assert len(made_by(recipe)) == before
 
 
+def test_the_scores_never_replace_the_data(recipe, tmp_path):
+    (data := tmp_path / "dev.json").write_text("mine")
+    recipe["data"] = {"val_path": str(data)}
+    for source in (recipe, train(recipe, tmp_path / "run", {"train.steps": 1})["out"]):
+        with pytest.raises(regrow.InputError, match="is also an input"):
+            regrow.evaluate(source, QUIET, to=data, trust_code=True)
+    assert data.read_text() == "mine"
+
+
 def test_a_recipe_is_scored_as_it_is_made_even_with_nothing_to_train_on(tmp_path):
     def make(_):
         model = torch.nn.Sequential(torch.nn.BatchNorm1d(1, eps=1e-12), torch.nn.Dropout(0.9))

@@ -1,11 +1,15 @@
+import io
 import json
 import shutil
+import sys
 from dataclasses import replace
 
 import pytest
 from click.testing import CliRunner
 from language_cases import tiny_recipe
 from PIL import Image
+from squad_cases import model_folder, records, write_lines
+from squad_cases import tiny_recipe as squad_recipe
 
 import regrow
 from regrow.cli.main import main
@@ -109,3 +113,33 @@ def test_an_option_of_another_task_is_refused(run):
 def test_bad_settings_are_refused(run, inputs, settings, message):
     with pytest.raises(regrow.InputError, match=message):
         regrow.predict(run, inputs, **settings)
+
+
+@pytest.fixture(scope="module")
+def reader(tmp_path_factory):
+    """A run that answers questions."""
+    folder = tmp_path_factory.mktemp("reader")
+    recipe = squad_recipe(model_folder(folder / "bert"), write_lines(folder / "q.jsonl", records()))
+    return regrow.train(recipe, {"out": folder / "run"}, stop_at=0)["out"]
+
+
+@pytest.mark.parametrize("stdin", ["questions.jsonl", "link.jsonl", "names.txt"])
+def test_a_file_that_is_read_through_stdin_is_not_replaced(reader, tmp_path, stdin):
+    content = (questions := write_lines(tmp_path / "questions.jsonl", records())).read_bytes()
+    (tmp_path / "link.jsonl").symlink_to(questions)
+    (tmp_path / "names.txt").write_text(f"{questions}\n")
+    with (tmp_path / stdin).open("rb") as stream, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "stdin", io.TextIOWrapper(stream))  # CliRunner would put a stream without a file there
+        assert main(["predict", reader, "-", "--to", str(questions)], standalone_mode=False) == 2
+    assert questions.read_bytes() == content
+
+
+def test_an_open_file_of_inputs_is_not_replaced_and_an_earlier_output_is(reader, tmp_path):
+    content = (questions := write_lines(tmp_path / "questions.jsonl", records())).read_bytes()
+    (earlier := tmp_path / "answers.json").write_text("{}")
+    with questions.open(encoding="utf-8") as lines:
+        with pytest.raises(regrow.InputError, match="is also an input"):
+            regrow.predict(reader, lines, to=questions)
+        regrow.predict(reader, lines, to=earlier)
+    assert questions.read_bytes() == content
+    assert list(json.loads(earlier.read_text())) == [record["id"] for record in records()]

@@ -66,7 +66,8 @@ def predict(path: Path, inputs: tuple[str, ...], json: bool, **options: Any) -> 
     from regrow.tasks.latency import Stopwatch
 
     stopwatch, streaming = Stopwatch(), inputs == ("-",)
-    task, results = start_predicting(path, _lines_of_stdin() if streaming else inputs, options, stopwatch)
+    given, stream = (_lines_of_stdin(), sys.stdin) if streaming else (inputs, None)
+    task, results = start_predicting(path, given, options, stopwatch, stream)
     if json and not streaming:
         show(as_json({"results": list(map(plain, results)), **stopwatch.report()}))
         return

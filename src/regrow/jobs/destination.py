@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 from regrow.base.errors import InputError
 from regrow.runs.folder import is_part_of_a_run
@@ -27,3 +28,15 @@ def destination(to: str | os.PathLike[str], default_name: str | None = None) -> 
     except OSError as error:
         raise InputError(f"cannot write {file}: {error.strerror}; give another --to") from None
     return file
+
+
+def refuse_if_read(file: str | os.PathLike[str], *inputs: Any) -> None:
+    """Refuse a destination that is one of `inputs`, by any of its names or as an open stream."""
+    for given in inputs:
+        try:
+            read = os.fstat(given.fileno()) if hasattr(given, "fileno") else Path(given).expanduser().stat()
+            is_same = os.path.samestat(Path(file).expanduser().stat(), read)
+        except (OSError, RuntimeError, TypeError, ValueError):  # the file is new, or this is a text or a record
+            continue
+        if is_same:
+            raise InputError(f"--to {file} is also an input, and would be lost; give the name of another file")

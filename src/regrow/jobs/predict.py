@@ -5,10 +5,10 @@ import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from regrow.base.errors import InputError
-from regrow.jobs.destination import destination
+from regrow.jobs.destination import destination, refuse_if_read
 from regrow.jobs.recipes import for_another_job, resolve, stored_config
 from regrow.runs.checkpoint import read_checkpoint
 from regrow.tasks.hub import Origin
@@ -48,11 +48,15 @@ def predict(path: str | os.PathLike[str], inputs: Iterable[Any], **options: Any)
 
 
 def start_predicting(
-    path: str | os.PathLike[str], inputs: Iterable[Any], options: Mapping[str, Any], stopwatch: Stopwatch
+    path: str | os.PathLike[str],
+    inputs: Iterable[Any],
+    options: Mapping[str, Any],
+    stopwatch: Stopwatch,
+    stream: IO[Any] | None = None,
 ) -> tuple[str, Iterator[dict[str, Any]]]:
     """The model's task, and its results, each made when it is asked for. An option that is None is not given.
 
-    An iterator of inputs is read no further than the result that is asked for needs.
+    An iterator of inputs is read no further than the result that is asked for needs. `stream` is what it reads.
     """
     given = {name: value for name, value in options.items() if value is not None}
     placing = {key: given.pop(option) for option, key in _PLACING.items() if option in given}
@@ -73,9 +77,9 @@ def start_predicting(
         inputs = [inputs] if isinstance(inputs, str | os.PathLike | Mapping) else list(inputs)
     if "to" in given:
         given["to"] = file = destination(given["to"])
-        read = [given.get("context"), *(inputs if isinstance(inputs, list) else ())]
-        if any(_is_same_file(file, each) for each in read):
-            raise InputError(f"--to {file} is also an input, and would be lost; give the name of another file")
+        refuse_if_read(file, given.get("context"), stream, inputs)
+        checked = _other_than(file, inputs)
+        inputs = checked if isinstance(inputs, Iterator) else list(checked)
     return task, predictor(checkpoint, config, inputs, stopwatch, **given)
 
 
@@ -104,11 +108,10 @@ def _check_options(given: Collection[str], predictor: Callable[..., Any], subjec
         raise InputError(f"{subject}, which does not take {_flags(foreign)}; its options are {_flags(taken)}")
 
 
-def _is_same_file(file: Path, given: Any) -> bool:
-    try:
-        return file.samefile(Path(given).expanduser())
-    except (OSError, RuntimeError, TypeError, ValueError):  # the file is new, or this is a text or a record
-        return False
+def _other_than(file: Path, inputs: Iterable[Any]) -> Iterator[Any]:
+    for each in inputs:
+        refuse_if_read(file, each)
+        yield each
 
 
 def _flags(names: Collection[str]) -> str:

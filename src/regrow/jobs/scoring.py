@@ -1,6 +1,7 @@
 """An evaluation as each of its processes goes through it."""
 
 import logging
+import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -23,7 +24,7 @@ from regrow.engine.snapshot import load_tensors, without_tensors
 from regrow.engine.sweep import Goal
 from regrow.jobs.building import computing, task_of, with_fixed_seed
 from regrow.jobs.console import speaking
-from regrow.jobs.destination import destination
+from regrow.jobs.destination import destination, refuse_if_read
 from regrow.jobs.evaluate import Request
 from regrow.jobs.recipes import Recipe, for_another_job, stored_config
 from regrow.jobs.start import require_agreement
@@ -47,6 +48,7 @@ def evaluate_here(request: Request, topology: Topology) -> dict[str, Any]:
     with speaking(request.given.log, aloud=keeper.here), keeping_generators(), torch.enable_grad():
         file = None if to is None else Path(keeper.does(lambda: str(destination(to))))
         if isinstance(source, Recipe):
+            _spare_the_data(to, source.config)
             outcomes = [_score_pretrained(source, topology)]
         elif not request.pooled:
             outcomes = _score_checkpoints(keeper.does(lambda: find_checkpoints(source)), request, topology, keeper)
@@ -77,12 +79,18 @@ def _score_checkpoints(folders: Sequence[Path], request: Request, topology: Topo
             config = stored_config(for_another_job(checkpoint.config), request.overrides, trust_code=request.trust_code)
             if built_for != (config, checkpoint.files):
                 built.close()
+                _spare_the_data(request.to, config)
                 built_for, placed = (config, checkpoint.files), built.enter_context(computing(config, topology))
                 pipeline, batches = _build(config, checkpoint.files, None, placed)
             load_tensors(pipeline, keeper, checkpoint)
             where = {"checkpoint": str(folder), "step": checkpoint.step, "epoch": checkpoint.state["epoch"]}
             outcomes.append(_score(where, pipeline, batches, config))
     return outcomes
+
+
+def _spare_the_data(to: str | os.PathLike[str] | None, config: Config) -> None:
+    if to is not None:
+        refuse_if_read(to, *config.data.path, *config.data.val_path)
 
 
 def _score_pretrained(recipe: Recipe, topology: Topology) -> Outcome:
