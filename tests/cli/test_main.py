@@ -84,6 +84,10 @@ def test_an_export_scores_in_plain_pytorch_as_the_run_did(home):
     assert loss.item() == pytest.approx(json.loads(trained.stdout)["val"]["loss"], rel=1e-5)
 
 
+def test_a_report_goes_into_a_new_folder_that_ends_in_a_slash(home):
+    assert run("report =[red] --to pages/").stdout == "pages/report.html\n"
+
+
 def test_predict_continues_each_prompt(home):
     tiny = "--model '{width: 16, depth: 1, heads: 2, context: 8}' --train.steps 2 --eval.enabled no --compute.threads 1"
     run(f"train lm-dense {tiny} --data.generated 100 --out lm")

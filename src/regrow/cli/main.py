@@ -165,8 +165,8 @@ main.add_command(predict)
 
 @main.command()
 @click.argument("runs", nargs=-1, required=True, type=PATH, metavar="RUN...")
-@click.option("--to", type=PATH, default="report.html", metavar="FILE", help="The page. By default report.html.")
-def report(runs: tuple[Path, ...], to: Path) -> None:
+@click.option("--to", default="report.html", metavar="FILE", help="The page. By default report.html.")
+def report(runs: tuple[Path, ...], to: str) -> None:
     """Write one HTML page about runs, finished or not.
 
     A RUN may also be a folder of runs.
