@@ -225,6 +225,12 @@ def test_what_a_run_would_refuse_is_refused(overrides, message):
         regrow.plan(recipe(), overrides)
 
 
+def test_a_run_that_stopped_at_its_target_has_finished():
+    settings = {"eval": {"every": 1, "target": 0.01, "stop": True}, "compute.threads": 1}
+    assert regrow.train("digits-rigl", settings)["step"] == 1
+    assert ", which has finished" in render(regrow.plan("digits-rigl", settings))
+
+
 def test_the_command_prints_text_or_json():
     arguments = ["plan", "digits-rigl", "--layout.replicas", "3", "--layout.stages", "2", "--batch.size", "100"]
     text, data = (

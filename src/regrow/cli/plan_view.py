@@ -102,14 +102,13 @@ def _split(split: Part) -> str:
 
 def _folder(plan: Part) -> str:
     step = plan["start_step"]
-    state = ", which has finished" if step == plan["batch"]["steps"] else f", which resumes at step {step:,}"
+    state = ", which has finished" if plan["finished"] else f", which resumes at step {step:,}"
     return f"Run folder: {plan['out']}{state if step else ''}"
 
 
 def _table(rows: Rows, texts: int) -> str:
     """The columns after the first `texts` hold amounts, and go to the right."""
-    widths = [max(map(len, column)) * (index >= texts) for index, column in enumerate(zip(*rows, strict=True))]
-    return as_table([[cell.rjust(width) for cell, width in zip(row, widths, strict=True)] for row in rows])
+    return as_table(rows, right=range(texts, len(rows[0])))
 
 
 def _span(names: Sequence[str]) -> str:

@@ -16,7 +16,8 @@ def plan(
     It builds the model and runs one micro-batch through it. The run's folder is neither made nor changed.
 
     Returns:
-        `out`, `start_step`, `batch`, `blocks`, `split`, `recommended`, `cautions` and `config`, as plain JSON data.
+        Plain JSON data: `out`, `start_step`, `finished`, `batch`, `blocks`, `split`, `recommended`, `cautions` and
+        `config`.
 
     Raises:
         InputError: The run would be refused.

@@ -68,6 +68,7 @@ def _plan(recipe: Recipe, start: Start, alone: Topology) -> dict[str, Any]:
     result = {
         "out": str(start.folder),
         "start_step": start.result["step"] if start.result else start.checkpoint.step if start.checkpoint else 0,
+        "finished": bool(start.result),
         "batch": _batch(batches, timeline, replicas),
         "blocks": _blocks(network, config),
         "split": split,
