@@ -15,6 +15,7 @@ from regrow.config.schedule import ScheduleSection
         ({"name": "exponential"}, "needs schedule.gamma"),
         ({"name": "table"}, "needs schedule.table"),
         ({"name": "table", "table": {"soon": 0.1}}, "give steps"),
+        ({"warmup": "1e999 epochs"}, "give steps"),
         ({"name": "cosine", "staircase": 0}, "above zero"),
     ],
 )

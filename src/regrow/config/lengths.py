@@ -1,5 +1,6 @@
 """Lengths of time in a run: `500` steps, `"0.5 epochs"`, `"10%"` of the run or, for checkpoints, `"10 min"`."""
 
+import math
 import re
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -15,7 +16,7 @@ _AMOUNT_AND_UNIT = re.compile(r"\s*(\d[\d_]*\.?\d*(?:e[+-]?\d+)?|\.\d+)\s*(%|[a-
 def _parse(length: object) -> tuple[float, str]:
     """The amount and its unit. A bare whole number counts steps, and a fraction up to 1.0 is a share of the run."""
     found = _AMOUNT_AND_UNIT.fullmatch(str(length))
-    if not found:
+    if not found or math.isinf(float(found[1])):
         return 0, "unknown"
     amount, unit = float(found[1]), (found[2] or "").lower()
     if not unit and (0 < amount < 1 or (amount == 1 and "." in found[1])):
