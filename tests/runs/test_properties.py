@@ -85,7 +85,7 @@ def test_mutated_metrics_lose_only_the_lines_that_were_hit(tmp_path):
     for _ in range(ROUNDS):
         path.write_bytes(content := mutated(whole, random))
         intact = [json.loads(line) for line in content.split(b"\n")[:-1] if line in whole.splitlines()]
-        read = read_records(tmp_path)
+        read = list(read_records(tmp_path))
         assert all(record in read for record in intact)
 
 

@@ -11,6 +11,7 @@ from typing import Any, Self
 from torch import Tensor
 
 from regrow.base.errors import InputError
+from regrow.base.wording import listed
 from regrow.runs import config_file, durable
 from regrow.runs.checkpoint import (
     CHECKPOINTS,
@@ -166,8 +167,8 @@ class RunFolder:
             names = sorted(path.name for path in self.path.iterdir() if not path.name.startswith("."))
         if names:
             raise InputError(
-                f"{self.path} is not a run folder, and holds other files ({', '.join(names[:3])}"
-                f"{', ...' if names[3:] else ''}); give a new or empty folder as --out"
+                f"{self.path} is not a run folder, and holds other files ({listed(names)}); "
+                "give a new or empty folder as --out"
             )
 
     @contextmanager

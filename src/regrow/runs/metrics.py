@@ -22,13 +22,8 @@ def append_record(run: Path, record: Mapping[str, Any]) -> None:
         file.write(strict_json(record).encode())
 
 
-def read_records(run: Path) -> list[dict[str, Any]]:
-    """The whole lines. A crash may have torn the last."""
-    return list(stream_records(run))
-
-
-def stream_records(run: Path) -> Iterator[dict[str, Any]]:
-    """The same, one at a time."""
+def read_records(run: Path) -> Iterator[dict[str, Any]]:
+    """The whole lines, one at a time. A crash may have torn the last."""
     return (record for record, _ in _records_and_ends(run / METRICS))
 
 

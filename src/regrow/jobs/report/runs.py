@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from regrow.base.errors import InputError
 from regrow.runs.checkpoint import find_folders
 from regrow.runs.folder import RunFolder, is_run
-from regrow.runs.metrics import stream_records
+from regrow.runs.metrics import read_records
 
 Series = NDArray[np.float64]
 """A row for each reading: its step, its seconds and its value, which is NaN where it was not finite."""
@@ -56,7 +56,7 @@ def _read(path: Path, name: str) -> Run:
     result = _numbers(folder.result() or {})  # before the metrics: if it is there, they are complete
     readings: defaultdict[str, array[float]] = defaultdict(lambda: array("d"))
     try:
-        for record in stream_records(path):
+        for record in read_records(path):
             numbers = _numbers(record)
             when = numbers["step"], numbers.get("seconds", math.nan)
             for key, value in numbers.items():
