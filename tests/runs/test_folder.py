@@ -8,6 +8,7 @@ import subprocess
 import sys
 from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -247,6 +248,12 @@ def test_a_live_run_keeps_out_its_own_process_and_others(tmp_path):
         shutil.copytree(run.path, tmp_path / "backup")  # opens and closes the lock's file
         assert "in use" in subprocess.run(other, cwd=run.path, capture_output=True, text=True).stderr
     with RunFolder(tmp_path / "run"):
+        pass
+
+
+def test_a_process_that_is_held_up_still_takes_a_free_lock(tmp_path, monkeypatch):
+    monkeypatch.setattr("regrow.runs.lock.time", SimpleNamespace(monotonic=count(step=60).__next__))
+    with RunFolder(tmp_path):
         pass
 
 

@@ -41,10 +41,13 @@ def locking(folder: Path) -> Iterator[None]:
 
 def _take(descriptor: int, folder: Path) -> None:
     deadline = time.monotonic() + _SECONDS_TO_DIE
-    while time.monotonic() < deadline:
+    while True:
+        is_last_try = time.monotonic() >= deadline  # a process that was held up has not waited for the lock
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
+            if is_last_try:
+                break
             time.sleep(0.05)
             continue
         except OSError as error:
