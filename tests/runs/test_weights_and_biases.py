@@ -1,0 +1,63 @@
+"""What W&B has of an offline run that was killed. A kill leaves its file without the last blocks."""
+
+import os
+import shutil
+
+import pytest
+from engine_cases import TAGGING, lines_of, train
+from tracker_records import wandb_records, wandb_values
+
+from regrow.runs.trackers.wandb_file import last_step_in
+
+BLOCK = 32768
+SETTINGS = {"log.trackers": "wandb", "log.histograms": 1, "checkpoint.every": 3}
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    """It has logged eight steps, and saved six."""
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    for folder in ("CONFIG", "CACHE", "DATA"):
+        monkeypatch.setenv(f"WANDB_{folder}_DIR", str(tmp_path / "home"))
+    train(TAGGING, tmp_path / "run", SETTINGS, stop_at=8)
+    import wandb
+
+    wandb.teardown()
+    shutil.rmtree(tmp_path / "run/checkpoints/step-00000008")
+    yield tmp_path / "run"
+    wandb.teardown()
+
+
+def file_of(run):
+    [file] = run.glob("wandb/offline-run-*/*.wandb")
+    return file
+
+
+def rows_of(run):
+    return [wandb_values(history.item) for history in wandb_records(run, "history")]
+
+
+def test_the_steps_that_a_kill_cut_off_are_sent_on_a_resume(run):
+    os.truncate(file := file_of(run), file.stat().st_size // 2 // BLOCK * BLOCK)
+    assert 0 < rows_of(run)[-1]["_step"] < 6
+    train(TAGGING, run, SETTINGS)
+    rows = rows_of(run)
+    for kind in ("train", "val"):
+        sent = [(row["_step"], row[f"{kind}/loss"]) for row in rows if f"{kind}/loss" in row]
+        assert sent == [(line["step"], line[kind]["loss"]) for line in lines_of(run, kind)]
+    assert [row["_step"] for row in rows if "weights/embed.weight/mean" in row][-3:] == [7, 8, 9]
+
+
+def test_a_start_that_was_synced_and_cleared_away_is_not_sent_again(run):
+    shutil.rmtree(file_of(run).parent)
+    train(TAGGING, run, SETTINGS)
+    assert [row["_step"] for row in rows_of(run)] == [7, 8, 9]
+
+
+def test_a_file_that_is_cut_anywhere_gives_its_last_whole_step(run):
+    file, steps = file_of(run), []
+    for size in [*range(file.stat().st_size, 0, -30011), 3, 0]:
+        os.truncate(file, size)
+        steps.append(last_step_in(file))
+    assert steps == sorted(steps, reverse=True)
+    assert set(steps) == set(range(9))
