@@ -55,6 +55,15 @@ def recipe(tmp_path):
     return tmp_path / "recipe.yaml"
 
 
+@pytest.fixture
+def port():
+    """It stays bound, so the system gives it to nobody else, but without listening, so torchrun can take it too."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
+
+
 @contextmanager
 def running(recipe, *flags, launcher=(), out="run"):
     command = [sys.executable, *launcher, "-m", "regrow", "train", recipe, "--out", recipe.parent / out, *flags]
@@ -145,12 +154,9 @@ def test_a_killed_rank_is_restarted_from_the_last_checkpoint(recipe, unbroken):
     assert untimed(recipe.parent / "run") == untimed(unbroken["out"])
 
 
-def test_two_torchrun_nodes_with_separate_folders_go_on_from_whichever_has_the_run(recipe, unbroken):
+def test_two_torchrun_nodes_with_separate_folders_go_on_from_whichever_has_the_run(recipe, unbroken, port):
     (recipe.parent / "hold").unlink()
     regrow.train(recipe, QUIET | {"out": recipe.parent / "second"}, stop_at=3)
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
 
     def node(rank, out):
         torchrun = (
