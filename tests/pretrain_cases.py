@@ -3,7 +3,7 @@
 import random
 import struct
 
-import torch
+from language_cases import everything
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from regrow.jobs.building import task_of
@@ -49,10 +49,6 @@ def tiny_recipe(corpus):
 
 def tiny_task(corpus, overrides=None):
     return task_of(resolve(tiny_recipe(corpus), overrides).config, {})
-
-
-def everything(sequences, epoch=0):
-    return sequences.fetch(torch.arange(len(sequences)), epoch)
 
 
 def unmasked(sequences, epoch=0):

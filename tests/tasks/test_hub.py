@@ -130,6 +130,12 @@ def test_a_vocabulary_file_is_read_however_it_was_saved(tmp_path, encoding, betw
     assert (len(tokenizer), tokenizer.encode("É B b")) == (10, [2, 8, 9, 6, 3])
 
 
+@pytest.mark.parametrize("name", ["~nobody-of-this-name/vocab.txt", "~nobody-of-this-name", "x" * 300 + ".txt"])
+def test_a_tokenizer_whose_name_can_be_no_path_does_not_exist(name):
+    with pytest.raises(InputError, match=r"data\.tokenizer.* does not exist"):
+        load_tokenizer(name, None)
+
+
 def test_a_vocabulary_with_a_repeated_token_is_refused(tmp_path):
     (tmp_path / "vocab.txt").write_text("\n".join([*VOCABULARY, "a", "c"]))
     with pytest.raises(InputError, match=r"vocab\.txt has 'a' on lines 6 and 9"):

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 
 from regrow.tasks import latency
@@ -10,11 +12,10 @@ def test_latencies_are_summarised_by_interpolated_percentiles():
 
 def test_the_time_between_requests_does_not_count(monkeypatch):
     stopwatch, clock = latency.Stopwatch(), iter([10.0, 10.5, 99.0, 100.5])
-    with monkeypatch.context() as patch:
-        patch.setattr(latency.time, "perf_counter", lambda: next(clock))
-        for count in (8, 2):
-            with stopwatch.request(count, "questions"):
-                pass
+    monkeypatch.setattr(latency, "time", SimpleNamespace(perf_counter=lambda: next(clock)))
+    for count in (8, 2):
+        with stopwatch.request(count, "questions"):
+            pass
     report = stopwatch.report()
     assert report["questions_per_second"] == 5
     assert (report["latency_ms"]["min"], report["latency_ms"]["max"]) == (500, 1500)

@@ -25,6 +25,8 @@ from regrow.base.wording import listed
 from regrow.config.sparsity import SparsitySection
 from regrow.runs.checkpoint import Checkpoint, checkpoints_of, is_checkpoint, read_checkpoint
 from regrow.sparse.stored import densify, describe, restore
+from regrow.tasks.paths import existing
+from regrow.tasks.weights import prunes_anew
 
 FOLDER = "hf/"
 CONFIG = f"{FOLDER}config.json"
@@ -68,11 +70,11 @@ class Origin:
 
     @classmethod
     def named(cls, name: str, setting: str = "model.pretrained") -> "Origin":
-        path, label = Path(name).expanduser(), f"{setting} {name}"
-        if not os.path.lexists(path) and _HUB_NAME.fullmatch(name):
+        path, label = existing(name), f"{setting} {name}"
+        if _HUB_NAME.fullmatch(name) and not os.path.lexists(name):  # a broken link is no hub name
             return cls(label, name)
-        if not os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises where it may not look)
-            raise InputError(f"{label} {'is a file' if os.path.lexists(path) else 'does not exist'}. {_MEND}")
+        if not (path and path.is_dir()):
+            raise InputError(f"{label} {'is a file' if path else 'does not exist'}. {_MEND}")
         if not (is_checkpoint(path) or checkpoints_of(path)):
             return cls(label, str(path))
         checkpoint = read_checkpoint(path, optimizer=False)
@@ -130,7 +132,7 @@ class Origin:
             restore(model, json.loads(self.files.get(_SPARSE, b"{}")))
             return model
         model = self._with_weights(kind, config)
-        if self.checkpoint and not (sparsity and (sparsity.density or sparsity.layers)):
+        if self.checkpoint and not prunes_anew(sparsity):
             modules = dict(model.named_modules())
             sparse = {name: layer for name, layer in self.checkpoint.sparse.items() if name in modules}
             restore(model, sparse)

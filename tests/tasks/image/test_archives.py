@@ -62,6 +62,13 @@ def test_an_archive_cut_short_is_refused_and_leaves_nothing(plain, tmp_path, cac
     assert list(cache.glob("images/*/*")) == []
 
 
+def test_entries_after_a_tar_files_end_are_not_dropped_in_silence(tmp_path):
+    joined = tmp_path / "joined.tgz"
+    joined.write_bytes(b"".join(pack(tmp_path / "a.tgz", f"{name}/0.png", b"x").read_bytes() for name in "ab"))
+    with pytest.raises(InputError, match=r"joined\.tgz: it has entries after its end"):
+        archives.unpacked(joined)
+
+
 @pytest.mark.parametrize("file", ["a.zip", "a.tar.gz"])
 @pytest.mark.parametrize("name", ["../../x.png", "ant/../../x.png", "..\\x.png", "{}/x.png"])
 def test_a_path_that_leaves_the_folder_is_refused(tmp_path, cache, file, name):

@@ -1,10 +1,13 @@
+import gzip
 import pickle
+import random
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 from image_files import noise, python2_pickle, write_cifar
+from mutations import mutated
 
 from regrow.base.errors import InputError
 from regrow.tasks.image.config import ImageDataSection
@@ -41,6 +44,47 @@ def test_every_format_gives_the_pixels_labels_and_names(tmp_path, classes, form)
         np.testing.assert_array_equal(images.pixels, pixels)
         assert [images.classes[label] for label in images.labels] == [f"class{label}" for label in labels]
         assert len(images.classes) == classes
+
+
+@pytest.mark.parametrize("dump", [None, python2_pickle])
+@pytest.mark.parametrize(("spell", "pack"), [(str.upper, bytes), (lambda name: f"{name}.gz", gzip.compress)])
+def test_files_may_have_any_letter_case_and_be_gzipped(tmp_path, dump, spell, pack):
+    write_cifar(folder := tmp_path / "cifar", 10, dump)
+    clean = [(images.classes, images.fingerprint()) for images in load(folder)]
+    for file in list(folder.iterdir()):
+        file.write_bytes(pack(file.read_bytes()))
+        file.rename(file.with_name(spell(file.name)))
+    assert [(images.classes, images.fingerprint()) for images in load(folder)] == clean
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_class_names_are_one_to_a_line_however_they_were_saved(tmp_path, encoding):
+    write_cifar(folder := tmp_path / "cifar", 10)
+    names = tuple(f"café {number}" for number in range(10))
+    (folder / "batches.meta.txt").write_bytes(" \r\n\r\n".join(names).encode(encoding))
+    assert load(folder).train.classes == names
+
+
+def test_a_download_that_left_zeros_is_refused(tmp_path):
+    write_cifar(tmp_path / "cifar", 10)
+    file = tmp_path / "cifar/data_batch_3.bin"
+    file.write_bytes(file.read_bytes()[:5000].ljust(file.stat().st_size, b"\0"))
+    with pytest.raises(InputError, match=r"data_batch_3\.bin .* ends in zeros"):
+        load(tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:invalid .*escape:DeprecationWarning")
+def test_any_damage_to_a_pickles_opcodes_gives_a_refusal_or_the_same_pixels(tmp_path):
+    _, (pixels, _) = write_cifar(tmp_path / "cifar", 100, python2_pickle)
+    file, draw, refused = tmp_path / "cifar/test", random.Random(0), 0
+    head, body, tail = file.read_bytes().partition(pixels.tobytes())
+    for _ in range(200):
+        file.write_bytes(mutated(head, draw) + body + tail)
+        try:
+            np.testing.assert_array_equal(load(file).train.pixels, pixels)
+        except InputError:
+            refused += 1
+    assert 0 < refused < 200
 
 
 def test_no_pickle_is_run(tmp_path):

@@ -3,7 +3,8 @@ import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from http.server import SimpleHTTPRequestHandler
+from socketserver import ThreadingTCPServer
 from types import SimpleNamespace
 
 import pytest
@@ -28,9 +29,10 @@ def site(tmp_path, monkeypatch, cache):
         def log_request(self, *_):
             asked.append(self.path)
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=root)) as server:
+    # HTTPServer would ask the name server about its own address.
+    with ThreadingTCPServer(("127.0.0.1", 0), partial(Handler, directory=root)) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        mirrors = tuple(f"http://127.0.0.1:{server.server_port}/{mirror}/" for mirror in ("first", "second"))
+        mirrors = tuple(f"http://127.0.0.1:{server.server_address[1]}/{mirror}/" for mirror in ("first", "second"))
         monkeypatch.setitem(SOURCES, "mnist", Source(mirrors, files))
         monkeypatch.setenv("no_proxy", "*")
         yield SimpleNamespace(asked=asked, files=root / "second", cache=cache / "datasets/mnist")

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from idx_files import idx_bytes, write_split
+from image_files import task_on
 
 from regrow.base.errors import InputError
 from regrow.tasks.image.config import ImageDataSection
@@ -93,6 +94,21 @@ def test_names_may_have_any_letter_case(tmp_path, spell):
     assert [len(each.labels) for each in load(tmp_path)] == [7, 5]
 
 
+def test_a_copy_in_a_hidden_folder_is_no_second_set(tmp_path):
+    write_split(tmp_path / "mnist", "train", 7)
+    write_split(tmp_path / ".ipynb_checkpoints", "train", 3)
+    assert len(load(tmp_path).train.labels) == 7
+
+
+def test_a_test_file_under_another_name_is_not_missed_in_silence(tmp_path, caplog):
+    write_split(tmp_path, "train", 7)
+    write_split(tmp_path, "t10k", 5, suffix=" (1).gz")
+    assert load(tmp_path, holdout=0).val is None
+    assert not caplog.text
+    assert load(tmp_path).val is None
+    assert "No test file goes with" in caplog.text
+
+
 def test_a_file_of_another_kind_is_not_taken_for_idx(tmp_path):
     (tmp_path / "birds.rar").write_bytes(b"Rar!")
     with pytest.raises(InputError, match=r"birds\.rar is not a data set; .* tar or zip"):
@@ -122,7 +138,7 @@ def test_several_paths_are_joined_and_validation_may_lie_apart(tmp_path):
 
 def test_files_that_do_not_belong_together_are_refused(tmp_path):
     with pytest.raises(InputError, match=r"data\.path: .*absent does not exist"):
-        load(tmp_path / "absent")
+        task_on(tmp_path / "absent")
     with pytest.raises(InputError, match="has no labelled images"):
         load(tmp_path)
     write_split(tmp_path, "train", 7)

@@ -106,6 +106,20 @@ def test_settings_that_do_not_fit_together_are_refused(folder, settings, message
         task_on(folder, **settings)
 
 
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"model": {"pretrained": "~nobody-of-this-name/model"}}, r"model\.pretrained .* does not exist"),
+        ({"data": {"class_map": "gone.json"}}, r"data\.class_map: cannot read .*gone\.json"),
+        ({"data": {"val_path": "x" * 300}}, r"data\.val_path: .* does not exist"),
+    ],
+)
+def test_a_wrong_name_is_refused_before_the_images_are_read(tmp_path, settings, message):
+    (tmp_path / "damaged.zip").write_bytes(b"PK")
+    with pytest.raises(InputError, match=message):
+        task_on(tmp_path / "damaged.zip", **settings)
+
+
 def test_label_smoothing_spreads_its_share_over_all_classes_and_accuracy_counts_hits(folder):
     task = task_on(folder, model={"label_smoothing": 0.3})
     probabilities, labels = torch.tensor([[0.5, 0.3, 0.2], [0.1, 0.6, 0.3]]), torch.tensor([0, 2])

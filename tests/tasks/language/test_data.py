@@ -99,7 +99,8 @@ def test_a_changed_source_replaces_its_cache(write, cache):
     path = write("text.txt", "a" * 100)
     before, old = path.stat(), tiny_task(path=path)
     write("text.txt", "b" * 100)
-    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    while (now := path.stat()).st_ctime_ns == before.st_ctime_ns or now.st_mtime_ns != before.st_mtime_ns:
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))  # again, until the file system's clock has ticked
     new = tiny_task(path=path)
     assert (set(counted(old.train)), set(counted(new.train))) == ({ord("a")}, {ord("b")})
     assert new.train.fingerprint() != old.train.fingerprint()

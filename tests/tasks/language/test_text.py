@@ -96,7 +96,7 @@ def test_a_record_may_be_as_long_as_the_limit_and_no_longer(tmp_path, monkeypatc
 
 
 def test_folders_give_their_files_once_in_name_order_without_clutter(tmp_path):
-    for name in ["b.txt", "a/z.jsonl", "a/._z.jsonl", ".DS_Store", "__MACOSX/b.txt", ".ipynb_checkpoints/b.txt"]:
+    for name in ["b.txt", "a/z.jsonl", "a/._z.jsonl", ".DS_Store", "__MACOSX/b.txt", "@eaDir/b.txt", ".hidden/b.txt"]:
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
     (tmp_path / "loop").symlink_to(tmp_path)

@@ -100,6 +100,7 @@ def test_what_is_no_tokenizer_is_refused(text, tmp_path):
     for name, message in [
         (text, "data.tokenizer: .*is not a tokenizer.json"),
         ("gone.json", "data.tokenizer: .*does not exist"),
+        ("~nobody-of-this-name/a.json", "data.tokenizer: .*does not exist"),
         (tmp_path, "cannot load data.tokenizer"),
     ]:
         with pytest.raises(InputError, match=message):

@@ -1,7 +1,6 @@
 """From the `model` section to a transformers model and its tokenizer."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -12,6 +11,7 @@ from regrow.config.sparsity import SparsitySection
 from regrow.tasks.bert.config import BertSection
 from regrow.tasks.hub import Origin, quietly, transformers, untrained
 from regrow.tasks.language.decoding import whole_text
+from regrow.tasks.paths import existing
 
 SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 
@@ -45,8 +45,8 @@ def load_model(
 def load_tokenizer(name: str | None, origin: Origin | None) -> Any:
     """The tokenizer that `data.tokenizer` names, or else the model's. A checkpoint's own always comes first."""
     if name and not (origin and origin.is_stored):
-        if (path := Path(name).expanduser()).suffix.lower() == ".txt":
-            return word_pieces(_read_vocabulary(path))
+        if name.lower().endswith(".txt"):
+            return word_pieces(_read_vocabulary(name))
         origin = Origin.named(name, "data.tokenizer")
     mend = "set data.tokenizer to a vocab.txt file, a folder, or a hub name such as google-bert/bert-base-uncased"
     if origin is None:
@@ -68,9 +68,9 @@ def dense_layers(model: nn.Module) -> tuple[str, ...]:
     return tuple(name for name in linear if not name.startswith(stacks))
 
 
-def _read_vocabulary(path: Path) -> list[str]:
-    if not path.exists():
-        raise InputError(f"data.tokenizer: {path} does not exist; give a BERT vocabulary, with one token a line")
+def _read_vocabulary(name: str) -> list[str]:
+    if not (path := existing(name)):
+        raise InputError(f"data.tokenizer: {name} does not exist; give a BERT vocabulary, with one token a line")
     tokens = [line.strip(" \t") for line in whole_text(path).rstrip(" \t\n").split("\n")]
     if missing := [token for token in SPECIAL_TOKENS if token not in tokens]:
         raise InputError(f"data.tokenizer: {path} lacks {missing[0]}; give a BERT vocabulary, with one token a line")

@@ -12,6 +12,7 @@ from regrow.runs.checkpoint import Checkpoint
 from regrow.sparse.stored import restore
 from regrow.tasks.bert.model import load_model, load_tokenizer, origin_of
 from regrow.tasks.hub import Origin
+from regrow.tasks.weights import load_weights
 
 KINDS = {"bert-pretrain": "AutoModelForPreTraining", "squad": "AutoModelForQuestionAnswering"}
 
@@ -23,10 +24,7 @@ def trained_model(checkpoint: Checkpoint) -> Any:
         raise InputError(f"{checkpoint.path} lacks the config of its transformers model; restore it from a copy")
     model = origin.model(KINDS[checkpoint.config["task"]], origin.config())
     restore(model, checkpoint.sparse)
-    try:
-        model.load_state_dict(checkpoint.model)
-    except RuntimeError as error:
-        raise InputError(f"the checkpoint's weights do not fit the model of its own config: {error}") from None
+    load_weights(model, checkpoint.model)
     return model.eval()
 
 

@@ -11,9 +11,10 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
-from regrow.base.cache import cache_folder, cache_key, exclusive
+from regrow.base.cache import cache_folder, cache_key
 from regrow.base.errors import InputError
-from regrow.tasks.image.listing import is_clutter
+from regrow.tasks.cached import cached
+from regrow.tasks.paths import is_clutter
 
 MOST_EXPANSION, ALWAYS_ALLOWED = 200, 64 << 20
 _LEAST_FILE = 4096  # what even an empty file takes on a disk
@@ -33,28 +34,20 @@ def is_archive(path: Path) -> bool:
 
 
 def unpacked(archive: Path) -> Path:
-    """A folder that appears whole or not at all. What an earlier version of the archive held is removed."""
     status, home = archive.stat(), cache_folder("images", f"archive-{cache_key(archive.resolve())}")
-    folder = home / f"{cache_key(status.st_size, status.st_mtime_ns)}-{archive.name[:100]}"
-    with exclusive(home):
-        if not folder.exists():
-            for stale in home.iterdir():
-                shutil.rmtree(stale)
-            log.info("Unpacking %s into %s, once.", archive, home)
-            unfinished = home / "partial"
-            try:
-                unfinished.mkdir()
-                _unpack(archive, unfinished)
-                unfinished.rename(folder)
-            except InputError:
-                raise
-            except (*_DAMAGE, OSError) as error:
-                reason = str(getattr(error, "strerror", None) or error).partition("\n")[0].rstrip(":")
-                mend = f"check that it is a whole tar or zip file, and that {home.parent} has room"
-                raise InputError(f"cannot unpack {archive}: {reason}; {mend}") from None
-            finally:
-                shutil.rmtree(unfinished, ignore_errors=True)
-    return folder
+
+    def write(folder: Path) -> None:
+        log.info("Unpacking %s into %s, once.", archive, home)
+        try:
+            _unpack(archive, folder)
+        except InputError:
+            raise
+        except (*_DAMAGE, OSError) as error:
+            reason = str(getattr(error, "strerror", None) or error).partition("\n")[0].rstrip(":")
+            mend = f"check that it is a whole tar or zip file, and that {home.parent} has room"
+            raise InputError(f"cannot unpack {archive}: {reason}; {mend}") from None
+
+    return cached(home, cache_key(status.st_size, status.st_mtime_ns), archive.name[:100], write, synced=False)
 
 
 class _Budget:
@@ -125,3 +118,5 @@ def _tar_members(archive: Path, budget: _Budget) -> Iterator[Member]:
             yield entry.name, None if entry.isdir() else partial(opened.extractfile, entry)
         while rest := opened.fileobj.read(1 << 20):  # the checksum is at the very end
             budget.spend(len(rest))
+            if b"ustar" in rest:  # tarfile stops at zeros, be they a gap or the end of the first of two joined files
+                raise tarfile.ReadError("it has entries after its end")

@@ -15,6 +15,9 @@ import torch
 from regrow.base.errors import InputError
 from regrow.tasks.image.folders import subfolders
 from regrow.tasks.image.images import InMemory, numbered
+from regrow.tasks.language.decoding import whole_text
+from regrow.tasks.opening import opened_whole
+from regrow.tasks.paths import files_named, has_suffix, plain_name
 
 _IMAGE_BYTES = 3 * 32 * 32
 _KEYS = {"data", "filenames", "batch_label", "num_vis", "num_cases_per_batch"} | {
@@ -38,6 +41,7 @@ _EDITIONS = (
     _Edition(("train.bin",), "test.bin", "fine_label_names.txt", 100),
     _Edition(("train",), "test", "meta", 100),
 )
+_EDITION_OF = {name: edition for edition in _EDITIONS for name in (*edition.train, edition.test)}
 
 
 def find_cifar(folder: Path) -> tuple[list[Path], list[Path]]:
@@ -45,10 +49,9 @@ def find_cifar(folder: Path) -> tuple[list[Path], list[Path]]:
     for places in ([folder], subfolders(folder)):
         found = []
         for place in places:
+            files = files_named(place, _EDITION_OF)
             for edition in _EDITIONS:
-                train, test = (
-                    [place / n for n in names if (place / n).is_file()] for names in (edition.train, [edition.test])
-                )
+                train, test = ([files[n] for n in names if n in files] for names in (edition.train, [edition.test]))
                 if train or test:
                     found.append((edition, train, test))
         if len(homes := {(train + test)[0].parent for _, train, test in found}) > 1:
@@ -62,28 +65,27 @@ def find_cifar(folder: Path) -> tuple[list[Path], list[Path]]:
 
 
 def is_cifar(file: Path) -> bool:
-    return _edition_of(file) is not None
+    return plain_name(file.name) in _EDITION_OF
 
 
 def read_cifar(file: Path) -> InMemory:
     """One file of images, with the class names from beside it. CIFAR-100 has its fine labels."""
-    edition = _edition_of(file)
-    assert edition
-    content = file.read_bytes()
+    edition, content = _EDITION_OF[plain_name(file.name)], _content(file)
     try:
-        pixels, labels = _binary(content, edition.classes) if file.suffix == ".bin" else _python(content)
+        pixels, labels = _binary(content, edition.classes) if has_suffix(file, (".bin",)) else _python(content)
         if not 0 <= min(labels) <= max(labels) < edition.classes:
             raise ValueError(f"its labels are not all from 0 to {edition.classes - 1}")
     except ValueError as error:
         raise InputError(
             f"{file} is not a whole CIFAR-{edition.classes} file: {error!s:.200}; fetch it again"
         ) from None
-    classes = _class_names(file.with_name(edition.names), edition.classes)
+    classes = _class_names(file.parent, edition)
     return InMemory(str(file), torch.tensor(labels), classes, torch.from_numpy(pixels.copy()).view(-1, 3, 32, 32))
 
 
-def _edition_of(file: Path) -> _Edition | None:
-    return next((edition for edition in _EDITIONS if file.name in (*edition.train, edition.test)), None)
+def _content(file: Path) -> bytes:
+    with opened_whole(file) as content:
+        return content.read()
 
 
 def _binary(content: bytes, classes: int) -> tuple[np.ndarray, list[int]]:
@@ -91,6 +93,8 @@ def _binary(content: bytes, classes: int) -> tuple[np.ndarray, list[int]]:
     if not content or len(content) % (record := label_bytes + _IMAGE_BYTES):
         raise ValueError(f"its {len(content):,} bytes are not records of {label_bytes + _IMAGE_BYTES:,}")
     records = np.frombuffer(content, np.uint8).reshape(-1, record)
+    if not records[-1].any():  # the format has no header or checksum that would show it
+        raise ValueError("it ends in zeros, as an unfinished download does")
     return records[:, label_bytes:], records[:, label_bytes - 1].tolist()
 
 
@@ -123,13 +127,14 @@ def _literals_by_key(content: bytes) -> dict[str, list[Any]]:
     return fields
 
 
-def _class_names(file: Path, count: int) -> tuple[str, ...]:
-    names = []
-    with suppress(OSError, ValueError):
-        if file.suffix == ".txt":
-            names = file.read_text(encoding="utf-8-sig").split()
+def _class_names(folder: Path, edition: _Edition) -> tuple[str, ...]:
+    file = files_named(folder, [edition.names]).get(edition.names, folder / edition.names)
+    names, count = [], edition.classes
+    with suppress(ValueError):
+        if has_suffix(file, (".txt",)):
+            names = [name for line in whole_text(file).splitlines() if (name := line.strip())]
         else:
-            fields = _literals_by_key(file.read_bytes())
+            fields = _literals_by_key(_content(file))
             listed = fields.get("fine_label_names", fields.get("label_names", []))
             names = [name.decode() for name in listed if isinstance(name, bytes)]
     if len(names) == len(set(names)) == count:

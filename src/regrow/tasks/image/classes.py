@@ -12,9 +12,15 @@ from regrow.base.names import suggest
 from regrow.tasks.image.folders import class_name
 from regrow.tasks.image.images import classes_seen, numbered
 from regrow.tasks.image.sources import Splits
+from regrow.tasks.language.decoding import whole_text
 
 _MOST_CLASSES = 1 << 20
 _SYNSET = re.compile(r"n\d{8}")
+
+
+class ClassMap(NamedTuple):
+    path: Path
+    index_of: dict[str, int]
 
 
 class Classes(NamedTuple):
@@ -26,7 +32,7 @@ class Classes(NamedTuple):
     """They are those of the head that the model already has."""
 
 
-def choose_classes(splits: Splits, class_map: Path | None, known: Sequence[str], *, fixed: bool) -> Classes:
+def choose_classes(splits: Splits, class_map: ClassMap | None, known: Sequence[str], *, fixed: bool) -> Classes:
     """`known` are the classes of a trained head, if there is one. Unless it is `fixed`, it may make way for another."""
     images = splits.train or splits.val
     assert images
@@ -48,9 +54,10 @@ def choose_classes(splits: Splits, class_map: Path | None, known: Sequence[str],
         if as_many and (_say_nothing(own.names) or _say_nothing(known)):
             return Classes(tuple(known), own.index_of, True)
     if fixed:
+        source = class_map.path if class_map else images.origin
         stranger = next((name for name in seen if name not in known), seen[0])
         raise InputError(
-            f"the model has {len(known):,} classes, and those of {class_map or images.origin}, such as {stranger!r}, "
+            f"the model has {len(known):,} classes, and those of {source}, such as {stranger!r}, "
             "are not among them; give data.class_map, a JSON file from each folder's name to the model's index"
         )
     if len(own.names) < 2:
@@ -58,7 +65,7 @@ def choose_classes(splits: Splits, class_map: Path | None, known: Sequence[str],
     return own
 
 
-def read_class_map(path: Path) -> dict[str, int]:
+def read_class_map(path: Path) -> ClassMap:
     form = 'write {"folder name": index, ...}, counting from 0'
 
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -68,9 +75,9 @@ def read_class_map(path: Path) -> dict[str, int]:
         return {class_name(name): value for name, value in pairs}
 
     try:
-        found = json.loads(path.read_bytes(), object_pairs_hook=without_repeats)
-    except OSError as error:
-        raise InputError(f"data.class_map: cannot read {path}: {error.strerror}") from None
+        found = json.loads(whole_text(path), object_pairs_hook=without_repeats)
+    except InputError as error:
+        raise InputError(f"data.class_map: {error}") from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"data.class_map: {path} cannot be read as JSON ({error}); {form}") from None
     if not isinstance(found, dict) or not found:
@@ -78,14 +85,14 @@ def read_class_map(path: Path) -> dict[str, int]:
     for name, index in found.items():
         if type(index) not in (int, float) or not 0 <= index < _MOST_CLASSES or index % 1:
             raise InputError(f"data.class_map: {path} gives {name!r:.80} the index {index!r:.80}; {form}")
-    return {name: int(index) for name, index in found.items()}
+    return ClassMap(path, {name: int(index) for name, index in found.items()})
 
 
-def _mapped(class_map: Path, seen: Sequence[str]) -> Classes:
+def _mapped(class_map: ClassMap, seen: Sequence[str]) -> Classes:
     """An index goes by the name of its first folder, or else by its number."""
-    index_of = read_class_map(class_map)
+    path, index_of = class_map
     if missing := next((name for name in seen if name not in index_of), None):
-        raise InputError(f"{class_map} has no index for the class {missing!r}; {suggest(missing, index_of)}")
+        raise InputError(f"{path} has no index for the class {missing!r}; {suggest(missing, index_of)}")
     by_index = {index: name for name, index in reversed(index_of.items())}
     return Classes(tuple(by_index.get(index, str(index)) for index in range(max(by_index) + 1)), index_of, False)
 

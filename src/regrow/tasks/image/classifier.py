@@ -4,7 +4,6 @@ import json
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -27,6 +26,8 @@ from regrow.tasks.image.hub_models import (
 from regrow.tasks.image.mlp import mlp
 from regrow.tasks.image.preprocessing import Preprocessing
 from regrow.tasks.image.resnet import resnet, resnet_blocks
+from regrow.tasks.paths import existing
+from regrow.tasks.weights import load_weights, prunes_anew
 
 _PIXELS, _OUTLINE = "pixels.json", "classifier.json"
 
@@ -78,7 +79,7 @@ def trained_classifier(checkpoint: Checkpoint, config: ImageConfig) -> Classifie
     with keeping_generators():
         classifier = build(start, config, start.classes, start.preprocessing, new_head=False)
     restore(classifier.model, checkpoint.sparse)
-    _load(classifier.model, checkpoint.model)
+    load_weights(classifier.model, checkpoint.model)
     classifier.model.eval()
     return classifier
 
@@ -91,8 +92,8 @@ def start_of(section: ImageModelSection, files: Mapping[str, bytes]) -> Start:
         return Start(section)
     if section.name != ImageModelSection().name:
         log.info("model.pretrained takes the place of model.name %s.", section.name)
-    path = Path(section.pretrained).expanduser()
-    if not (path.is_dir() and (is_checkpoint(path) or checkpoints_of(path))):
+    path = existing(section.pretrained)
+    if not (path and path.is_dir() and (is_checkpoint(path) or checkpoints_of(path))):
         origin = hub.Origin.named(section.pretrained)
         names = origin.config().id2label
         processor = processor_of(origin)
@@ -152,19 +153,10 @@ def _stored(files: Mapping[str, bytes], section: ImageModelSection) -> Start | N
 
 
 def _take_weights(model: nn.Module, source: Checkpoint, config: ImageConfig, leave: tuple[str, ...]) -> None:
-    """Sparse layers keep their pattern, unless the recipe asks for a density: then the engine prunes them anew."""
     weights = source.model
-    if config.sparsity and (config.sparsity.density or config.sparsity.layers):
+    if prunes_anew(config.sparsity):
         weights = densify(weights, source.sparse)
     else:
         restore(model, source.sparse)
     fresh = {name: tensor for name, tensor in model.state_dict().items() if name.partition(".")[0] in leave}
-    _load(model, {**weights, **fresh})
-
-
-def _load(model: nn.Module, weights: Mapping[str, Any]) -> None:
-    try:
-        model.load_state_dict(weights)
-    except RuntimeError as error:
-        fault = " ".join(str(error).split("\n")[1].split())
-        raise InputError(f"the checkpoint's weights do not fit the model ({fault:.300}); check data.size") from None
+    load_weights(model, {**weights, **fresh}, "check data.size")

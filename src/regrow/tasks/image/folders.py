@@ -18,7 +18,8 @@ from regrow.base.errors import InputError
 from regrow.runs.durable import write_text
 from regrow.tasks.image.decoding import Unreadable, read_image
 from regrow.tasks.image.images import InFiles
-from regrow.tasks.image.listing import is_clutter, is_image, list_images
+from regrow.tasks.image.listing import is_image, list_images
+from regrow.tasks.paths import is_clutter
 
 _TRAIN, _VAL = ("train", "training"), ("val", "valid", "validation", "test", "testing")
 _CHECKED_AT_A_TIME = 4096

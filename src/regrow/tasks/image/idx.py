@@ -5,8 +5,6 @@ import math
 import os
 import re
 import struct
-import zlib
-from io import BufferedIOBase
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +13,8 @@ from torch import Tensor
 
 from regrow.base.errors import InputError
 from regrow.tasks.image.images import InMemory, numbered
+from regrow.tasks.opening import Binary, opened
+from regrow.tasks.paths import files_named, is_clutter, plain_name
 
 _SPLITS = {"train": "train", "val": "t10k|test"}
 _IMAGES = re.compile(r"images([-._])idx3", re.IGNORECASE)
@@ -29,6 +29,7 @@ def find_images(folder: Path, split: str) -> Path | None:
     for below in ("", "*/", "*/raw/"):
         likely = sorted(folder.glob(f"{below}*[xX]3?[uU]*"))
         files = [file for file in likely if usual.fullmatch(file.name) and file.is_file()]
+        files = [file for file in files if not any(map(is_clutter, file.relative_to(folder).parts))]
         distinct = [file for file in files if not (file.suffix.lower() == ".gz" and file.with_suffix("") in files)]
         if len(distinct) > 1:
             names = ", ".join(str(file.relative_to(folder)) for file in distinct)
@@ -67,20 +68,15 @@ def read_pair(images: Path) -> InMemory:
 def read_idx(path: Path, dimensions: int) -> Tensor:
     """An IDX file of bytes, plain or gzipped. Memory is taken only once the header agrees with the file's size."""
     try:
-        with path.open("rb") as raw:
-            file = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+        with opened(path) as (file, _):
             shape = _read_shape(file, path, dimensions)
             start, promised = file.tell(), math.prod(shape)
-            if file is raw or not _trailer_agrees(path, start + promised):
+            if not (isinstance(file, gzip.GzipFile) and _trailer_agrees(path, start + promised)):
                 _require_size(path, shape, held=file.seek(0, os.SEEK_END) - start)
                 file.seek(start)
             content = np.empty(promised, np.uint8)
             held = sum(file.readinto(content[at : at + _CHUNK].data) for at in range(0, promised, _CHUNK))
             _require_size(path, shape, held + len(file.read(1)))  # reading past the end makes gzip check its CRC
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise InputError(f"{path} is a damaged gzip file ({error}); fetch it again") from None
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
     except MemoryError:
         raise InputError(f"{path} does not fit in memory; use a smaller data set") from None
     return torch.from_numpy(content).view(shape)
@@ -88,12 +84,11 @@ def read_idx(path: Path, dimensions: int) -> Tensor:
 
 def _either_form(folder: Path, names: list[str]) -> Path | None:
     """The first of these files that is there, plain or gzipped, in any letter case."""
-    files = {file.name.lower(): file for file in sorted(folder.iterdir()) if file.is_file()}
-    forms = (name.lower().removesuffix(".gz") + suffix for name in names for suffix in ("", ".gz"))
-    return next((files[form] for form in forms if form in files), None)
+    files = files_named(folder, plain := list(map(plain_name, names)))
+    return next((files[name] for name in plain if name in files), None)
 
 
-def _read_shape(file: BufferedIOBase, path: Path, dimensions: int) -> tuple[int, ...]:
+def _read_shape(file: Binary, path: Path, dimensions: int) -> tuple[int, ...]:
     header = file.read(4 + 4 * dimensions)
     if len(header) < 4 + 4 * dimensions or header[:4] != _UNSIGNED_BYTES + bytes([dimensions]):
         kind = "images" if dimensions == 3 else "labels"

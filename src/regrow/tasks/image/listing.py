@@ -14,6 +14,7 @@ from regrow.base.cache import cache_folder, cache_key, exclusive
 from regrow.base.errors import InputError
 from regrow.runs.durable import atomically
 from regrow.tasks.image.decoding import SUFFIXES
+from regrow.tasks.paths import is_clutter
 
 WORTH_CACHING = 50_000
 _CLOCK_TICK_NS = 2 * 10**9  # of the coarsest file systems
@@ -31,11 +32,6 @@ class Listing(NamedTuple):
     """How many of the names lie in each folder itself."""
     changed: np.ndarray
     """When each folder last gained, lost or renamed an entry."""
-
-
-def is_clutter(name: str) -> bool:
-    """What operating systems, editors and archivers leave beside the data."""
-    return name.startswith(".") or name in ("__MACOSX", "__pycache__", "@eaDir")
 
 
 def is_image(name: str) -> bool:

@@ -15,6 +15,7 @@ from regrow.tasks.image.config import ImageConfig
 from regrow.tasks.image.decoding import read_image
 from regrow.tasks.image.listing import walk
 from regrow.tasks.latency import Stopwatch
+from regrow.tasks.paths import existing
 
 
 def predict(
@@ -48,9 +49,8 @@ def predict(
 def _files_at(given: object) -> list[Path]:
     if not isinstance(given, str | os.PathLike):
         raise InputError(f"an input is a {type(given).__name__}; give the paths of image files, or of folders of them")
-    path = Path(os.path.expanduser(given))  # noqa: PTH111 (Path.expanduser raises on a name such as ~draft)
-    if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a name that is too long)
-        raise InputError(f"{path} does not exist; give image files, or folders of them")
+    if not (path := existing(given)):
+        raise InputError(f"{given} does not exist; give image files, or folders of them")
     if not path.is_dir():
         return [path]
     if not len(names := walk(path).names):

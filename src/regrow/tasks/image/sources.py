@@ -17,6 +17,7 @@ from regrow.tasks.image.download import downloaded
 from regrow.tasks.image.folders import find_class_folders, read_class_folders, without_damaged
 from regrow.tasks.image.idx import find_images, is_idx_images, read_pair, validation_beside
 from regrow.tasks.image.images import Images, InFiles, InMemory, classes_seen, joined, numbered, require_one_size
+from regrow.tasks.paths import existing
 
 _HOLDOUT = 0.1
 _EXPECTED = (
@@ -34,14 +35,25 @@ class Splits(NamedTuple):
     val: Images | None
 
 
-def load_images(section: ImageDataSection, seed: int | str = 0) -> Splits:
-    if not (section.name or section.path or section.val_path):
+def require_data(section: ImageDataSection) -> None:
+    """What can be checked without reading anything."""
+    if not (section.name or section.path or section.val_path or section.generated):
         raise InputError("the image task needs data; give data.path, a data.name such as cifar10, or data.generated")
+    for key, paths in (("data.path", section.path), ("data.val_path", section.val_path)):
+        if missing := next((path for path in paths if not existing(path)), None):
+            raise InputError(f"{key}: {missing} does not exist; {_EXPECTED}")
+
+
+def load_images(section: ImageDataSection, seed: int | str = 0) -> Splits:
     try:
         train, val = _load(section)
     except OSError as error:
         raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
     if train and not val:
+        if section.holdout is None and isinstance(train, InMemory):
+            log.warning(
+                "No test file goes with %s; to score the run, give data.val_path or data.holdout.", train.origin
+            )
         share = section.holdout if section.holdout is not None else _HOLDOUT if isinstance(train, InFiles) else 0
         return _hold_out(train, share, seed)
     if train and val:
@@ -73,8 +85,6 @@ def _load(section: ImageDataSection) -> Splits:
 
 def _find(path: Path, key: str) -> tuple[list[Path], list[Path]]:
     """The files or folders with the training images at a path, and those with the validation images."""
-    if not path.exists():
-        raise InputError(f"{key}: {path} does not exist; {_EXPECTED}")
     folder = unpacked(path) if is_archive(path) else path
     if not folder.is_dir():
         if not (path.is_file() and (is_cifar(path) or is_idx_images(path))):

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from regrow.engine.task import BatchedData, Extras, Task
-from regrow.tasks.image.classes import choose_classes
+from regrow.tasks.image.classes import choose_classes, read_class_map
 from regrow.tasks.image.classifier import build, start_of
 from regrow.tasks.image.config import ImageConfig
 from regrow.tasks.image.data import ImageData, MixedLabels
@@ -16,16 +16,18 @@ from regrow.tasks.image.generated import MadeOnDevice, generated_images
 from regrow.tasks.image.images import Images, InMemory, relabelled
 from regrow.tasks.image.preprocessing import Preprocessing, pixel_statistics
 from regrow.tasks.image.resnet import is_for_imagenet
-from regrow.tasks.image.sources import load_images
+from regrow.tasks.image.sources import load_images, require_data
 
 _SAMPLED_FOR_STATISTICS = 256
 
 
 def make(config: ImageConfig, files: Mapping[str, bytes]) -> Task:
     data = config.data
-    splits = (generated_images if data.generated else load_images)(data, config.seed)
+    require_data(data)
+    class_map = read_class_map(data.class_map) if data.class_map else None
     start = start_of(config.model, files)
-    classes = choose_classes(splits, data.class_map, start.classes, fixed=start.is_stored)
+    splits = (generated_images if data.generated else load_images)(data, config.seed)  # last, as it may take long
+    classes = choose_classes(splits, class_map, start.classes, fixed=start.is_stored)
     train, val = (part and relabelled(part, classes.names, classes.index_of) for part in splits)
     if start.preprocessing:
         preprocessing = start.preprocessing.under(data)

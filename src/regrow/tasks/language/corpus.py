@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from regrow.base.cache import cache_key
+from regrow.base.cache import cache_folder, cache_key
 from regrow.base.errors import InputError
+from regrow.tasks.cached import cached
 from regrow.tasks.language.arrays import Arrays, write_arrays
-from regrow.tasks.language.source import Source, cached
+from regrow.tasks.language.source import Source
 from regrow.tasks.language.text import Piece
 from regrow.tasks.language.tokenizer import ByteTokenizer, Integers, SubwordTokenizer, Tokenizer, train_bpe
 
@@ -54,7 +55,7 @@ def generated_corpus(tokens: int, tokenizer: Tokenizer) -> Corpus:
             yield drawn, np.ones_like(drawn)
 
     write = partial(_write, runs=draw(), tokenizer=tokenizer)
-    return Corpus(cached("generated", "1", f"{tokens}-of-{tokenizer.size}", write))
+    return Corpus(cached(cache_folder("text", "generated"), "1", f"{tokens}-of-{tokenizer.size}", write))
 
 
 def trained_bpe(source: Source, vocab_size: int) -> SubwordTokenizer:

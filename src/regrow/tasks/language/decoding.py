@@ -1,22 +1,18 @@
-"""From a file's bytes to its text, however it is compressed and encoded, and with Unix line ends."""
+"""From a file's bytes to its text, however it is encoded, and with Unix line ends."""
 
 import codecs
-import gzip
 import io
-import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import TextIO
 
 from regrow.base.errors import InputError
-
-Binary = io.BufferedReader | gzip.GzipFile
+from regrow.tasks.opening import Binary, opened_whole
 
 _PART = 8192
 _LONGEST_LINE = 2**25
-_LARGEST_WHOLE = 2**30
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -32,26 +28,6 @@ _OTHER_FORMATS = {
     b"PAR1\x15": "a Parquet table; save it as JSON Lines",
     b"%PDF-": "a PDF; save its text as a .txt file",
 }
-
-
-@contextmanager
-def opened(path: Path, advance: Callable[[int], object] = int) -> Iterator[tuple[Binary, Callable[[], None]]]:
-    """A file's content, unzipped if need be, and a function that tells `advance` how much more of it has been read."""
-    told = 0
-
-    def report() -> None:
-        nonlocal told
-        if (position := raw.tell()) > told:
-            advance(position - told)
-            told = position
-
-    try:
-        with path.open("rb") as raw:
-            yield gzip.GzipFile(fileobj=raw) if raw.peek(3).startswith(b"\x1f\x8b\x08") else raw, report
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise InputError(f"{path} is a damaged gzip file ({error}); copy or download it again") from None
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
 
 
 @contextmanager
@@ -91,15 +67,8 @@ def lines_of(stream: TextIO, name: Path | str) -> Iterator[tuple[int, str]]:
 
 
 def whole_text(path: Path) -> str:
-    """For files that must be held in memory. One that is too large is measured, and refused, without being held."""
-    with opened(path) as (content, _):
-        if path.is_file():  # a pipe can be read only once
-            content.seek(_LARGEST_WHOLE)
-            if content.read(1):
-                raise InputError(f"{path} holds over {_LARGEST_WHOLE:,} bytes, too many to read at once; split it")
-            content.seek(0)
-        with decoded(content, path) as stream:
-            return "".join(parts_of(stream, path))
+    with opened_whole(path) as content, decoded(content, path) as stream:
+        return "".join(parts_of(stream, path))
 
 
 def encodable(text: str) -> str:

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from regrow.base.errors import InputError
 from regrow.sparse.stored import restore
 from regrow.tasks.language.attention import KeyValueCache
 from regrow.tasks.language.config import TransformerSection
 from regrow.tasks.language.model import transformer
+from regrow.tasks.weights import load_weights
 
 
 def trained_model(
@@ -20,10 +20,7 @@ def trained_model(
     with torch.device("meta"):
         model = transformer(section, vocab_size)
     restore(model, sparse)
-    try:
-        model.load_state_dict(weights, assign=True)
-    except RuntimeError as error:
-        raise InputError(f"the checkpoint's weights do not fit the model of its own config: {error}") from None
+    load_weights(model, weights, assign=True)
     return model.eval()
 
 

@@ -1,21 +1,24 @@
-"""The files of one corpus, and the cache of what has been made from them."""
+"""The files of one corpus, and their place in the cache."""
 
 import logging
-import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
-from regrow.base.cache import cache_folder, cache_key, exclusive
-from regrow.runs.durable import PARTIAL, atomically
+from regrow.base.cache import cache_folder, cache_key
+from regrow.base.rounding import ceil
+from regrow.config.schema import DataSection
+from regrow.tasks.cached import cached
 from regrow.tasks.language.text import Piece, find_files, read_pieces
 
 _CACHE_FORMAT = 1  # raise it when the same files would give other tokens
 _WORTH_ANNOUNCING = 2**22
+_HOLDOUT = 0.05
 
 log = logging.getLogger("regrow")
 
@@ -45,7 +48,7 @@ class Source:
             files=tuple(files),
             text_key=text_key,
             show_progress=show_progress,
-            place=cache_key([path.expanduser().resolve() for path in paths], text_key, apart and apart.place),
+            place=cache_key([path.resolve() for path in paths], text_key, apart and apart.place),
             version=cache_key(
                 _CACHE_FORMAT, [(file, at.st_size, at.st_mtime_ns, at.st_ctime_ns) for file, at in stats]
             ),
@@ -71,25 +74,22 @@ class Source:
 
     def cached(self, name: str, write: Callable[[Path], object]) -> Path:
         """The folder that `write` fills from this version of the text."""
-        return cached(self.place, self.version, name, write)
+        return cached(cache_folder("text", self.place), self.version, name, write)
 
 
-def cached(place: str, version: str, name: str, write: Callable[[Path], object]) -> Path:
-    """A folder in the cache that appears whole or not at all. Making it removes the other versions of its `place`."""
-    root = cache_folder("text", place)
-    entry = root / version / name
-    if not entry.exists():
-        with exclusive(root):
-            if not entry.exists():
-                for stale in {*root.iterdir(), *entry.parent.glob(f"{PARTIAL}*")} - {entry.parent}:
-                    shutil.rmtree(stale, ignore_errors=True)
-                with atomically(entry) as partial:
-                    partial.mkdir()
-                    write(partial)
-    return entry
+def sources_of(section: DataSection, text_key: str, *, show_progress: bool) -> tuple[Source, Source | None]:
+    """The text for training, and that for validation if it lies apart."""
+    find = partial(Source.find, text_key=text_key, show_progress=show_progress)
+    val = find(section.val_path, "data.val_path") if section.val_path else None
+    return find(section.path or [_help_topics()], "data.path", apart=val), val
 
 
-def help_topics() -> Path:
+def held_out_of(count: int, share: float | None, usual_most: int) -> int:
+    """How many of `count` validate under `data.holdout`."""
+    return min(ceil(_HOLDOUT * count), usual_most) if share is None else ceil(share * count)
+
+
+def _help_topics() -> Path:
     """A file of the English text that comes with Python, for runs that name no data.
 
     Its topics quote each other at length. Each paragraph is kept once, or validation would meet the training text.
@@ -98,5 +98,5 @@ def help_topics() -> Path:
 
     paragraphs = dict.fromkeys(paragraph for name in sorted(topics) for paragraph in topics[name].split("\n\n"))
     text = "\n\n".join(paragraphs).encode()
-    name = "python-help-topics.txt"
-    return cached(cache_key(text), "1", "topics", lambda folder: (folder / name).write_bytes(text)) / name
+    home, name = cache_folder("text", cache_key(text)), "python-help-topics.txt"
+    return cached(home, "1", "topics", lambda folder: (folder / name).write_bytes(text)) / name

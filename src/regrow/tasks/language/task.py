@@ -9,7 +9,6 @@ from torch import Tensor
 
 from regrow.base.errors import InputError
 from regrow.base.numbers import Number
-from regrow.base.rounding import ceil
 from regrow.config.sparsity import SparsitySection
 from regrow.engine.objective import IGNORED
 from regrow.engine.task import Extras, Task
@@ -18,11 +17,11 @@ from regrow.tasks.language.corpus import generated_corpus, text_corpus, trained_
 from regrow.tasks.language.logits import LazyHead, LazyLogits
 from regrow.tasks.language.model import Head, transformer
 from regrow.tasks.language.sequences import Sequences, Targets
-from regrow.tasks.language.source import Source, help_topics
+from regrow.tasks.language.source import Source, held_out_of, sources_of
 from regrow.tasks.language.tokenizer import Tokenizer, named_tokenizer, stored_tokenizer
 
 _BPE_SIZE = 8192
-_HOLDOUT, _MOST_HELD_OUT = 0.05, 1_000_000
+_MOST_HELD_OUT = 1_000_000
 _TOKENS_SHOWN = 80
 
 
@@ -64,9 +63,7 @@ def _data(config: LanguageConfig, files: Mapping[str, bytes]) -> tuple[Tokenizer
         tokenizer = stored_tokenizer(files, data.vocab_size)
         label, corpus = "data.generated", generated_corpus(data.generated, tokenizer)
     else:
-        find = partial(Source.find, text_key=data.text_key, show_progress=config.log.progress)
-        val_source = find(data.val_path, "data.val_path") if data.val_path else None
-        source = find(data.path or [help_topics()], "data.path", apart=val_source)
+        source, val_source = sources_of(data, data.text_key, show_progress=config.log.progress)
         tokenizer = _tokenizer(data, source, files)
         label, corpus = source.label, text_corpus(source, tokenizer)
         if val_source:
@@ -74,7 +71,7 @@ def _data(config: LanguageConfig, files: Mapping[str, bytes]) -> tuple[Tokenizer
             val = sequences(val_corpus, range(1, len(val_corpus)))
 
     span = range(1, len(corpus))
-    if held_out := 0 if val else _held_out(len(span), data.holdout):
+    if held_out := 0 if val else held_out_of(len(span), data.holdout, _MOST_HELD_OUT):
         span, val = span[:-held_out], sequences(corpus, span[-held_out:])
     if len(span) < context:
         besides = f" besides the {held_out:,} held out" if held_out else ""
@@ -91,10 +88,6 @@ def _tokenizer(data: TextSection, source: Source, files: Mapping[str, bytes]) ->
     if data.tokenizer == "bpe":
         return trained_bpe(source, data.vocab_size or _BPE_SIZE)
     return named_tokenizer(data.tokenizer)
-
-
-def _held_out(tokens: int, share: float | None) -> int:
-    return min(ceil(_HOLDOUT * tokens), _MOST_HELD_OUT) if share is None else ceil(share * tokens)
 
 
 def _loss(logits: LazyLogits, targets: Targets) -> Tensor:

@@ -8,12 +8,14 @@ from typing import NamedTuple, TextIO
 
 from regrow.base.errors import InputError
 from regrow.base.names import suggest
-from regrow.tasks.language.decoding import decoded, encodable, lines_of, opened, parts_of
+from regrow.tasks.language.decoding import decoded, encodable, lines_of, parts_of
+from regrow.tasks.opening import opened
+from regrow.tasks.paths import has_suffix, is_clutter
+
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 
 _PIECE = 8192
 _UP_TO_LAST_WORD = re.compile(r".*[^\W_](?=\s)", re.DOTALL)
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_CLUTTER = ("__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini")
 
 
 class Piece(NamedTuple):
@@ -37,7 +39,7 @@ def find_files(paths: Sequence[Path], setting: str) -> list[Path]:
             files.append(path)
         elif path.is_dir():
             for child in sorted(path.iterdir()):
-                if not child.name.startswith(".") and child.name not in _CLUTTER:
+                if not is_clutter(child.name):
                     visit(child)
         else:
             problem = "is neither a file nor a folder" if path.exists() else "does not exist"
@@ -45,7 +47,7 @@ def find_files(paths: Sequence[Path], setting: str) -> list[Path]:
 
     try:
         for path in paths:
-            visit(path.expanduser())
+            visit(path)
     except OSError as error:
         raise InputError(f"{setting}: cannot read {error.filename}: {error.strerror}") from None
     if paths and not files:
@@ -56,7 +58,7 @@ def find_files(paths: Sequence[Path], setting: str) -> list[Path]:
 def read_pieces(files: Iterable[Path], text_key: str, advance: Callable[[int], object]) -> Iterator[Piece]:
     """The text of `files`, with Unix line ends. `advance` hears how many more bytes of the files have been read."""
     for path in files:
-        records = path.name.lower().removesuffix(".gz").endswith(_JSON_SUFFIXES)
+        records = has_suffix(path, JSON_SUFFIXES)
         with opened(path, advance) as (content, report), decoded(content, path) as stream:
             for document in _records(stream, path, text_key) if records else [parts_of(stream, path)]:
                 for index, text in enumerate(_cut(document)):

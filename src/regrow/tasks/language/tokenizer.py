@@ -4,7 +4,6 @@ import heapq
 import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from numpy.typing import NDArray
 from regrow.base.errors import InputError
 from regrow.tasks.hub import Origin, library
 from regrow.tasks.language.decoding import whole_text
+from regrow.tasks.paths import existing
 
 Integers = NDArray[np.integer[Any]]
 
@@ -85,13 +85,13 @@ def stored_tokenizer(files: Mapping[str, bytes], vocab_size: int | None) -> Toke
 
 def named_tokenizer(name: str) -> SubwordTokenizer:
     """The tokenizer in a file, in a model's folder or on the hub."""
-    path = Path(name).expanduser()
-    if path.is_file():
+    path = existing(name)
+    if path and not path.is_dir():
         return SubwordTokenizer(whole_text(path).encode(), f"data.tokenizer: {path}")
-    if path.suffix.lower() == ".json":
-        raise InputError(f"data.tokenizer: {path} does not exist")
+    if not path and name.lower().endswith(".json"):
+        raise InputError(f"data.tokenizer: {name} does not exist")
     choices = "bytes, bpe, a tokenizer.json file, or a hub name such as openai-community/gpt2"
-    origin = Origin(f"data.tokenizer {name}", str(path) if path.is_dir() else name, mend=f"Give {choices}.")
+    origin = Origin(f"data.tokenizer {name}", str(path or name), mend=f"Give {choices}.")
     tokenizer = origin.tokenizer(mend := f"give {choices}")
     if not tokenizer.is_fast:
         raise InputError(f"{origin.label} has no tokenizer.json; {mend}")

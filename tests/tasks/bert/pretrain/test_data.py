@@ -6,8 +6,8 @@ from itertools import chain
 
 import pytest
 import torch
-from language_cases import prose
-from pretrain_cases import CLS, MASK, SEP, STOP, UNK, everything, numbered_documents, tiny_task, unmasked
+from language_cases import everything, prose
+from pretrain_cases import CLS, MASK, SEP, STOP, UNK, numbered_documents, tiny_task, unmasked
 
 from regrow.base.errors import InputError
 from regrow.tasks.bert.model import word_pieces

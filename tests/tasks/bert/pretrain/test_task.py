@@ -4,7 +4,8 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from pretrain_cases import everything, tiny_recipe, tiny_task
+from language_cases import everything
+from pretrain_cases import tiny_recipe, tiny_task
 from transformers import AutoTokenizer, BertForPreTraining, DistilBertConfig, DistilBertModel
 
 import regrow

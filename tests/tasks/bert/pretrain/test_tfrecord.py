@@ -3,7 +3,8 @@ import random
 import struct
 
 import pytest
-from pretrain_cases import bert_record, everything, serialised, tiny_recipe, tiny_task, write_tfrecord
+from language_cases import everything
+from pretrain_cases import bert_record, serialised, tiny_recipe, tiny_task, write_tfrecord
 from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import masked_crc32c
 
 import regrow

@@ -137,9 +137,7 @@ def test_the_trained_model_is_sparse_and_in_eval_mode(run):
 def test_a_pretraining_run_gives_the_vectors_of_texts(tmp_path):
     (tmp_path / "text.txt").write_text("Ann lives in Oslo.\nBob lives in Lima.\n\n" * 50)
     recipe = tiny_recipe(model_folder(tmp_path / "bert"), tmp_path / "text.txt", task="bert-pretrain")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("REGROW_CACHE", str(tmp_path / "cache"))
-        regrow.train(recipe, {"data.length": 16, "out": str(tmp_path / "run")})
+    regrow.train(recipe, {"data.length": 16, "out": str(tmp_path / "run")})
     (model, tokenizer), texts = tiny_model(), ["Ann lives in Oslo.", "Bob"]
     assert not model.load_state_dict(read_checkpoint(tmp_path / "run").model, strict=False).missing_keys[2:]
     found = json.loads(command(tmp_path / "run", *texts, "--json").stdout)["results"]

@@ -7,8 +7,8 @@ import pytest
 from squad_cases import official, records
 
 from regrow.base.errors import InputError
+from regrow.tasks import opening
 from regrow.tasks.bert.squad.questions import Gold, Question, read_questions
-from regrow.tasks.language import decoding
 
 RECORDS = records(unanswerable=True)
 LINES = "\n".join(json.dumps(record, ensure_ascii=False) for record in RECORDS)
@@ -95,7 +95,7 @@ def test_a_bad_file_is_refused_with_the_place(tmp_path, content, message):
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 def test_a_file_past_the_limit_is_refused_without_being_held(tmp_path, monkeypatch, pack):
-    monkeypatch.setattr(decoding, "_LARGEST_WHOLE", limit := 2**22)
+    monkeypatch.setattr(opening, "_LARGEST_WHOLE", limit := 2**22)
     assert len(read(tmp_path, pack(LINES.encode().ljust(limit)))) == len(RECORDS)
     content = pack(LINES.encode().ljust(limit + 1))
     tracemalloc.start()

@@ -8,7 +8,6 @@ from typing import Any
 from torch import Tensor
 
 from regrow.base.errors import InputError
-from regrow.base.rounding import ceil
 from regrow.base.seeding import derive_seed
 from regrow.engine.task import BatchedData
 from regrow.tasks.bert.pretrain.config import PretrainConfig, PretrainDataSection
@@ -18,9 +17,9 @@ from regrow.tasks.bert.pretrain.records import Records
 from regrow.tasks.bert.pretrain.rows import Targets, lay_out
 from regrow.tasks.bert.pretrain.sentences import tokenised
 from regrow.tasks.bert.pretrain.tfrecord import is_tfrecord
-from regrow.tasks.language.source import Source, help_topics
+from regrow.tasks.language.source import Source, held_out_of
 
-_HOLDOUT, _MOST_HELD_OUT = 0.05, 10_000
+_MOST_HELD_OUT = 10_000
 
 
 @dataclass(frozen=True)
@@ -48,16 +47,6 @@ class Sequences(BatchedData):
         return f"{self.examples.fingerprint}:{self.span.start}:{self.span.stop}"
 
 
-def find_sources(config: PretrainConfig) -> tuple[Source | None, Source | None]:
-    """The files for training and for validation. Generated data has neither."""
-    data = config.data
-    if data.generated:
-        return None, None
-    find = partial(Source.find, text_key=data.text_key, show_progress=config.log.progress)
-    val = find(data.val_path, "data.val_path") if data.val_path else None
-    return find(data.path or [help_topics()], "data.path", apart=val), val
-
-
 def holds_text(source: Source) -> bool:
     """As opposed to TFRecord files."""
     kinds = {is_tfrecord(file): file for file in source.files if file.stat().st_size}
@@ -80,7 +69,7 @@ def data_sets(
     if val_source:
         val_examples = examples_of(val_source)
         val = sequences(val_examples, range(len(val_examples)))
-    elif held_out := _held_out(len(span), data.holdout):
+    elif held_out := min(held_out_of(len(span), data.holdout, _MOST_HELD_OUT), len(span) - 1):
         span, val = span[:-held_out], sequences(examples, span[-held_out:])
     return sequences(examples, span, seed=config.seed), val
 
@@ -99,8 +88,3 @@ def _examples(source: Source | None, data: PretrainDataSection, tokenizer: Any, 
     if not len(examples):
         raise InputError(f"{source.label} holds no sequence of two tokens or more; give more data")
     return examples
-
-
-def _held_out(sequences: int, share: float | None) -> int:
-    wanted = min(ceil(_HOLDOUT * sequences), _MOST_HELD_OUT) if share is None else ceil(share * sequences)
-    return min(wanted, sequences - 1)

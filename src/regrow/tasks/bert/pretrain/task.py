@@ -13,22 +13,25 @@ from regrow.engine.task import Extras, Task
 from regrow.tasks.bert.blocks import encoder_blocks, is_bert
 from regrow.tasks.bert.model import dense_layers, load_model, load_tokenizer, origin_of
 from regrow.tasks.bert.pretrain.config import PretrainConfig
-from regrow.tasks.bert.pretrain.data import data_sets, find_sources, holds_text
+from regrow.tasks.bert.pretrain.data import data_sets, holds_text
 from regrow.tasks.bert.pretrain.head import Heads, Predictions
 from regrow.tasks.bert.pretrain.rows import Targets
 from regrow.tasks.bert.pretrain.wordpiece import trained_tokenizer
+from regrow.tasks.bert.trained import KINDS
 from regrow.tasks.hub import Origin, files_of
-from regrow.tasks.language.source import Source
+from regrow.tasks.language.source import Source, sources_of
 
 _TRAINED_VOCABULARY = 8192
 _TOKENS_SHOWN = 20
 
 
 def make(config: PretrainConfig, files: Mapping[str, bytes]) -> Task:
-    source, val_source = find_sources(config)
+    source = val_source = None
+    if not config.data.generated:
+        source, val_source = sources_of(config.data, config.data.text_key, show_progress=config.log.progress)
     origin = origin_of(config.model, files)
     tokenizer = _tokenizer(config, origin, source)
-    model = load_model("AutoModelForPreTraining", config.model, origin, tokenizer, config.sparsity)
+    model = load_model(KINDS["bert-pretrain"], config.model, origin, tokenizer, config.sparsity)
     _check_fit(model, config.data.length)
     files = files or files_of(model, *([] if tokenizer is None else [tokenizer]))
     train, val = data_sets(config, source, val_source, tokenizer, model.config)

@@ -12,7 +12,8 @@ from typing import Any
 
 from regrow.base.errors import InputError
 from regrow.tasks.hub import library
-from regrow.tasks.language.decoding import opened
+from regrow.tasks.opening import opened
+from regrow.tasks.paths import has_suffix
 
 Features = dict[str, Sequence[float]]
 
@@ -35,7 +36,7 @@ def is_tfrecord(path: Path) -> bool:
     """By its name, or since it starts with a small 64-bit number, as no text does."""
     with opened(path) as (content, _):
         head = content.read(8)
-    return path.name.lower().removesuffix(".gz").endswith((".tfrecord", ".tfrecords")) or head[4:] == bytes(4)
+    return has_suffix(path, (".tfrecord", ".tfrecords")) or head[4:] == bytes(4)
 
 
 def read_features(path: Path, advance: Callable[[int], object] = int) -> Iterator[tuple[str, Features]]:

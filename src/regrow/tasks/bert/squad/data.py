@@ -18,9 +18,9 @@ from regrow.engine.task import BatchedData
 from regrow.tasks.bert.squad.config import QuestionsSection
 from regrow.tasks.bert.squad.questions import Question, read_questions
 from regrow.tasks.bert.squad.windows import Cutter, Window, with_whole_answer
-from regrow.tasks.language.text import find_files
+from regrow.tasks.language.text import JSON_SUFFIXES, find_files
+from regrow.tasks.paths import has_suffix
 
-_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _VALIDATING = ("dev", "val")
 
 
@@ -113,7 +113,7 @@ def data_sets(section: QuestionsSection, cutter: Cutter) -> tuple[Training | Non
     if section.val_path:
         validating = _files(section.val_path, Validation.setting)
     else:
-        found = _files([path for path in section.path if path.expanduser().is_dir()], Training.setting)
+        found = _files([path for path in section.path if path.is_dir()], Training.setting)
         validating = [file for file in found if file.name.lower().startswith(_VALIDATING)]
         if validating and validating == _files(section.path, Training.setting):
             return None, Validation(validating, cutter)
@@ -123,11 +123,9 @@ def data_sets(section: QuestionsSection, cutter: Cutter) -> tuple[Training | Non
 
 def _files(paths: Sequence[Path], setting: str) -> list[Path]:
     """The files that are named, and the JSON files in the folders that are."""
-    named = {path.expanduser() for path in paths}
-    if missing := next((path for path in paths if not path.expanduser().exists()), None):
+    if missing := next((path for path in paths if not path.exists()), None):
         raise InputError(f"{setting}: {missing} does not exist; give SQuAD's JSON files, or a folder of them")
-    files = find_files(paths, setting)
-    files = [file for file in files if file in named or file.name.lower().removesuffix(".gz").endswith(_SUFFIXES)]
+    files = [file for file in find_files(paths, setting) if file in paths or has_suffix(file, JSON_SUFFIXES)]
     if paths and not files:
         raise InputError(f"{setting}: there is no .json or .jsonl file in {', '.join(map(str, paths))}")
     return files

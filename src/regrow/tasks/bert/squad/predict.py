@@ -33,6 +33,7 @@ from regrow.tasks.bert.trained import model_and_tokenizer, run
 from regrow.tasks.bert.vectors import check_output, saving_vectors, vectors_of
 from regrow.tasks.language.decoding import encodable, whole_text
 from regrow.tasks.latency import Stopwatch
+from regrow.tasks.paths import existing
 
 _MOST_ROWS = 32  # in one forward pass, so that a whole book as the context still fits in memory
 # What is taken for a mistyped file and not for a text: one word with any suffix, or a few with a data file's.
@@ -112,10 +113,9 @@ class _Reader:
 def _context_text(context: str | os.PathLike[str] | None) -> str | None:
     if context is None:
         return None
-    path = os.path.expanduser(context)  # noqa: PTH111 (a text may be no valid path)
-    if os.path.lexists(path):
-        text = whole_text(Path(path))
-    elif isinstance(context, str) and not _FILE_NAME.fullmatch(context):
+    if path := existing(context):
+        text = whole_text(path)
+    elif isinstance(context, str) and not (_FILE_NAME.fullmatch(context) or os.path.lexists(context)):
         text = encodable(context)
     else:
         raise InputError(f"the context {context} does not exist; give a text file, or the text itself")
@@ -144,8 +144,8 @@ def _questions_of(given: Any, context: str | None, number: int) -> list[Question
         raise InputError(f"input {number} is a {type(given).__name__}; give a question, a file or a mapping")
     if isinstance(given, str) and given.lstrip().startswith("{"):
         return parse_questions(given, "the input", context, first_line=number)
-    if os.path.exists(path := os.path.expanduser(given)):  # noqa: PTH110, PTH111 (a question may be no valid path)
-        return read_questions([Path(path)], context)
+    if path := existing(given):
+        return read_questions([path], context)
     if context is None or not isinstance(given, str) or _FILE_NAME.fullmatch(given):
         mend = "give what it asks about with --context" if context is None else "end it with a question mark"
         raise InputError(f"there is no file {str(given)!r:.100}; if it is a question, {mend}")
