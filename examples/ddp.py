@@ -3,6 +3,8 @@
 torchrun --standalone --nproc-per-node 2 examples/ddp.py
 """
 
+import os
+
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -35,5 +37,6 @@ everyones = [torch.empty_like(weight) for _ in range(dist.get_world_size())]
 dist.all_gather(everyones, weight)
 if dist.get_rank() == 0:
     print("connections moved:", moved)
-    print("ranks with the same weights:", sum(weight.equal(theirs) for theirs in everyones))
+    print("ranks with the same weights:", sum(weight.equal(theirs) for theirs in everyones), flush=True)
 dist.destroy_process_group()
+os._exit(0)  # gloo's threads live on, and may abort an interpreter that shuts down this soon after a collective

@@ -1,4 +1,5 @@
 import copy
+import os
 import subprocess
 import sys
 from functools import partial
@@ -311,3 +312,4 @@ def test_ddp_ranks_keep_one_pattern_which_is_that_of_one_process(tmp_path, monke
 
 if __name__ == "__main__":
     run_rank(int(sys.argv[1]), sys.argv[2])
+    os._exit(0)  # gloo's threads live on, and may abort an interpreter that shuts down this soon after a collective
