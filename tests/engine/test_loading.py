@@ -158,7 +158,7 @@ def test_data_that_cannot_be_spawned_is_refused_and_leaves_no_process():
     loader = Loader(in_order(lambda _: lock.locked()), range, range(3), workers=1, start="spawn")
     with pytest.raises(InputError, match=r"layout\.worker_start"), loader:
         pass
-    assert psutil.Process().children() == before
+    assert [child for child in psutil.Process().children() if child not in before] == []
 
 
 UNGUARDED_SCRIPT = """

@@ -2,9 +2,11 @@
 
 import json
 import os
+import random
 import shutil
 import socket
 import sys
+from contextlib import suppress
 
 import pytest
 
@@ -170,8 +172,11 @@ def test_a_taken_port_is_explained(variables):
 
 @pytest.fixture
 def port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return str(probe.getsockname()[1])
+    """It is bound only seconds from now, so it lies below those that the system hands out to other tests meanwhile."""
+    for number in random.SystemRandom().sample(range(10000, 20000), 100):
+        with suppress(OSError), socket.create_server(("127.0.0.1", number)):
+            return str(number)
+    pytest.fail("no port is free")
 
 
 @pytest.fixture
