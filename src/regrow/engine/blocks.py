@@ -1,6 +1,7 @@
 """A model as a chain of blocks, and the boundary between two of them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -75,6 +76,21 @@ def blocks_of(task: Task) -> tuple[Block, ...]:
 
 def one_block(model: nn.Module) -> tuple[Block, ...]:
     return _chain(model, {"model": model})
+
+
+@contextmanager
+def evaluating(model: nn.Module, blocks: Sequence[Block]) -> Iterator[None]:
+    """Eval mode and no gradients. Afterwards each module is in the mode that it had."""
+    roots = [model, *(block.module for block in blocks)]
+    modes = {module: module.training for root in roots for module in root.modules()}
+    for root in roots:
+        root.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
 
 
 def _chain(model: nn.Module, modules: Mapping[str, Any]) -> tuple[Block, ...]:

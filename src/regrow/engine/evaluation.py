@@ -5,8 +5,8 @@ from typing import Any
 from regrow.base.numbers import read
 from regrow.config.schema import Config
 from regrow.engine.batches import Batches
+from regrow.engine.blocks import evaluating
 from regrow.engine.loading import Loader
-from regrow.engine.network import evaluating
 from regrow.engine.pipeline import Pass, Pipeline
 from regrow.engine.tally import Tally, items, scores, subtrees_of, total_across
 from regrow.engine.task import Extras, Task

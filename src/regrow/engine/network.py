@@ -4,8 +4,7 @@ Every process does this to the whole model, so all of them come to the same answ
 """
 
 import logging
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -21,7 +20,7 @@ from regrow.config.schema import Config
 from regrow.config.sparsity import SparsitySection
 from regrow.engine.batch_norm import BatchNorms
 from regrow.engine.batches import Batches, MicroBatch
-from regrow.engine.blocks import Block, blocks_of, one_block
+from regrow.engine.blocks import Block, blocks_of, evaluating, one_block
 from regrow.engine.compiling import compiled
 from regrow.engine.objective import Objective, shifts_labels
 from regrow.engine.placement import Feeder, host_embeddings, move, tensors_of, visiting
@@ -126,21 +125,6 @@ def prepare(
         sparse=describe(model),
         on_host=on_host,
     )
-
-
-@contextmanager
-def evaluating(model: nn.Module, blocks: Sequence[Block]) -> Iterator[None]:
-    """Eval mode and no gradients. Afterwards each module is in the mode that it had."""
-    roots = [model, *(block.module for block in blocks)]
-    modes = {module: module.training for root in roots for module in root.modules()}
-    for root in roots:
-        root.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        for module, training in modes.items():
-            module.training = training
 
 
 def _make_sparse(model: nn.Module, section: SparsitySection, extras: Extras, seed: int) -> None:
