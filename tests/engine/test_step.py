@@ -146,6 +146,14 @@ def test_gradients_that_share_memory_are_each_summed_once(tmp_path):
     against_plain(tmp_path, Halves(), [0], lambda m, _: F.mse_loss(m(x), y), {"batch.micro": 1}, **task)
 
 
+def test_a_weight_that_is_a_view_with_gaps_gets_its_own_update(tmp_path):
+    model, x, y = nn.Linear(4, 3), torch.randn(4, 4), torch.randn(4, 3)
+    model.weight = nn.Parameter(torch.randn(3, 8)[:, :4])
+    expected = model.weight - torch.autograd.grad(F.mse_loss(model(x), y), model.weight)[0]
+    train(lambda _: regrow.Task(model, TensorDataset(x, y), loss=F.mse_loss), tmp_path, {"optimizer.lr": 1})
+    torch.testing.assert_close(weights_of(tmp_path)["weight"], expected)
+
+
 def test_channels_last_weights_get_the_update_of_plain_adamw(tmp_path):
     model = nn.Conv2d(3, 4, 2, bias=False).to(memory_format=torch.channels_last)
     ours, x, y = copy.deepcopy(model), torch.randn(4, 3, 2, 2), torch.randn(4, 4, 1, 1)

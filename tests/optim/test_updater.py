@@ -58,11 +58,11 @@ def rate(step):
     return 0.02 / (1 + step / 10)
 
 
-def train(model, *updaters, steps=range(STEPS), arrange=lambda gradient: gradient):
+def train(model, updater, steps=range(STEPS), arrange=lambda gradient: gradient, names=None):
     for step in steps:
-        gradients = {name: arrange(gradient) for name, gradient in gradients_at(model, step).items()}
-        for updater in updaters:
-            updater.step(gradients, step, rate(step))
+        gradients = gradients_at(model, step).items()
+        held = {name: arrange(gradient) for name, gradient in gradients if names is None or name in names}
+        updater.step(held, step, rate(step))
     return model
 
 
@@ -151,18 +151,17 @@ def test_the_trust_ratio_is_one_when_either_norm_is_zero(name):
 @every_optimizer
 @every_storage
 def test_sharding_and_resuming_on_other_shards_keep_the_bits(keys, dtype, storage):
-    keys, model = {"weight_decay": 0.1, **keys}, make_model(dtype)
-    before = [make_updater(model, keys, storage, names) for names in (["gain", "kernel"], ["matrix"], [])]
-    train(model, *before, steps=range(7))
-    saved = {
-        name: {key: tensor.contiguous() for key, tensor in state.items()}
-        for updater in before
-        for name, state in updater.state_dict().items()
-    }
-    after = [make_updater(model, keys, storage, names) for names in (["kernel"], ["gain", "matrix"])]
-    for updater in after:
+    keys, model, saved = {"weight_decay": 0.1, **keys}, make_model(dtype), {}
+    for names in (["gain", "kernel"], ["matrix"], []):
+        updater = make_updater(model, keys, storage, names)
+        train(model, updater, range(7), names=names)
+        for name, state in updater.state_dict().items():
+            saved[name] = {key: tensor.contiguous() for key, tensor in state.items()}
+    for names in (["kernel"], ["gain", "matrix"]):
+        updater = make_updater(model, keys, storage, names)
         updater.load_state_dict(saved)
-    assert_same(train(model, *after, steps=range(7, STEPS)), trained(keys, dtype, storage))
+        train(model, updater, range(7, STEPS), names=names)
+    assert_same(model, trained(keys, dtype, storage))
 
 
 @every_optimizer
@@ -223,12 +222,9 @@ def test_state_of_another_shape_is_refused_and_not_broadcast():
         updater.load_state_dict({"gain": {"momentum_buffer": torch.ones(1), "step": torch.tensor(1)}})
 
 
-@pytest.mark.parametrize(
-    ("weight", "message"), [(torch.ones(4, 8)[:, :4], "gaps"), (torch.ones(2, dtype=torch.complex64), "real numbers")]
-)
-def test_a_parameter_that_the_kernels_would_get_wrong_is_refused(weight, message):
-    with pytest.raises(InputError, match=message):
-        make_updater(holding(w=weight), {})
+def test_a_complex_parameter_is_refused():
+    with pytest.raises(InputError, match="real numbers"):
+        make_updater(holding(w=torch.ones(2, dtype=torch.complex64)), {})
 
 
 @pytest.mark.parametrize(("stochastic", "mean"), [(True, 1.1), (False, 1.0)])

@@ -134,8 +134,6 @@ def test_a_lone_gradient_that_fits_is_not_copied(exact):
     [
         pytest.param(lambda: torch.ones(()).expand(8, 4), id="expanded"),
         pytest.param(lambda: torch.ones(33)[1:].view(8, 4), id="unaligned"),
-        pytest.param(lambda: torch.ones(8, 4).to_sparse(), id="sparse"),
-        pytest.param(lambda: torch.ones(8, 4, requires_grad=True), id="in a graph"),
     ],
 )
 def test_awkward_gradients_give_a_plain_aligned_sum(make):

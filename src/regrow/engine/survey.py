@@ -71,7 +71,7 @@ def call_chain(blocks: Sequence[Block], precision: Precision, visit: Visitor, va
 @contextmanager
 def watching_state(model: nn.Module) -> Iterator[list[str]]:
     """On leaving, the list names the modules that changed their saved state inside, and their buffers are put back."""
-    tensors = {name: tensor for name, tensor in model.state_dict(keep_vars=True).items() if isinstance(tensor, Tensor)}
+    tensors = model.state_dict(keep_vars=True)
     versions = {name: tensor._version for name, tensor in tensors.items()}
     buffers = {name: buffer.clone() for name, buffer in model.named_buffers() if name in tensors}
     changed: list[str] = []

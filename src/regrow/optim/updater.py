@@ -43,9 +43,12 @@ class Updater:
         *,
         offload: bool = False,
     ) -> None:
-        """With `offload`, the state of parameters on a GPU lies in pinned host memory between updates."""
+        """No parameter may have gaps. With `offload`, state lies in pinned host memory between updates on a GPU."""
         for name, parameter in parameters.items():
-            _check_updatable(name, parameter)
+            if not parameter.is_floating_point():
+                raise InputError(
+                    f"{name} is {parameter.dtype}, which no optimiser here takes; store it as real numbers"
+                )
         self._parameters = dict(parameters)
         self._settings = settings
         self._section = section
@@ -85,8 +88,7 @@ class Updater:
     def _step(self, gradients: Mapping[str, Tensor], step: int, lr: float) -> None:
         alike: dict[tuple[ParameterSettings, int, torch.dtype], Operands] = {}
         for name, gradient in gradients.items():
-            if (weight := self._parameters.get(name)) is None:
-                continue
+            weight = self._parameters[name]
             if gradient.stride() != weight.stride():  # the fused kernels walk memory, and would be silently wrong
                 gradient = torch.empty_like(weight, dtype=gradient.dtype).copy_(gradient)
             if name not in self._slots:
@@ -171,10 +173,3 @@ class Updater:
 def _piece(vector: Tensor, start: int, length: int) -> Tensor:
     """Most parameters are one piece, and on those a slice costs as much as the arithmetic."""
     return vector if vector.numel() <= length else vector[start : start + length]
-
-
-def _check_updatable(name: str, parameter: Tensor) -> None:
-    if not parameter.is_floating_point():
-        raise InputError(f"{name} is {parameter.dtype}, which no optimiser here takes; store it as real numbers")
-    if not parameter.is_contiguous() and torch.empty_like(parameter).stride() != parameter.stride():
-        raise InputError(f"{name} is a view with gaps or repeats; call .clone() on it before making it a Parameter")

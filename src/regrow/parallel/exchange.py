@@ -57,11 +57,9 @@ class GradientSums(Generic[K]):
         self._running: dict[K, Tensor] = {}
 
     def add(self, key: K, micro: int, gradient: Tensor) -> None:
-        """Take over a gradient, which may be written to. For each key, `micro` must rise."""
+        """Take over a dense gradient, which may be written to. For each key, `micro` must rise."""
         if micro not in self._share:
             raise ValueError(f"micro-batch {micro} is outside this replica's share, {self._share}")
-        if gradient.requires_grad or gradient.layout != torch.strided:
-            gradient = gradient.detach().to_dense()
         if self._ordered:
             if key not in self._trees:
                 self._trees[key] = OrderedSum(Tensor.add_, self._share.start)
