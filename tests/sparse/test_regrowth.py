@@ -286,6 +286,16 @@ def test_a_small_layers_evidence_does_not_grow_with_the_batch():
     assert torch.equal(evidence.tile_gradient([held], range(64), torch.device("cpu")), torch.full((64, 64), 255 * 16.0))
 
 
+def test_a_large_layers_calls_are_stacked_as_rows_whatever_their_leading_dimensions():
+    grid = pattern.Grid(4096, 8192, 1)
+    held = evidence.Evidence(grid)
+    for micro, leading in enumerate([(), (2,), (1, 3)]):
+        held.add(micro, evidence.Call(torch.full((*leading, 8192), float(micro)), torch.ones(*leading, 4096)))
+    inputs, gradients = evidence.stacked_calls([held], grid, torch.device("cpu"))
+    assert inputs[:, 0].tolist() == [0, 1, 1, 2, 2, 2]
+    assert gradients.shape == (6, 4096)
+
+
 @dataclass
 class ThreadGroup:
     """A `Group` of threads, whose values travel as they do between processes."""

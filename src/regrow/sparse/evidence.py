@@ -157,8 +157,8 @@ def stacked_calls(replicas: Sequence[Evidence], grid: Grid, device: torch.device
     if grid.kernel or grid.shape.numel() <= _FOLD_LIMIT:
         return None
     calls = [call for evidence in replicas for _, call in evidence._calls]
-    inputs = torch.cat([call.inputs.to(device).flatten(0, -2) for call in calls])
-    gradients = torch.cat([call.gradients.to(device).flatten(0, -2) for call in calls])
+    inputs = torch.cat([_rows(call.inputs.to(device)) for call in calls])
+    gradients = torch.cat([_rows(call.gradients.to(device)) for call in calls])
     return inputs[:, : grid.in_features], gradients[:, : grid.out_features]
 
 
