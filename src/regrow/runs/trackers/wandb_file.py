@@ -12,7 +12,7 @@ _ENDS_A_RECORD = (1, 4)
 
 def last_step_in(file: Path) -> int:
     """That of its last whole row of history, or 0. A kill may have cut the file anywhere."""
-    from wandb.proto.wandb_internal_pb2 import Record
+    from wandb.proto.wandb_internal_pb2 import Record  # type: ignore[attr-defined]
 
     step = 0
     for record in map(Record.FromString, _records(file)):
