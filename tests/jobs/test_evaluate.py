@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from click.testing import CliRunner
 from engine_cases import QUIET, lines_of, train, weights_of
+from image_files import write_classes
+from squad_cases import model_folder, records, tiny_model, tiny_recipe, write_lines
 from torch.utils.data import TensorDataset
 
 import regrow
@@ -170,6 +172,25 @@ def test_a_recipe_is_scored_as_it_is_made_even_with_nothing_to_train_on(tmp_path
         train(make, tmp_path)
     with pytest.raises(regrow.InputError, match="no trained weights"):
         regrow.evaluate("digits-rigl")
+
+
+def test_scoring_a_new_head_for_other_classes_gets_a_warning(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("REGROW_CACHE", str(tmp_path / "cache"))
+    pets, others = (write_classes(tmp_path / name, {"dog": 5, name: 5}) for name in ("cat", "elk"))
+    run = train({"task": "image", "model.name": "resnet8", "data.path": pets}, tmp_path / "run", stop_at=0)["out"]
+    for data, warns in ((pets, False), (others, True)):
+        regrow.evaluate({"task": "image", "model.pretrained": run, "data.path": data}, QUIET)
+        assert (f"warning: {run} has no weights for fc" in capsys.readouterr().err) == warns
+
+
+def test_scoring_a_head_that_the_pretrained_model_lacks_gets_a_warning(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("REGROW_CACHE", str(tmp_path / "cache"))
+    model, tokenizer = tiny_model()
+    for part in (model.bert, tokenizer):
+        part.save_pretrained(tmp_path / "encoder")
+    for pretrained, warns in ((model_folder(tmp_path / "whole"), False), (tmp_path / "encoder", True)):
+        regrow.evaluate(tiny_recipe(pretrained, write_lines(tmp_path / "q.jsonl", records())))
+        assert ("has no weights for qa_outputs" in capsys.readouterr().err) == warns
 
 
 def test_the_input_pipeline_runs_alone_and_writes_nothing(tmp_path):

@@ -31,6 +31,8 @@ class Extras:
 
     from_scratch: bool = False
     """The weights are untrained, so sparse layers start fresh."""
+    untrained: tuple[str, ...] = ()
+    """The layers of a pretrained model that were drawn anew, such as a head for other classes."""
     dense: tuple[str, ...] = ()
     """Name patterns of layers that `sparsity` never applies to."""
     unit: str = "samples"

@@ -12,6 +12,7 @@ import torch
 
 from regrow.base.errors import InputError
 from regrow.base.seeding import keeping_generators
+from regrow.base.wording import listed
 from regrow.config.schema import Config
 from regrow.engine.batches import Batches
 from regrow.engine.evaluation import evaluate, validation_batches
@@ -100,7 +101,13 @@ def _score_pretrained(recipe: Recipe, topology: Topology) -> Outcome:
         raise InputError(f"the recipe {recipe.name} has no trained weights; give its run, or model.pretrained")
     where = {"checkpoint": str(pretrained or config.task), "step": 0, "epoch": 0.0}
     with computing(config, topology) as placed:
-        return _score(where, *_build(config, {}, recipe.make_task, placed), config)
+        pipeline, batches = _build(config, {}, recipe.make_task, placed)
+        if untrained := pipeline.network.task._extras.untrained:
+            log.warning(
+                f"{pretrained} has no weights for {listed(untrained)} that fit this task and data, so these scores are "
+                "those of random ones; train the recipe and score its run, or give data that the model was trained for"
+            )
+        return _score(where, pipeline, batches, config)
 
 
 def _build(

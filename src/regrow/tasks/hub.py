@@ -167,6 +167,7 @@ class Origin:
             expected = all(not name.startswith(body) or "pooler" in name for name in layers)
             level = logging.INFO if expected else logging.WARNING
             log.log(level, "Not in %s, so untrained: %s.", self.label, listed(layers))
+        model._untrained_layers = tuple(layers)
         for tensor in (*model.parameters(), *model.buffers()):
             tensor.data = tensor.data.clone()  # it may map the file, at an address that changes a kernel's rounding
         return model
@@ -194,6 +195,11 @@ def untrained(kind: str, config: Any) -> Any:
             return getattr(transformers(), kind).from_config(config, dtype=torch.float32, trust_remote_code=False)
         except (ValueError, KeyError, AssertionError) as error:
             raise InputError(f"cannot make a {config.model_type} model as {kind}: {_first_line(error)}") from None
+
+
+def untrained_layers(model: nn.Module) -> tuple[str, ...]:
+    """Those that the weights of its `Origin` lacked, or had in another size."""
+    return getattr(model, "_untrained_layers", ())
 
 
 def files_of(model: nn.Module, *parts: Any) -> dict[str, bytes]:

@@ -68,6 +68,7 @@ class Classifier:
     preprocessing: Preprocessing
     blocks: Mapping[str, nn.Module] | None
     dense: tuple[str, ...]
+    untrained: tuple[str, ...]
     files: Mapping[str, bytes]
 
 
@@ -136,7 +137,8 @@ def build(
     first = next(([name] for name, module in model.named_modules() if isinstance(module, nn.Conv2d)), [])
     outline = _Outline(classes=classes, architecture=start.architecture, sparse=describe(model))
     files |= {_OUTLINE: outline.model_dump_json().encode(), _PIXELS: preprocessing.model_dump_json().encode()}
-    return Classifier(model, classes, preprocessing, blocks, (*first, *head), files)
+    untrained = tuple(dict.fromkeys([*hub.untrained_layers(model), *(head if new_head else ())]))
+    return Classifier(model, classes, preprocessing, blocks, (*first, *head), untrained, files)
 
 
 def _stored(files: Mapping[str, bytes], section: ImageModelSection) -> Start | None:

@@ -50,6 +50,7 @@ def make(config: ImageConfig, files: Mapping[str, bytes]) -> Task:
         blocks=classifier.blocks,
         _extras=Extras(
             from_scratch=not config.model.pretrained,
+            untrained=classifier.untrained,
             dense=classifier.dense,
             decode=partial(_decode, classes.names),
             files=classifier.files,

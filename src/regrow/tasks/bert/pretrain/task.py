@@ -18,7 +18,7 @@ from regrow.tasks.bert.pretrain.head import Heads, Predictions
 from regrow.tasks.bert.pretrain.rows import Targets
 from regrow.tasks.bert.pretrain.wordpiece import trained_tokenizer
 from regrow.tasks.bert.trained import KINDS
-from regrow.tasks.hub import Origin, files_of
+from regrow.tasks.hub import Origin, files_of, untrained_layers
 from regrow.tasks.language.source import Source, sources_of
 
 _TRAINED_VOCABULARY = 8192
@@ -45,6 +45,7 @@ def make(config: PretrainConfig, files: Mapping[str, bytes]) -> Task:
         blocks=encoder_blocks(model) | {"head": Heads(model, config.model.vocab_chunks)},
         _extras=Extras(
             from_scratch=not config.model.pretrained,
+            untrained=untrained_layers(model),
             dense=dense_layers(model),
             score="loss",
             decode=partial(_decode, tokenizer),

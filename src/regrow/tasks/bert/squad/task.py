@@ -21,7 +21,7 @@ from regrow.tasks.bert.squad.measures import exact_match_and_f1
 from regrow.tasks.bert.squad.questions import has_unanswerable
 from regrow.tasks.bert.squad.windows import Cutter
 from regrow.tasks.bert.trained import KINDS
-from regrow.tasks.hub import files_of
+from regrow.tasks.hub import files_of, untrained_layers
 
 VERSION_2 = "squad-2.0"
 """An empty file in the checkpoints of a run whose data has questions without an answer."""
@@ -66,6 +66,7 @@ def make(config: SquadConfig, files: Mapping[str, bytes]) -> Task:
         blocks=_blocks(model),
         _extras=Extras(
             from_scratch=origin is None,
+            untrained=untrained_layers(model),
             dense=dense_layers(model),
             score="f1",
             decode=partial(_sample, decoder),
