@@ -10,7 +10,7 @@ from typing import Any
 from harness import machine_line, markdown_table
 from lm_runs import WARM_UP, step_seconds
 
-from regrow.engine.network import training_batches
+from regrow.engine.batches import training_batches
 from regrow.jobs.building import task_of
 from regrow.jobs.recipes import resolve
 from regrow.parallel.cores import default_threads

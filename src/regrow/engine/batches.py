@@ -12,7 +12,9 @@ from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset,
 from regrow.base.errors import InputError
 from regrow.base.nest import map_tensors
 from regrow.base.seeding import generator_at, keeping_generators, seed_all
-from regrow.engine.task import BatchedData
+from regrow.config.lengths import Timeline
+from regrow.config.schema import Config
+from regrow.engine.task import BatchedData, Task
 
 _MAP_STYLE = "give a map-style data set, which has __len__ and __getitem__, such as a list or a TensorDataset"
 
@@ -125,6 +127,22 @@ class Batches:
             f"{subject} a {type(value).__name__}{f' of {len(value)}' if is_sequence else ''}; give (input, target), "
             "where several inputs or targets go in a tuple or dict, or one mapping of the model's keywords and `labels`"
         )
+
+
+def training_batches(task: Task, config: Config) -> tuple[Batches, Timeline]:
+    if task.train is None:
+        raise InputError("there is validation data, but nothing to train on; give training data as data.path")
+    batch = config.batch
+    batches = Batches(
+        task.train,
+        task.collate,
+        size=batch.size,
+        micro=batch.micro_size,
+        drop_last=batch.drop_last,
+        shuffle=config.data.shuffle,
+        seed=int(config.seed),
+    )
+    return batches, Timeline(config.train.total_steps(batches.steps_per_epoch), batches.steps_per_epoch)
 
 
 def count_samples(data: Any, where: str) -> int:

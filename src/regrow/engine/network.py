@@ -59,22 +59,6 @@ class Network:
         return sum(measure.flops for measure in self.measures) / self.measured_rows
 
 
-def training_batches(task: Task, config: Config) -> tuple[Batches, Timeline]:
-    if task.train is None:
-        raise InputError("there is validation data, but nothing to train on; give training data as data.path")
-    batch = config.batch
-    batches = Batches(
-        task.train,
-        task.collate,
-        size=batch.size,
-        micro=batch.micro_size,
-        drop_last=batch.drop_last,
-        shuffle=config.data.shuffle,
-        seed=int(config.seed),
-    )
-    return batches, Timeline(config.train.total_steps(batches.steps_per_epoch), batches.steps_per_epoch)
-
-
 def prepare(
     task: Task, config: Config, batches: Batches, timeline: Timeline | None, device: torch.device = CPU
 ) -> Network:

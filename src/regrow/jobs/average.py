@@ -12,8 +12,9 @@ from regrow.base.errors import InputError
 from regrow.base.seeding import keeping_generators
 from regrow.config.layout import LayoutSection
 from regrow.config.schema import Config
+from regrow.engine.batches import training_batches
 from regrow.engine.holdings import share_out
-from regrow.engine.network import prepare, training_batches
+from regrow.engine.network import prepare
 from regrow.engine.pipeline import Pipeline
 from regrow.engine.statistics import recompute_statistics
 from regrow.jobs.building import computing, task_of

@@ -4,8 +4,8 @@ import time
 from typing import Any
 
 from regrow.base.seeding import keeping_generators
+from regrow.engine.batches import training_batches
 from regrow.engine.loading import Loader
-from regrow.engine.network import training_batches
 from regrow.jobs.building import task_of, with_fixed_seed
 from regrow.jobs.console import showing_progress, speaking
 from regrow.jobs.recipes import Recipe

@@ -13,9 +13,9 @@ from regrow.base.group import Group
 from regrow.base.seeding import keeping_generators
 from regrow.config.lengths import Timeline
 from regrow.config.schema import Config
-from regrow.engine.batches import Batches
+from regrow.engine.batches import Batches, training_batches
 from regrow.engine.holdings import Holdings, block_costs, share_out
-from regrow.engine.network import Network, prepare, training_batches
+from regrow.engine.network import Network, prepare
 from regrow.engine.trainer import assemble
 from regrow.jobs.building import rule_of, task_of
 from regrow.jobs.console import speaking

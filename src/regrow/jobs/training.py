@@ -13,13 +13,14 @@ from rich.console import Console
 from regrow.base.errors import InputError, Interrupted
 from regrow.base.seeding import keeping_generators
 from regrow.config.schema import Config
+from regrow.engine.batches import training_batches
 from regrow.engine.evaluation import validation_batches
 from regrow.engine.fingerprint import fingerprint
 from regrow.engine.holdings import share_out
 from regrow.engine.journal import Journal
 from regrow.engine.keeper import Keeper
 from regrow.engine.loop import train_steps
-from regrow.engine.network import prepare, training_batches
+from regrow.engine.network import prepare
 from regrow.engine.profiler import Profiler
 from regrow.engine.recorder import Recorder
 from regrow.engine.snapshot import load_tensors
