@@ -6,10 +6,10 @@ from textwrap import indent
 from typing import Any
 
 import yaml
-from pydantic import ByteSize
 
 from regrow.base.plain_text import Rows, as_table
 from regrow.base.wording import counted
+from regrow.config.layout import readable_size
 
 Part = Mapping[str, Any]
 
@@ -41,7 +41,7 @@ def _blocks(blocks: Sequence[Part]) -> str:
             block["name"] + " (recomputed)" * block["recomputed"],
             f"{block['parameters']:,}",
             _flops(block["flops"]),
-            _size(block["activation_bytes"]),
+            readable_size(block["activation_bytes"]),
         )
         for block in blocks
     ]
@@ -90,7 +90,7 @@ def _split(split: Part) -> str:
         )
         for index, stage in enumerate(split["stages"])
     ]
-    memory = [(str(process), *map(_size, held.values())) for process, held in enumerate(split["memory"])]
+    memory = [(str(process), *map(readable_size, held.values())) for process, held in enumerate(split["memory"])]
     parts = [
         _table([("stage", "process", "blocks", "parameters", "work", "share"), *stages], texts=3),
         _table([("process", *split["memory"][0]), *memory], texts=1),
@@ -119,7 +119,3 @@ def _flops(flops: float) -> str:
     prefixes = ("", "k", "M", "G", "T", "P")
     power = min((len(f"{flops:.0f}") - 1) // 3, len(prefixes) - 1)
     return f"{flops / 1000**power:.1f} {prefixes[power]}FLOP"
-
-
-def _size(size: int) -> str:
-    return ByteSize(size).human_readable(separator=" ")

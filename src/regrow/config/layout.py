@@ -8,6 +8,11 @@ from pydantic import BeforeValidator, ByteSize, NonNegativeInt, PositiveInt, mod
 from regrow.config.section import Names, OneOrMore, Section
 
 
+def readable_size(size: int) -> str:
+    """Bytes as `layout.memory` takes them, such as `1.5 GiB`."""
+    return ByteSize(size).human_readable(separator=" ")
+
+
 def _check_device(value: Any) -> Any:
     if value == "mps":
         raise ValueError("regrow has no kernels for Apple's GPUs; give cpu or auto")

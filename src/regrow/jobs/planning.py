@@ -6,11 +6,11 @@ from functools import partial
 from typing import Any
 
 import torch
-from pydantic import ByteSize
 
 from regrow.base.errors import InputError
 from regrow.base.group import Group
 from regrow.base.seeding import keeping_generators
+from regrow.config.layout import readable_size
 from regrow.config.lengths import Timeline
 from regrow.config.schema import Config
 from regrow.engine.batches import Batches, training_batches
@@ -62,7 +62,7 @@ def _plan(recipe: Recipe, start: Start, alone: Topology) -> dict[str, Any]:
     budget, needed = config.layout.memory, max(process["total"] for process in split["memory"])
     if budget and needed > budget:
         found.append(
-            f"a process will hold {ByteSize(needed).human_readable(separator=' ')}, which is more than layout.memory; "
+            f"a process will hold {readable_size(needed)}, which is more than layout.memory; "
             "try more stages, layout.recompute, layout.shard_optimizer or a smaller batch.micro"
         )
     result = {

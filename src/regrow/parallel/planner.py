@@ -7,12 +7,11 @@ from itertools import accumulate, combinations, combinations_with_replacement, p
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import ByteSize
 
 from regrow.base.errors import InputError
 from regrow.base.names import suggest
 from regrow.base.wording import counted
-from regrow.config.layout import LayoutSection
+from regrow.config.layout import LayoutSection, readable_size
 from regrow.parallel.schedule import FORWARD_SHARE, in_flight
 
 Split = tuple[range, ...]
@@ -229,8 +228,8 @@ def _does_not_fit(costs: Sequence[BlockCost], layout: LayoutSection, needed: int
         "layout.shard_optimizer": (layout.replicas or 1) > 1 and not layout.shard_optimizer,
     }
     return (
-        f"layout.memory is {ByteSize(layout.memory or 0).human_readable(separator=' ')}, but the smallest split found "
-        f"needs {ByteSize(needed).human_readable(separator=' ')} in one process; raise it, or try "
+        f"layout.memory is {readable_size(layout.memory or 0)}, but the smallest split found "
+        f"needs {readable_size(needed)} in one process; raise it, or try "
         + "".join(f"{mend}, " for mend, helps in mends.items() if helps)
         + "a smaller batch.micro"
     )
