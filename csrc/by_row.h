@@ -12,12 +12,37 @@ REGROW_INLINE float sum_of(Vec v) {
     return finish_quad(fold<2>(twice, twice))[0];
 }
 
+// A spread row of the input is floats up to a whole band, with each block repeated to fill a vector if it is narrower.
+constexpr int spread_copies(int block) { return block == 1 ? 1 : ceil_div(kWidth, block); }
+constexpr int64_t spread_size(int block, int64_t features) { return round_up(features, kBand) * spread_copies(block); }
+
+// Kernels that take several rows at once are compiled for 1, 2 and 4. Zeros make up the number.
+constexpr int64_t padded_rows(int64_t rows) { return rows > 2 ? kFewRows : max(rows, 1); }
+
+template <int B, class T>
+void spread(const T* from, int64_t rows, int64_t features, float* to) {
+    constexpr int kCopies = spread_copies(B);
+    const int64_t size = spread_size(B, features);
+    zero(to + rows * size, (padded_rows(rows) - rows) * size);
+    for (int64_t r = 0; r < rows; ++r, from += features, to += size) {
+        convert(from, features, to);
+        zero(to + features, size / kCopies - features);
+        for (int64_t i = size / B - 1; kCopies > 1 && i > 0; --i)
+            __builtin_memcpy(to + i * B, to + i / kCopies * B, B * sizeof(float));
+    }
+}
+
 // One row of blocks.
 template <class T>
 struct BlockRow {
     const int32_t* columns;
-    const T* weights;
+    T* weights;
     int64_t count;
+
+    BlockRow(const Pattern& pattern, T* values, int64_t row)
+        : columns(pattern.columns + pattern.row_starts[row]),
+          weights(values + int64_t(pattern.row_starts[row]) * pattern.block * pattern.block),
+          count(pattern.row_starts[row + 1] - pattern.row_starts[row]) {}
 };
 
 // The limit is the number of loads, so the columns come two at a time.
@@ -32,32 +57,38 @@ REGROW_INLINE Vec pick(const float* x, const int32_t* columns, std::integer_sequ
     return Vec{x[uint32_t(pairs[I / 2] >> I % 2 * 32)]...};
 }
 
+REGROW_INLINE Vec pick(const float* x, const int32_t* columns) {
+    return pick(x, columns, std::make_integer_sequence<int, kWidth>{});
+}
+
 template <class T>
-float singles_times(BlockRow<T> row, const float* x) {
+float singles_times(BlockRow<const T> row, const float* x) {
     Vec sums{};
     int64_t n = 0;
-    for (; n + kWidth <= row.count; n += kWidth)
-        sums += load(row.weights + n) * pick(x, row.columns + n, std::make_integer_sequence<int, kWidth>{});
+    for (; n + kWidth <= row.count; n += kWidth) sums += load(row.weights + n) * pick(x, row.columns + n);
     float rest = 0;
     for (; n < row.count; ++n) rest += load(row.weights + n, 1)[0] * x[row.columns[n]];
     return sum_of(sums) + rest;
 }
 
-// For a pattern that is worth filling with zeros.
-template <class T>
-float lines_times(const Pattern& pattern, int64_t output, const T* values, const float* x) {
+// For a pattern that is worth filling with zeros. Each vector of weights is filled out once for all R spread rows.
+template <int R, class T>
+void lines_times(const Pattern& pattern, int64_t output, const T* values, const float* x, float* y, int64_t y_stride) {
     const int64_t count = ceil_div(pattern.in_features, kBand);
-    Vec sums[2] = {};
+    Vec sums[R][2] = {};
     for (int64_t i = 0; i < count; ++i) {
-        for_each_vector(pattern, pattern.lines[output * count + i], values,
-                        [&](int column, Vec v) { sums[column / kWidth % 2] += v * load(x + i * kBand + column); });
+        const auto add = [&](int column, Vec weights) REGROW_INLINE_LAMBDA {
+            for (int r = 0; r < R; ++r)
+                sums[r][column / kWidth % 2] += weights * load(x + (r * count + i) * kBand + column);
+        };
+        for_each_vector(pattern, pattern.lines[output * count + i], values, add);
     }
-    return sum_of(sums[0] + sums[1]);
+    for (int r = 0; r < R; ++r) y[r * y_stride] = sum_of(sums[r][0] + sums[r][1]);
 }
 
-// `x` holds each block of features repeated to fill a vector, if it is narrower.
+// `x` is a spread row.
 template <int B, class T>
-void blocks_times(BlockRow<T> row, const Vec* x, int64_t in_features, float* y) {
+void blocks_times(BlockRow<const T> row, const Vec* x, int64_t in_features, float* y) {
     constexpr int kAcross = ceil_div(B, kWidth), kSums = min(8, B * B / kWidth / kAcross);
     constexpr int kStrip = kSums * kAcross * kWidth;  // weights: some whole rows of a block
     for (int first = 0; first < B * B; first += kStrip) {
@@ -89,38 +120,35 @@ void blocks_times(BlockRow<T> row, const Vec* x, int64_t in_features, float* y) 
 
 template <int B, class T>
 void by_row(const Pattern& pattern, bool filled, const Operands& op, int threads) {
-    constexpr int kCopies = B == 1 ? 1 : ceil_div(kWidth, B);  // of each block of x
-    constexpr int kOutputs = 64;                               // of one task
-    const int64_t inputs = pattern.in_features, padded = round_up(inputs, kBand), stride = padded * kCopies;
+    constexpr int kOutputs = 64;  // of one task
+    const int64_t inputs = pattern.in_features, stride = spread_size(B, inputs);
     const T* const values = static_cast<const T*>(op.values);
-    float* const x = scratch(Scratch::shared, op.rows * stride);
-    for (int64_t r = 0; r < op.rows; ++r) {
-        float* const row = x + r * stride;
-        convert(static_cast<const T*>(op.source) + r * inputs, inputs, row);
-        zero(row + inputs, padded - inputs);
-        for (int64_t i = padded / B * kCopies - 1; kCopies > 1 && i > 0; --i)
-            __builtin_memcpy(row + i * B, row + i / kCopies * B, B * sizeof(float));
-    }
+    float* const x = scratch(Scratch::shared, padded_rows(op.rows) * stride);
+    spread<B>(static_cast<const T*>(op.source), op.rows, inputs, x);
     parallel_for(ceil_div(pattern.out_features, kOutputs), threads, [&](int64_t task) {
         const int64_t first = task * kOutputs, outputs = min(kOutputs, pattern.out_features - first);
-        float y[kFewRows][kOutputs] = {}, bias[kOutputs] = {};
+        float y[kFewRows * kOutputs] = {}, bias[kOutputs] = {};
         for (int64_t i = 0; i < outputs; i += B) {
-            const int32_t* const starts = pattern.row_starts + (first + i) / B;
-            const BlockRow<T> row{pattern.columns + starts[0], values + int64_t(starts[0]) * B * B,
-                                  starts[1] - starts[0]};
+            if (B == 1 && filled) {
+                with_constant<1, 2, kFewRows>(padded_rows(op.rows), [&](auto rows) {
+                    lines_times<decltype(rows)::value>(pattern, first + i, values, x, y + i, kOutputs);
+                });
+                continue;
+            }
+            const BlockRow row(pattern, values, (first + i) / B);
             for (int64_t r = 0; r < op.rows; ++r) {
                 const float* const features = x + r * stride;
                 if constexpr (B == 1) {
-                    y[r][i] = filled ? lines_times(pattern, first + i, values, features) : singles_times(row, features);
+                    y[r * kOutputs + i] = singles_times(row, features);
                 } else {
-                    blocks_times<B>(row, reinterpret_cast<const Vec*>(features), inputs, y[r] + i);
+                    blocks_times<B>(row, reinterpret_cast<const Vec*>(features), inputs, y + r * kOutputs + i);
                 }
             }
         }
         if (op.bias) convert(static_cast<const T*>(op.bias) + first, outputs, bias);
         for (int64_t r = 0; r < op.rows; ++r) {
-            for (int i = 0; i < kOutputs; ++i) y[r][i] += bias[i];
-            convert(y[r], outputs, static_cast<T*>(op.product) + r * pattern.out_features + first);
+            for (int i = 0; i < kOutputs; ++i) y[r * kOutputs + i] += bias[i];
+            convert(y + r * kOutputs, outputs, static_cast<T*>(op.product) + r * pattern.out_features + first);
         }
     });
 }

@@ -87,13 +87,14 @@ struct Convolution {
     bool channels_last;
 };
 
-// Up to so many rows, reading the pattern once a row costs less than gathering the weights and filling a tile.
-constexpr int kFewRows = 3;
+// Up to so many rows, using the weights where they lie costs less than gathering them and filling a tile.
+constexpr int kFewRows = 4;
 
 struct Variant {
     int feature_bytes;  // that one feature takes in a full tile
     void (*linear)(const Index&, const Operands&, int threads);
-    void (*by_row)(const Pattern&, bool filled, const Operands&, int threads);  // only forward, on up to kFewRows
+    void (*by_row)(const Pattern&, bool filled, const Operands&, int threads);           // on up to kFewRows
+    void (*by_row_backward)(const Pattern&, bool filled, const Operands&, int threads);  // on 1 to kFewRows
     void (*convolve)(const Index&, const Convolution&, const Operands&, int threads);
     bool (*all_finite)(Dtype, const void* array, int64_t count);
 };

@@ -30,8 +30,10 @@ const Variant& find_variant(const std::string& name) {
 }
 
 // The density from which single weights are faster as a dense matrix. Picking them one by one costs more than placing
-// them by vectors, which matters the more, the fewer rows there are.
-double worth_filling(int64_t rows) { return kLeastFilled + (0.55 - kLeastFilled) * rows / (rows + 32); }
+// them by vectors, which matters the more, the fewer rows there are. But a lone row bears the placing by itself.
+double worth_filling(int64_t rows) {
+    return rows == 1 ? 0.3 : kLeastFilled + (0.55 - kLeastFilled) * rows / (rows + 32);
+}
 
 }  // namespace
 
@@ -56,6 +58,7 @@ void Layer::run(bool transposed, const Operands& op, const Convolution* conv, in
                         variant_.all_finite(op.dtype, op.source, source_size);
     if (conv) return variant_.convolve(index(transposed, filled), *conv, op, threads);
     if (!transposed && op.rows <= kFewRows) return variant_.by_row(pattern_, filled, op, threads);
+    if (0 < op.rows && op.rows <= kFewRows) return variant_.by_row_backward(pattern_, filled, op, threads);
     variant_.linear(index(transposed, filled), op, threads);
 }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cell.h"
+#include "groups.h"
 #include "rows.h"
 #include "runtime.h"
 #include "slots.h"
@@ -153,21 +154,11 @@ void for_each_cell(const Index& index, int threads, Visit visit) {
     });
 }
 
-// Add to the first of `groups` arrays, `size` apart, the others in order.
-void add_groups(float* sums, int64_t groups, int64_t size, Range range) {
-    for (int64_t group = 1; group < groups; ++group) {
-        for (int64_t i = range.begin; i < range.end; ++i) sums[i] += sums[group * size + i];
-    }
-}
-
-// The tasks of a call. A sum over rows is taken within each group, and the groups are then added in order. Nothing
-// else is summed across tasks, so the bits do not depend on the threads as long as such groups do not.
+// The tasks of a call. Nothing is summed across them but the groups of a sum over rows.
 struct Split {
     int64_t groups, parts;  // of the rows; of the bands
     bool one_bundle;        // holds all the rows
 };
-
-constexpr int64_t kMaxGroups = 8;  // of a sum over rows, each of which has its own copy of the dots
 
 constexpr int64_t gcd(int64_t a, int64_t b) { return b ? gcd(b, a % b) : a; }
 

@@ -1,10 +1,11 @@
 // The kernels for one instruction set. This file is compiled once for each, with REGROW_VARIANT as its name.
 #include "by_row.h"
+#include "by_row_backward.h"
 #include "conv.h"
 #include "sweep.h"
 
 namespace regrow {
 
-const Variant REGROW_VARIANT = {kTileRows * sizeof(float), linear, by_row, convolve, all_finite};
+const Variant REGROW_VARIANT = {kTileRows * sizeof(float), linear, by_row, by_row_backward, convolve, all_finite};
 
 }  // namespace regrow

@@ -26,6 +26,12 @@ def test_layers_that_span_panels_and_runs_match_dense(backend, block, rows, out_
     assert_matches_dense(random_problem(rows, out_features, in_features, block, density))
 
 
+@pytest.mark.parametrize("block", BLOCKS)
+@pytest.mark.parametrize("rows", [1, 2, 3, 4])
+def test_a_few_rows_whose_input_gradient_is_summed_in_groups_match_dense(variant, block, rows):
+    assert_matches_dense(random_problem(rows, 4203, 125, block, 0.1))
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, *HALVES])
 @pytest.mark.parametrize("density", [0.8, 1.0])
 def test_single_weights_that_are_filled_out_to_a_dense_matrix_match_dense(variant, dtype, density):
@@ -58,9 +64,13 @@ def test_every_16_bit_number_is_read_and_rounded_as_pytorch_does(variant, dtype,
         torch.testing.assert_close(y, (x.float() * factor).to(dtype), rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("block", BLOCKS)
-def test_any_subset_of_the_gradients_can_be_asked_for(backend, block):
-    problem = random_problem(70, 131, 77, block)
+@pytest.mark.parametrize(
+    ("block", "sizes", "density"),
+    [*((block, (131, 77), 0.3) for block in BLOCKS), pytest.param(1, (250, 125), 0.8, id="filled")],
+)
+@pytest.mark.parametrize("rows", [2, 70])
+def test_any_subset_of_the_gradients_can_be_asked_for(backend, block, sizes, density, rows):
+    problem = random_problem(rows, *sizes, block, density)
     expected = problem.dense()[1:]
     for wanted in itertools.product([False, True], repeat=3):
         tensors = problem.x, problem.values, problem.bias
@@ -110,8 +120,9 @@ def test_a_non_finite_number_reaches_only_what_it_is_connected_to(backend, block
 
 
 @pytest.mark.parametrize("block", BLOCKS)
-def test_a_pattern_without_blocks_leaves_the_bias(backend, block):
-    problem = random_problem(9, 20, 30, block)
+@pytest.mark.parametrize("rows", [2, 9])
+def test_a_pattern_without_blocks_leaves_the_bias(backend, block, rows):
+    problem = random_problem(rows, 20, 30, block)
     problem.plan, problem.values = Plan(problem.plan.positions[:0], 20, 30, block), problem.values[:0]
     assert_matches_dense(problem)
 
