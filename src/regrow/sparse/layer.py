@@ -87,7 +87,7 @@ class SparseLayer(nn.Module):
         self.register_parameter("bias", bias)
         self.register_buffer("positions", positions)
         self._planned = self._compared = self._recorder = None
-        self._key = enrol(self._plan)
+        self._key = enrol(self)
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -141,15 +141,15 @@ class SparseLayer(nn.Module):
         or by a collective leaves a tensor's version as it was. To read the content would stall a GPU, so there the
         version has to do until it changes.
         """
-        if self._planned is not None and self._compared is not None and self._compared.fits(self.positions):
+        positions, grid = self.positions, self._grid
+        if self._planned is not None and self._compared is not None and self._compared.fits(positions):
             return self._planned
-        if self._planned is None or not _same(self._planned.positions, self.positions):
-            self._grid.check(self.positions, len(self.values), f"{type(self).__name__}.positions")
+        if self._planned is None or not _same(self._planned.positions, positions):
+            grid.check(positions, len(self.values), f"{type(self).__name__}.positions")
             with torch.inference_mode(False):  # the plan may outlive this mode
-                positions = self.positions.to(self._grid.index_dtype)
-                self._planned = Plan(positions, self._grid.out_features, self._grid.width, self.block)
-        if not (self.positions.is_cpu or self.positions.is_inference()):
-            self._compared = _Stamp(self.positions)
+                self._planned = Plan(positions.to(grid.index_dtype), grid.out_features, grid.width, self.block)
+        if not (positions.is_cpu or positions.is_inference()):
+            self._compared = _Stamp(positions)
         return self._planned
 
     def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
@@ -167,7 +167,7 @@ class SparseLayer(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._key = enrol(self._plan)
+        self._key = enrol(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
@@ -236,8 +236,6 @@ def _is_dense(tensor: object) -> bool:
 
 
 def _same(planned: Tensor, positions: Tensor) -> bool:
-    if planned.device != positions.device:
-        return False
-    if planned.is_cpu:
+    if planned.is_cpu and positions.is_cpu:
         return cpu.equal(planned, positions)
-    return planned.is_meta or torch.equal(planned, positions)
+    return planned.device == positions.device and (planned.is_meta or torch.equal(planned, positions))

@@ -45,5 +45,5 @@ class SparseLinear(SparseLayer):
         self.in_features, self.out_features = grid.in_features, grid.out_features
 
     def _compute(self, input: Tensor, plan: Plan) -> Tensor:
-        output = sparse_linear(input, self.values, self.bias, plan)
-        return recorded(output, input, self.values, self._recorder)
+        values = self.values
+        return recorded(sparse_linear(input, values, self.bias, plan), input, values, self._recorder)

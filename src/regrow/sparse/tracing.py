@@ -1,17 +1,21 @@
 """How a compiled graph finds a layer's pattern of the moment, so that a new pattern needs no new graph."""
 
 import itertools
-from collections.abc import Callable
-from typing import NamedTuple
-from weakref import WeakMethod
+from typing import NamedTuple, Protocol
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
 from regrow.sparse.kernels import Plan
 
+
+class _Layer(Protocol):
+    def _plan(self) -> Plan: ...
+
+
 _serials = itertools.count()
-_planners: dict[int, WeakMethod[Callable[[], Plan]]] = {}
+_layers: WeakValueDictionary[int, _Layer] = WeakValueDictionary()
 
 
 class TracedPlan(NamedTuple):
@@ -23,18 +27,16 @@ class TracedPlan(NamedTuple):
     values_shape: tuple[int, ...]
 
 
-def enrol(planner: Callable[[], Plan]) -> Tensor:
-    """A key by which a graph can call this method of a layer, for as long as the layer lives."""
-    serial, planners = next(_serials), _planners
-    planners[serial] = WeakMethod(planner, lambda _: planners.pop(serial))
+def enrol(layer: _Layer) -> Tensor:
+    """A key by which a graph can ask a layer for its plan, for as long as the layer lives."""
+    serial = next(_serials)
+    _layers[serial] = layer
     return torch.tensor(serial, device="cpu")
 
 
 def _current_ticket(key: Tensor, positions: Tensor) -> Tensor:
     """`positions` is not read. It tells the compiler what the result depends on."""
-    planner = _planners[int(key)]()
-    assert planner is not None
-    return planner().ticket.clone()
+    return _layers[int(key)]._plan().ticket.clone()
 
 
 _library = torch.library.Library("regrow", "FRAGMENT")

@@ -53,7 +53,8 @@ def equal(a: Tensor, b: Tensor) -> bool:
 
 
 def forward(x: Tensor, values: Tensor, bias: Tensor | None, plan: Plan) -> Tensor:
-    y = x.new_empty((*x.shape[:-1], plan.out_features))
+    *batch, _ = x.shape
+    y = x.new_empty(*batch, plan.out_features)
     _layer(plan).forward(_array(x), _array(values), _array(bias), _array(y), torch.get_num_threads())
     return y
 
