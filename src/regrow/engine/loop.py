@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from regrow.base.errors import RunError
 from regrow.base.numbers import Number, read
+from regrow.engine.heap import keeping_freed_memory
 from regrow.engine.loading import Loader
 from regrow.engine.step import Regrown, accept, forward_backward, is_finite, update
 from regrow.engine.tally import Tally
@@ -30,7 +31,7 @@ class StepRecord:
 
 def train_steps(trainer: Trainer, steps: range) -> Generator[StepRecord, None, None]:
     stopwatch = trainer.pipeline.stopwatch
-    with _loader(trainer, steps) as loader:
+    with _loader(trainer, steps) as loader, keeping_freed_memory():
         for step in steps:
             started = time.perf_counter()
             with stopwatch("data"):
