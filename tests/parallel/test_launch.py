@@ -159,6 +159,29 @@ def test_workers_form_the_groups_on_loopback_and_import_what_the_caller_can(tmp_
     assert all(addresses and addresses <= {"127.0.0.1", "::1"} for addresses in listening)
 
 
+def test_a_gather_carries_values_of_any_lengths():
+    pairs = [(0, 1), (16_200, 16_300), (16_300, 16_400), (100_000, 3), (3, 100_000), (70_000, 100_000)]
+
+    def job(topology):
+        rank = topology.world.rank
+        found = [topology.world.gather(bytes([rank + 1]) * lengths[rank]) for lengths in pairs]
+        return topology.world.gather(found)
+
+    assert run_on_layout(job, TWO, threads=1) == [[[b"\1" * a, b"\2" * b] for a, b in pairs]] * 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="scheduling policies are Linux's")
+def test_gloos_threads_are_batch_threads_and_the_jobs_own_is_not():
+    probe = "import os; os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))"
+    if os.sched_getscheduler(0) != os.SCHED_OTHER or subprocess.run([sys.executable, "-c", probe]).returncode:
+        pytest.skip("this process may not choose its policy")
+
+    def job(_):
+        return os.sched_getscheduler(0), {os.sched_getscheduler(thread.id) for thread in psutil.Process().threads()}
+
+    assert run_on_layout(job, TWO, threads=1) == (os.SCHED_OTHER, {os.SCHED_OTHER, os.SCHED_BATCH})
+
+
 def test_the_first_error_is_raised_with_its_traceback_and_not_its_echoes(tmp_path):
     def job(topology):
         announce(topology, tmp_path)

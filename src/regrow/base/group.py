@@ -7,9 +7,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from regrow.base.wire import pack, unpack
+from regrow.base.wire import pack, packed_length, unpack
 
 T = TypeVar("T")
+
+_ONE_TRIP = 16 << 10  # bytes: a longer value needs a second collective, once its length is known
 
 
 @dataclass(frozen=True)
@@ -32,8 +34,9 @@ class Group:
         if self.size == 1:
             return [value]
         mine = pack(value)
-        lengths = self._gather_equal(torch.tensor([len(mine)]))
-        buffers = self._gather_equal(mine.resize_(max(map(int, lengths))))
+        buffers = self._gather_equal(mine.resize_(max(len(mine), _ONE_TRIP))[:_ONE_TRIP])
+        if (longest := max(map(packed_length, buffers))) > _ONE_TRIP:
+            buffers = self._gather_equal(mine.resize_(longest))
         return [value if rank == self.rank else unpack(buffer) for rank, buffer in enumerate(buffers)]
 
     def broadcast(self, value: T | None, root: int = 0) -> T:

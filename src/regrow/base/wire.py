@@ -29,7 +29,7 @@ def standard_format(tensor: Tensor) -> torch.memory_format:
 
 
 def pack(value: object) -> Tensor:
-    """The bytes of `value`: the length of the tensors' part, that part, and the structure."""
+    """The bytes of `value`: where its tensors end and where all ends, the tensors, and the structure."""
     try:
         return _pack(value, pickle.Pickler)
     except (pickle.PicklingError, AttributeError):  # a class that cannot be imported, as from a notebook, goes whole
@@ -54,11 +54,16 @@ def _pack(value: object, pickler: Any) -> Tensor:
     structure = io.BytesIO()
     Packer(structure).dump(value)
     buffer = torch.empty(end + structure.tell(), dtype=torch.uint8)
-    _view(buffer, 0, torch.int64, ()).fill_(end)
+    _view(buffer, 0, torch.int64, (2,)).copy_(torch.tensor([end, len(buffer)]))
     for start, tensor in placed:
         _view(buffer, start, tensor.dtype, tensor.shape).copy_(tensor)
     buffer[end:] = torch.frombuffer(structure.getbuffer(), dtype=torch.uint8)
     return buffer
+
+
+def packed_length(start: Tensor) -> int:
+    """The length of what `pack` gave, from its first bytes."""
+    return int(_view(start, 8, torch.int64, ()))
 
 
 def unpack(buffer: Tensor) -> Any:

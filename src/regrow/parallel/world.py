@@ -4,7 +4,7 @@ import os
 import socket
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import TypeVar
@@ -94,7 +94,8 @@ def _topology(layout: LayoutSection) -> Iterator[Topology]:
             """This process's part of the world. Every process has to take part in making every group."""
             if len(partition) == size:
                 return Group()
-            handles = {ranks: dist.new_group(list(ranks), _PATIENCE, backend=backend) for ranks in partition}
+            with _starting_patient_threads():
+                handles = {ranks: dist.new_group(list(ranks), _PATIENCE, backend=backend) for ranks in partition}
             mine = next(handle for ranks, handle in handles.items() if rank in ranks)
             stack.callback(dist.destroy_process_group, mine)
             if backend != "gloo":
@@ -106,6 +107,21 @@ def _topology(layout: LayoutSection) -> Iterator[Topology]:
         pipeline = new_group([range(first, first + depth) for first in range(0, size, depth)])
         hosts = world.gather(host := socket.gethostname())
         yield Topology(world, replicas, pipeline, layout.stage_processes, hosts.count(host), hosts[:rank].count(host))
+
+
+@contextmanager
+def _starting_patient_threads() -> Iterator[None]:
+    """On Linux, a thread that is started inside takes no core from another when it wakes.
+
+    Gloo's socket thread spins on a lock that senders hold. If it has displaced one, it spins for a whole time slice,
+    and where no core is spare every message then takes milliseconds.
+    """
+    with ExitStack() as stack:
+        with suppress(OSError):
+            if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 @contextmanager
