@@ -2,19 +2,21 @@
 
     python benchmarks/layouts.py
 
-It needs two idle cores and about three minutes. Choose `--rows` so that a step takes about a second.
+It needs two idle cores and about five minutes. Choose `--rows` so that a step takes about a second.
 """
 
 import argparse
 import gc
 import json
+import multiprocessing
 import os
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -34,7 +36,6 @@ from regrow.optim.updater import Updater
 from regrow.runs.metrics import read_records
 
 VOCABULARY, CONTEXT, DEPTH = 256, 128, 8
-MICRO_BATCHES = 8
 WARM_UP = 2
 RATE = 1e-3
 
@@ -46,6 +47,7 @@ class Job:
     width: int
     rows: int
     steps: int
+    micro_batches: int = 8
 
     def model(self) -> nn.Sequential:
         torch.manual_seed(0)
@@ -55,7 +57,7 @@ class Job:
         return nn.Sequential(nn.Embedding(VOCABULARY, self.width), *layers, head)
 
     def data(self) -> TensorDataset:
-        shape = self.steps * MICRO_BATCHES * self.rows, CONTEXT
+        shape = self.steps * self.micro_batches * self.rows, CONTEXT
         tokens = torch.randint(VOCABULARY, shape, generator=torch.Generator().manual_seed(0))
         return TensorDataset(tokens, (tokens + 1) % VOCABULARY)
 
@@ -79,7 +81,7 @@ def with_regrow(job: Job, layout: dict, loss: Callable[[Tensor, Tensor], Tensor]
             {
                 "task": lambda _: regrow.Task(job.model(), job.data(), loss=loss),
                 "data": {"shuffle": False},
-                "batch": {"size": MICRO_BATCHES * job.rows, "micro": job.rows},
+                "batch": {"size": job.micro_batches * job.rows, "micro": job.rows},
                 "optimizer": {"name": "adamw", "lr": RATE},
                 "compute": {"device": "cpu", "threads": 1},
                 "layout": {"restarts": 1, **layout},  # with restarts, a lone process is a fresh one like the others
@@ -90,6 +92,13 @@ def with_regrow(job: Job, layout: dict, loss: Callable[[Tensor, Tensor], Tensor]
         )
         clock = [line["seconds"] for line in read_records(Path(out))][WARM_UP - 1 :]
     return Outcome([end - start for start, end in pairwise(clock)], result["train"]["loss"], result["weights_sha256"])
+
+
+def apart(job: Job) -> Outcome:
+    """The machine's limit: two runs at once that never meet, each with half of the micro-batches."""
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+        halves = list(pool.map(with_regrow, [replace(job, micro_batches=job.micro_batches // 2)] * 2, [{}, {}]))
+    return max(halves, key=lambda half: median(half.seconds))
 
 
 def with_ddp(job: Job) -> Outcome:
@@ -105,7 +114,7 @@ def ddp_rank(rank: int, job: Job, scratch: Path) -> None:
     dist.init_process_group("gloo", store=dist.FileStore(str(scratch / "store"), 2), rank=rank, world_size=2)
     model = DistributedDataParallel(job.model(), gradient_as_bucket_view=True)
     optimizer = torch.optim.AdamW(model.parameters(), RATE, weight_decay=0.0, fused=True)
-    each, seconds = MICRO_BATCHES // 2, []
+    each, seconds = job.micro_batches // 2, []
     inputs, targets = (tensor.view(job.steps, 2, each, job.rows, CONTEXT)[:, rank] for tensor in job.data().tensors)
     for step in range(job.steps):
         started, total = time.perf_counter(), torch.zeros(())
@@ -147,23 +156,24 @@ def speed_rows(job: Job, rounds: int) -> list[list[str]]:
         "plain DDP": partial(with_ddp, job),
         "2 stages": partial(with_regrow, job, {"stages": 2}),
     }
-    turns = [{name: run() for name, run in peers.items()} for _ in range(rounds)]
-    outcomes = [outcome for turn in turns for outcome in turn.values()]
+    turns = [{name: run() for name, run in peers.items()} | {"2 halves apart": apart(job)} for _ in range(rounds)]
+    outcomes = [turn[name] for turn in turns for name in peers]
     losses = [outcome.loss for outcome in outcomes]
     if len({outcome.weights_sha256 for outcome in outcomes} - {None}) > 1 or max(losses) > 1.001 * min(losses):
         raise SystemExit(f"The peers did not train the same model: {turns}")
 
-    def row(ours: str, peer: str, target: float) -> list[str]:
+    def row(ours: str, peer: str, target: float | None = None) -> list[str]:
         fast, slow = (median(s for turn in turns for s in turn[name].seconds) for name in (ours, peer))
         ratios = [median(turn[peer].seconds) / median(turn[ours].seconds) for turn in turns]
         ratio = f"{slow / fast:.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
-        met = verdict(slow / fast >= target)
-        return [f"step: {ours} against {peer}", f"{fast:.3f} s", f"{slow:.3f} s", ratio, f"{target}x", met]
+        judged = [f"{target}x", verdict(slow / fast >= target)] if target else ["", ""]
+        return [f"step: {ours} against {peer}", f"{fast:.3f} s", f"{slow:.3f} s", ratio, *judged]
 
     return [
         row("2 replicas", "1 process", 1.75),
         row("2 replicas", "plain DDP", 0.95),
         row("2 stages", "1 process", 1.5),
+        row("2 halves apart", "1 process"),
     ]
 
 
@@ -194,7 +204,7 @@ def main() -> None:
     sizes = [parameter.numel() for parameter in job.model().parameters()]
     print(
         f"{machine_line()}\n\nA dense transformer of {sum(sizes):,} parameters (the largest is "
-        f"{max(sizes) / sum(sizes):.1%} of them) under fused AdamW; {MICRO_BATCHES} micro-batches of "
+        f"{max(sizes) / sum(sizes):.1%} of them) under fused AdamW; {job.micro_batches} micro-batches of "
         f"{job.rows * CONTEXT} tokens. Medians of {args.rounds} x {args.steps} steps, with the range over rounds.\n"
     )
     print(markdown_table(["measure", "ours", "peer", "result", "target", "met"], rows))
