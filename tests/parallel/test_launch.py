@@ -238,6 +238,22 @@ def test_one_process_is_restarted_only_as_often_as_allowed(tmp_path):
     assert len(list(tmp_path.iterdir())) == 2
 
 
+def test_a_job_can_come_from_the_script_of_a_spawned_pool(start, tmp_path):
+    (tmp_path / "sweep.py").write_text("""
+import multiprocessing
+from regrow.config.layout import LayoutSection
+from regrow.parallel.launch import run_on_layout
+
+def job(_):
+    return 42
+
+if __name__ == "__main__":
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        print(pool.apply(run_on_layout, (job, LayoutSection(restarts=1))))
+""")
+    assert start("sweep.py").communicate() == ("42\n", "")
+
+
 def test_a_job_that_cannot_be_pickled_is_refused():
     lock = threading.Lock()
     with pytest.raises(InputError, match="cannot be sent to other processes"):

@@ -5,6 +5,7 @@
 
 import fcntl
 import gc
+import io
 import os
 import pickle
 import queue
@@ -20,12 +21,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import NoReturn, Self
 
-import cloudpickle
 import psutil
 import torch
 from torch import Tensor
 
 from regrow.base.errors import InputError, RunError
+from regrow.base.shipping import ship
 from regrow.base.wire import pack, unpack
 from regrow.engine.batches import Batches, MicroBatch
 from regrow.parallel.signals import stop_signals_blocked
@@ -114,7 +115,8 @@ class Worker:
 
 def pickled_for_spawn(batches: Batches) -> bytes:
     try:
-        return cloudpickle.dumps((batches, torch.get_default_dtype()))
+        ship((batches, torch.get_default_dtype()), pickled := io.BytesIO())
+        return pickled.getvalue()
     except (pickle.PicklingError, TypeError) as error:
         raise InputError(
             f"the data set or its collate cannot be sent to spawned loader workers ({error}); "

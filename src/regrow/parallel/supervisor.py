@@ -13,9 +13,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
-
 from regrow.base.errors import InputError, Interrupted
+from regrow.base.shipping import ship
 from regrow.config.layout import LayoutSection
 from regrow.parallel.cores import wait_policy
 from regrow.parallel.failures import Failure, Kind, first_cause
@@ -51,7 +50,7 @@ def supervise(job: Callable[[Any], Any], layout: LayoutSection, size: int, threa
 def _write_job(path: Path, job: object) -> None:
     try:
         with path.open("wb") as file:
-            cloudpickle.dump(job, file)
+            ship(job, file)
     except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
         raise InputError(
             f"the job cannot be sent to other processes ({error}); "
