@@ -61,10 +61,10 @@ public:
         for_each_tap<const float>(tile, features, to, [&](auto patch, Vec* at) { regrow::pack(tile, patch, at); });
     }
 
-    void pack_upright(Tile tile, Range features, Vec* to) const override {
-        if (period_ % kWidth != 0) return Rows::pack_upright(tile, features, to);  // a vector may span two taps
+    void pack_shallow(Tile tile, int depth, Range features, Vec* to) const override {
+        if (period_ % kWidth != 0) return Rows::pack_shallow(tile, depth, features, to);  // a vector may span two taps
         for_each_tap<const float>(tile, features, to,
-                                  [&](auto patch, Vec* at) { regrow::pack_upright(tile, patch, at); });
+                                  [&](auto patch, Vec* at) { regrow::pack_shallow(tile, depth, patch, at); });
     }
 
     void unpack(Tile tile, Range features, Vec* from) const override {
@@ -152,7 +152,7 @@ void convolve_forward(const Job& job, const Convolution& conv, const Rows& input
             cuts > 1 ? Range{start + cut.begin, start + cut.end} : Range{images.begin * height, images.end * height};
         const Stage stage(conv, job.period, lines, stage_memory(job, conv, lines.size(), 1));
         stage.fill(input);
-        Sweep(job, task, {stage, output, output}, lines.size() * width).run({lines.begin * width, lines.end * width});
+        Sweep(job, task, {stage, output, output}, {lines.begin * width, lines.end * width}).run();
     });
 }
 
@@ -172,7 +172,7 @@ void convolve_backward(const Job& job, const Convolution& conv, const Rows& grad
             const Stage sums(conv, job.period, lines, memory + Stage::floats(conv, job.period, lines.size()));
             if (job.op.dots) seen.fill(input);
             if (job.op.product) sums.clear();
-            Sweep(job, task, {grad, seen, sums}, lines.size() * width).run({lines.begin * width, lines.end * width});
+            Sweep(job, task, {grad, seen, sums}, {lines.begin * width, lines.end * width}).run();
             if (job.op.product) sums.drain(grad_input);
         }
     });

@@ -129,29 +129,35 @@ OwnedIndex::OwnedIndex(const Pattern& pattern, bool transposed, bool filled, con
         entries[ends[cell_of(target, source)]++] = {n, uint16_t(source % panel), uint16_t(target % kBand)};
     });
 
-    offsets_.reserve(entries.size() + entries.size() / 8);
+    offsets_.reserve(entries.size() + entries.size() / 8 + kOffsetsAhead);
     origins_.reserve(offsets_.capacity());
     cells_.push_back({0, 0});
     int32_t begin = 0;
+    const int64_t targets = ceil_div(index.targets, pattern.block) * pattern.block;
     for (const int32_t end : ends) {
-        add_cell(entries.data() + begin, entries.data() + end);
+        const int64_t cell = cells_.size() - 1;
+        add_cell(entries.data() + begin, entries.data() + end,
+                 cell % index.panels ? 0 : targets - cell / index.panels * kBand);
         begin = end;
         index.most_slots = std::max<int64_t>(index.most_slots, offsets_.size() - cells_.back().slot);
         cells_.push_back({int64_t(segments_.size()), int64_t(offsets_.size())});
     }
+    offsets_.resize(offsets_.size() + kOffsetsAhead);
     index.cells = cells_.data();
     index.segments = segments_.data();
     index.offsets = offsets_.data();
     index.origins = origins_.data();
 }
 
-void OwnedIndex::add_cell(const Entry* begin, const Entry* end) {
+// The targets before `covered` get a segment even if they have no weights.
+void OwnedIndex::add_cell(const Entry* begin, const Entry* end, int64_t covered) {
     const int step = index_.piece == 1 ? kStep : 1;
     std::array<int, kBand> lengths{};
     for (const Entry* entry = begin; entry != end; ++entry) ++lengths[entry->target];
     const int64_t first = segments_.size();
-    for (uint16_t target = 0; target < kBand; ++target) {
-        if (lengths[target]) segments_.push_back({target, uint16_t(ceil_div(lengths[target], step) * step)});
+    for (uint16_t target = 0; target < kBand; target += index_.piece) {
+        if (lengths[target] || target < covered)
+            segments_.push_back({target, uint16_t(ceil_div(lengths[target], step) * step)});
     }
     // In order of length, the processor predicts where most segments end.
     std::sort(segments_.begin() + first, segments_.end(),

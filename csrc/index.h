@@ -47,7 +47,7 @@ private:
         uint16_t offset, target;
     };
 
-    void add_cell(const Entry* begin, const Entry* end);
+    void add_cell(const Entry* begin, const Entry* end, int64_t covered);
 
     Index index_;
     std::vector<Cell> cells_;

@@ -33,7 +33,11 @@ constexpr int kMaxPiece = 16;
 // Single weights are taken so many at a time, so at block 1 a segment is padded to a multiple of this.
 constexpr int kStep = 4;
 
-// The slots of one target in one cell. A kernel keeps the target's sums in registers while it goes through them.
+// A kernel may read so many offsets past its last.
+constexpr int kOffsetsAhead = 3;
+
+// The slots of one target in one cell. A kernel keeps the target's sums in registers while it goes through them. In
+// the first panel every target has a segment, if only an empty one, which gives its sums their first value.
 struct Segment {
     uint16_t target;  // its first feature, from the start of the band
     uint16_t slots;

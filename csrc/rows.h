@@ -1,6 +1,7 @@
 // The operands that have rows, whatever their dtype and wherever the rows lie.
 #pragma once
 
+#include "lookahead.h"
 #include "tile.h"
 
 namespace regrow {
@@ -12,10 +13,13 @@ public:
     virtual void pack(Tile tile, Range features, Vec* to) const = 0;
     virtual void unpack(Tile tile, Range features, Vec* from) const = 0;
 
-    virtual void pack_upright(Tile tile, Range features, Vec* to) const {
+    virtual void pack_shallow(Tile tile, int depth, Range features, Vec* to) const {
         pack(tile, features, to);
-        set_upright(tile, features.size(), to);
+        make_shallow(tile, depth, features.size(), to);
     }
+
+    // The memory that those would wait for, if any.
+    virtual Region region(Range /* rows */, Range /* features */) const { return {}; }
 };
 
 // An array of an Operands. `bias`, if any, has its dtype and is added to each row that is written.
@@ -45,14 +49,21 @@ public:
         array_.visit([&](const auto* start, auto) { regrow::pack(tile, patch(start, tile, features), to); });
     }
 
-    void pack_upright(Tile tile, Range features, Vec* to) const override {
-        array_.visit([&](const auto* start, auto) { regrow::pack_upright(tile, patch(start, tile, features), to); });
+    void pack_shallow(Tile tile, int depth, Range features, Vec* to) const override {
+        array_.visit(
+            [&](const auto* start, auto) { regrow::pack_shallow(tile, depth, patch(start, tile, features), to); });
     }
 
     void unpack(Tile tile, Range features, Vec* from) const override {
         array_.visit([&](auto* start, auto* bias) {
             regrow::unpack<false>(tile, from, bias ? bias + features.begin : bias, patch(start, tile, features));
         });
+    }
+
+    Region region(Range rows, Range features) const override {
+        const int64_t size = array_.dtype == Dtype::float32 ? 4 : 2;
+        return {static_cast<const char*>(array_.start) + (rows.begin * width_ + features.begin) * size,
+                features.size() * size, width_ * size, rows.size()};
     }
 
 private:
@@ -87,7 +98,6 @@ public:
             for_each_stretch(tile, features, start, from,
                              [](auto* stored, float* packed, int64_t count) { convert(packed, count, stored); });
         });
-        zero(from, features.size() * tile.vectors * kWidth);
     }
 
 private:

@@ -13,7 +13,7 @@
 
 #define REGROW_INLINE inline __attribute__((always_inline))
 #define REGROW_INLINE_LAMBDA __attribute__((always_inline))
-#define REGROW_UNROLL _Pragma("GCC unroll 16")
+#define REGROW_UNROLL _Pragma("GCC unroll 32")
 #define REGROW_ROLLED _Pragma("GCC unroll 1")
 
 namespace regrow {
@@ -33,6 +33,8 @@ constexpr int kWidth = 4, kRegisters = 16;
 
 typedef float Vec __attribute__((vector_size(4 * kWidth), may_alias));
 typedef float Quad __attribute__((vector_size(16), may_alias));
+typedef uint64_t Pair __attribute__((may_alias));
+typedef uint64_t Pairs __attribute__((vector_size(4 * kWidth)));
 typedef uint32_t Bits __attribute__((vector_size(4 * kWidth)));
 typedef int32_t Ints __attribute__((vector_size(4 * kWidth)));
 typedef uint16_t Halves __attribute__((vector_size(2 * kWidth)));
@@ -55,17 +57,20 @@ constexpr Range share(int64_t count, int64_t parts, int64_t part) {
 
 REGROW_INLINE void zero(void* start, int64_t floats) { __builtin_memset(start, 0, floats * sizeof(float)); }
 
-// Four aligned floats, in every quad of a vector.
-REGROW_INLINE Vec repeat_quad(const float* four) {
+// N aligned floats, over and over.
+template <int N>
+REGROW_INLINE Vec repeat(const float* floats) {
 #if defined(__AVX512F__)
-    return _mm512_maskz_broadcast_f32x4(0xffff, _mm_load_ps(four));
+    if constexpr (N == 8) return _mm512_maskz_broadcast_f32x8(0xffff, _mm256_load_ps(floats));
+    if constexpr (N == 4) return _mm512_maskz_broadcast_f32x4(0xffff, _mm_load_ps(floats));
 #elif defined(__AVX2__)
-    return _mm256_broadcast_ps(reinterpret_cast<const __m128*>(four));
-#else
-    Vec v;
-    for (int i = 0; i < kWidth; ++i) v[i] = four[i % 4];
-    return v;
+    if constexpr (N == 4) return _mm256_broadcast_ps(reinterpret_cast<const __m128*>(floats));
 #endif
+    if constexpr (N == 1) return *floats - Vec{};
+    if constexpr (N == 2) return Vec(*reinterpret_cast<const Pair*>(floats) + Pairs{});
+    Vec v;
+    for (int i = 0; i < kWidth; ++i) v[i] = floats[i % N];
+    return v;
 }
 
 // Element i of the result is element `Pick::at(i)` of `a` and `b` in a row.
@@ -122,6 +127,28 @@ REGROW_INLINE void transpose(Vec (&square)[kWidth]) {
     for (int i = 0; i < 4; ++i) transpose_units<4, kWidth / 4, 4>(square + i);
 }
 
+// The first or second half of `a`, with that of `b` between its elements.
+template <int Second>
+struct Zip {
+    static constexpr int at(int i) { return Second * kWidth / 2 + i / 2 + i % 2 * kWidth; }
+};
+
+// Afterwards the vectors hold the first element of each, then the second of each, and so on.
+template <int N>
+REGROW_INLINE void interleave(Vec (&v)[N]) {
+    REGROW_UNROLL
+    for (int round = 0; round < __builtin_ctz(N); ++round) {
+        Vec mixed[N];
+        REGROW_UNROLL
+        for (int i = 0; i < N / 2; ++i) {
+            mixed[2 * i] = shuffle<Zip<0>>(v[i], v[i + N / 2]);
+            mixed[2 * i + 1] = shuffle<Zip<1>>(v[i], v[i + N / 2]);
+        }
+        REGROW_UNROLL
+        for (int i = 0; i < N; ++i) v[i] = mixed[i];
+    }
+}
+
 // A step in summing the elements of many vectors at once. If `a` and `b` each hold partial sums of N vectors, the
 // result holds those of all 2N. At kWidth vectors the sums are complete and in order.
 template <int N>
@@ -138,6 +165,23 @@ REGROW_INLINE Vec fold_all(const Vec* v) {
     } else {
         return fold<N * Count / 2>(fold_all<Count / 2, N>(v), fold_all<Count / 2, N>(v + Count / 2));
     }
+}
+
+// Where folding N vectors leaves the sum of each run of N elements.
+template <int N>
+struct Folded {
+    static constexpr int at(int i) {
+        constexpr int runs = kWidth / N, in_quad = ceil_div(4, N);
+        const int vector = i / runs, run = i % runs;
+        return (vector / 4 * runs + run / in_quad) * 4 + vector % 4 * in_quad + run % in_quad;
+    }
+};
+
+// The sum of each run of N elements in N vectors, in order.
+template <int N>
+REGROW_INLINE Vec sum_runs(const Vec* v) {
+    const Vec sums = fold_all<N>(v);
+    return shuffle<Folded<N>>(sums, sums);
 }
 
 // The four sums of a vector that holds four.
@@ -159,7 +203,8 @@ REGROW_INLINE Vec held(Vec v) {
     return v;
 }
 
-REGROW_INLINE const Vec* held(const Vec* address) {
+template <class T>
+REGROW_INLINE T* held(T* address) {
     asm("" : "+r"(address));
     return address;
 }

@@ -11,8 +11,11 @@
 namespace regrow {
 namespace {
 
-constexpr int64_t kRunBytes = 192 << 10;  // of sums, which stay in the second-level cache while the panels go by
-constexpr int64_t kBundle = 4;            // the most tiles that go through a cell together
+constexpr int64_t kBundle = 4;  // the most tiles that go through a cell together
+
+// The bands go by in runs. One side of the product stays in the second-level cache while the other passes: all the
+// sources if they fit, and otherwise the sums of a long run.
+constexpr int64_t kStayingBytes = 256 << 10, kPassingBytes = 64 << 10;
 
 // One call.
 struct Job {
@@ -42,12 +45,15 @@ struct Sides {
 
 class Sweep {
 public:
-    Sweep(const Job& job, const Task& task, Sides sides, int64_t rows)
-        : job_(job), index_(job.index), op_(job.op), task_(task), sides_(sides) {
+    Sweep(const Job& job, const Task& task, Sides sides, Range rows)
+        : job_(job), index_(job.index), op_(job.op), task_(task), sides_(sides), rows_(rows) {
         // Where the weights outweigh the tiles, several tiles share each trip to them.
         const bool heavy = job.start_of(index_.bands * index_.panels) > index_.targets * index_.sources / 3;
-        bundle_ = !task.weights || heavy ? min(kBundle, ceil_div(rows, kTileRows)) : 1;
-        run_bands_ = min(max(1, kRunBytes / sizeof(float) / (bundle_ * kTileRows * kBand)), task.bands.size());
+        bundle_ = !task.weights || heavy ? min(kBundle, ceil_div(rows.size(), kTileRows)) : 1;
+        const int64_t feature_bytes = bundle_ * kTileRows * sizeof(float);
+        const int64_t run_bytes = index_.sources * feature_bytes <= kStayingBytes ? kPassingBytes : kStayingBytes;
+        const int64_t runs = ceil_div(task.bands.size(), max(1, run_bytes / (feature_bytes * kBand)));
+        run_bands_ = ceil_div(task.bands.size(), runs);
         // Packed panels are kept if another run will need them. Otherwise each is packed over the last.
         kept_ = run_bands_ < task.bands.size() ? index_.panels : 1;
         run_size_ = run_bands_ * kBand * kVectors;
@@ -59,13 +65,12 @@ public:
         panels_ = partners_ + bundle_ * run_size_;
         cell_weights_ = reinterpret_cast<float*>(sums_ + size - cell_size);
         cell_dots_ = reinterpret_cast<float*>(sums_ + size);
-        if (op_.product) zero(sums_, bundle_ * run_size_ * kWidth);
     }
 
-    void run(Range rows) {
-        for (int64_t row = rows.begin; row < rows.end;) {
-            for (count_ = 0; count_ < bundle_ && row < rows.end; row += kTileRows) {
-                tiles_[count_] = tile_at(row, rows.end);
+    void run() {
+        for (int64_t row = rows_.begin; row < rows_.end;) {
+            for (count_ = 0; count_ < bundle_ && row < rows_.end; row += kTileRows) {
+                tiles_[count_] = tile_at(row, rows_.end);
                 kernels_[count_] = kernel_for(index_, tiles_[count_], op_.product, op_.dots);
                 ++count_;
             }
@@ -76,28 +81,65 @@ public:
 
 private:
     void run_bands(Range bands) {
-        const Range targets{bands.begin * kBand, min(bands.end * kBand, index_.targets)};
+        const Range targets = targets_of(bands.begin);
         for (int64_t t = 0; op_.dots && t < count_; ++t) {
             Vec* const to = partners_ + t * run_size_;
             zero_padding(tiles_[t], targets, to);
-            upright_partners(index_.piece) ? sides_.partner.pack_upright(tiles_[t], targets, to)
-                                           : sides_.partner.pack(tiles_[t], targets, to);
+            const int depth = partner_depth(index_.piece);
+            depth < kWidth ? sides_.partner.pack_shallow(tiles_[t], depth, targets, to)
+                           : sides_.partner.pack(tiles_[t], targets, to);
         }
         for (int64_t p = 0; p < index_.panels; ++p) {
             Vec* const panel = panels_ + p % kept_ * bundle_ * panel_size_;
             for (int64_t t = 0; bands.begin == task_.bands.begin && t < count_; ++t)
                 pack_panel(tiles_[t], p, panel + t * panel_size_);
+            Region regions[4];
+            list_next_regions(bands, p, regions);
+            Lookahead lookahead(regions, fetches(bands, p));
             for (int64_t band = bands.begin; (op_.product || op_.dots) && band < bands.end; ++band)
-                run_cell(band * index_.panels + p, panel, (band - bands.begin) * kBand);
+                run_cell(band * index_.panels + p, panel, (band - bands.begin) * kBand, lookahead);
         }
-        for (int64_t t = 0; op_.product && t < count_; ++t) {
+        for (int64_t t = 0; op_.product && t < count_; ++t)
             sides_.product.unpack(tiles_[t], targets, sums_ + t * run_size_);
-            zero_padding(tiles_[t], targets, sums_ + t * run_size_);
+    }
+
+    Range sources_of(int64_t p) const { return {p * index_.panel, min((p + 1) * index_.panel, index_.sources)}; }
+
+    // Of the run that starts at this band.
+    Range targets_of(int64_t band) const {
+        return {band * kBand, min(min(band + run_bands_, task_.bands.end) * kBand, index_.targets)};
+    }
+
+    // What is written and packed between this panel's cells and the next one's, and then an empty Region.
+    void list_next_regions(Range bands, int64_t p, Region* list) const {
+        const auto add = [&](Region region) { *list = region, list += region.count > 0; };
+        const bool last_run = bands.end == task_.bands.end;
+        const Range rows{tiles_[0].first, min(tiles_[0].first + count_ * kTileRows, rows_.end)};
+        const Range next_rows = last_run ? Range{rows.end, min(rows.end + bundle_ * kTileRows, rows_.end)} : rows;
+        if (p + 1 == index_.panels) {
+            if (op_.product) add(sides_.product.region(rows, targets_of(bands.begin)));
+            if (op_.dots) add(sides_.partner.region(next_rows, targets_of(last_run ? task_.bands.begin : bands.end)));
+            if (last_run) add(sides_.source.region(next_rows, sources_of(0)));
+        } else if (bands.begin == task_.bands.begin) {
+            add(sides_.source.region(rows, sources_of(p + 1)));
         }
+        *list = {};
+    }
+
+    // About so many steps will the kernels take on a Lookahead, in these cells.
+    int64_t fetches(Range bands, int64_t p) const {
+        int64_t count = 0;
+        for (int64_t band = bands.begin; band < bands.end; ++band) {
+            const int64_t cell = band * index_.panels + p;
+            count += index_.piece == 1
+                         ? (index_.cells[cell + 1].segment - index_.cells[cell].segment) * kSegmentFetches
+                         : job_.slots(cell).floats() * kVectors * (!!op_.product + !!op_.dots) / kFetchEvery;
+        }
+        return count * count_;
     }
 
     void pack_panel(Tile tile, int64_t p, Vec* panel) const {
-        const Range sources{p * index_.panel, min((p + 1) * index_.panel, index_.sources)};
+        const Range sources = sources_of(p);
         sides_.source.pack(tile, sources, panel);
         zero_padding(tile, sources, panel);
         zero(panel + index_.panel * tile.vectors, tile.vectors * kWidth);  // the source of the slots that are padding
@@ -106,9 +148,10 @@ private:
     }
 
     // `target` is the cell's first, from the start of the run.
-    void run_cell(int64_t cell, const Vec* panel, int64_t target) const {
+    void run_cell(int64_t cell, const Vec* panel, int64_t target, Lookahead& lookahead) const {
         const Slots slots = job_.slots(cell);
-        if (!slots.count()) return;
+        const bool fresh = cell % index_.panels == 0;
+        if (!slots.count() && !fresh) return;
         const bool alone = !task_.weights;
         float* const weights = alone || !op_.product ? cell_weights_ : task_.weights + job_.start_of(cell);
         float* const dots = alone || !op_.dots ? cell_dots_ : task_.dots + job_.start_of(cell);
@@ -117,8 +160,8 @@ private:
         for (int64_t t = 0; t < count_; ++t) {
             const int64_t at = t * run_size_ + target * tiles_[t].vectors;
             kernels_[t]({index_.segments + index_.cells[cell].segment, index_.segments + index_.cells[cell + 1].segment,
-                         index_.offsets + slots.first(), panel + t * panel_size_, weights, sums_ + at, partners_ + at,
-                         dots, tiles_[t].rows});
+                         index_.offsets + slots.first(), panel + t * panel_size_, weights, sums_ + at, fresh,
+                         partners_ + at, dots, tiles_[t].rows, &lookahead});
         }
         if (alone && op_.dots) scatter(slots, dots, op_.dtype, op_.dots);
     }
@@ -135,6 +178,7 @@ private:
     const Operands& op_;
     const Task& task_;
     const Sides sides_;
+    const Range rows_;
     int64_t bundle_, run_bands_, kept_;
     int64_t run_size_, panel_size_;  // vectors, for each tile
     Vec *sums_, *partners_, *panels_;
@@ -211,7 +255,7 @@ void multiply(const Job& job, Sides sides, int threads) {
     run_split(job, {groups, parts, one_bundle}, threads, [&](const Task& task) {
         const Range own = share(tiles, groups, task.group);
         const Range rows{own.begin * kTileRows, min(own.end * kTileRows, op.rows)};
-        if (rows.size()) Sweep(job, task, sides, rows.size()).run(rows);
+        if (rows.size()) Sweep(job, task, sides, rows).run();
     });
 }
 

@@ -59,21 +59,43 @@ void pack(Tile tile, Patch<const T> patch, Vec* to) {
     }
 }
 
-// Not transposed: the place of each kWidth features holds a vector of them for each row.
-template <class T>
-void pack_upright(Tile tile, Patch<const T> patch, Vec* to) {
-    for (int64_t first = 0; first < tile.rows; first += kWidth) {
-        for (int64_t column = 0; column < patch.columns; column += kWidth) {
-            for (int64_t row = first; row < min(first + kWidth, tile.rows); ++row) {
-                to[column * tile.vectors + row] =
-                    load_up_to(patch.start + patch.offsets[row] + column, patch.columns - column);
-            }
-        }
+// A tile of lesser depth has only so many rows in a vector, for each of several features. The place of those features
+// holds their vectors, from the first rows to the last. `row(i)` is a row of the kWidth features whose place is `to`.
+template <int Depth, class Row>
+REGROW_INLINE void place_shallow(Tile tile, Row row, Vec* to) {
+    const int64_t steps = tile.vectors * kWidth / Depth;
+    for (int64_t step = 0; step < steps; ++step) {
+        Vec rows[Depth];
+        REGROW_UNROLL
+        for (int i = 0; i < Depth; ++i) rows[i] = row(step * Depth + i);
+        interleave(rows);
+        REGROW_UNROLL
+        for (int i = 0; i < Depth; ++i) to[i * steps + step] = rows[i];
     }
 }
 
-// From the form of `pack` to that of `pack_upright`.
-void set_upright(Tile tile, int64_t features, Vec* packed) {
+template <class Run>
+REGROW_INLINE void with_depth(int depth, Run run) {
+    with_constant<1, 2, 4, 8>(depth, [&](auto constant) {
+        if constexpr (constant < kWidth) run(constant);
+    });
+}
+
+template <class T>
+void pack_shallow(Tile tile, int depth, Patch<const T> patch, Vec* to) {
+    with_depth(depth, [&](auto constant) {
+        for (int64_t column = 0; column < patch.columns; column += kWidth) {
+            const auto row = [&](int64_t i) REGROW_INLINE_LAMBDA {
+                return i < tile.rows ? load_up_to(patch.start + patch.offsets[i] + column, patch.columns - column)
+                                     : Vec{};
+            };
+            place_shallow<constant>(tile, row, to + column * tile.vectors);
+        }
+    });
+}
+
+// From the form of `pack` to that of `pack_shallow`.
+void make_shallow(Tile tile, int depth, int64_t features, Vec* packed) {
     for (int64_t first = 0; first < features; first += kWidth, packed += kWidth * tile.vectors) {
         Vec squares[kVectors][kWidth];
         for (int64_t v = 0; v < tile.vectors; ++v) {
@@ -81,23 +103,18 @@ void set_upright(Tile tile, int64_t features, Vec* packed) {
             for (int i = 0; i < kWidth; ++i) squares[v][i] = packed[i * tile.vectors + v];
             transpose(squares[v]);
         }
-        for (int64_t row = 0; row < tile.rows; ++row) packed[row] = squares[row / kWidth][row % kWidth];
+        const auto row = [&](int64_t i) REGROW_INLINE_LAMBDA { return squares[i / kWidth][i % kWidth]; };
+        with_depth(depth, [&](auto constant) { place_shallow<constant>(tile, row, packed); });
     }
 }
 
-REGROW_INLINE Vec take(Vec& place) {
-    const Vec v = place;
-    place = Vec{};
-    return v;
-}
-
 template <bool Add, class T>
-__attribute__((noinline)) void unpack_edge(Tile tile, Vec* from, const T* bias, Patch<T> patch, int64_t v,
+__attribute__((noinline)) void unpack_edge(Tile tile, const Vec* from, const T* bias, Patch<T> patch, int64_t v,
                                            int64_t column) {
     const int64_t columns = min(kWidth, patch.columns - column);
     const Vec shift = bias ? load_up_to(bias + column, columns) : Vec{};
     Vec square[kWidth] = {};
-    for (int64_t i = 0; i < columns; ++i) square[i] = take(from[(column + i) * tile.vectors + v]);
+    for (int64_t i = 0; i < columns; ++i) square[i] = from[(column + i) * tile.vectors + v];
     transpose(square);
     for (int64_t i = 0; i < min(kWidth, tile.rows - v * kWidth); ++i) {
         T* const to = patch.start + patch.offsets[v * kWidth + i] + column;
@@ -105,10 +122,9 @@ __attribute__((noinline)) void unpack_edge(Tile tile, Vec* from, const T* bias, 
     }
 }
 
-// Writes each row plus `bias`, if any, or adds it to what is there. Leaves zeros in the tile, which costs nothing while
-// its lines are at hand.
+// Writes each row plus `bias`, if any, or adds it to what is there.
 template <bool Add, class T>
-void unpack(Tile tile, Vec* from, const T* bias, Patch<T> patch) {
+void unpack(Tile tile, const Vec* from, const T* bias, Patch<T> patch) {
     for (int64_t v = 0; v < tile.vectors; ++v) {
         int64_t column = 0;
         if ((v + 1) * kWidth <= tile.rows) {
@@ -118,7 +134,7 @@ void unpack(Tile tile, Vec* from, const T* bias, Patch<T> patch) {
                 const Vec shift = bias ? load(bias + column) : Vec{};
                 Vec square[kWidth];
                 REGROW_UNROLL
-                for (int i = 0; i < kWidth; ++i) square[i] = take(from[(column + i) * tile.vectors + v]);
+                for (int i = 0; i < kWidth; ++i) square[i] = from[(column + i) * tile.vectors + v];
                 transpose(square);
                 REGROW_UNROLL
                 for (int i = 0; i < kWidth; ++i)
