@@ -52,7 +52,7 @@ REGROW_INLINE Vec pick(const float* x, const int32_t* columns, std::integer_sequ
     REGROW_UNROLL
     for (int i = 0; i < kWidth / 2; ++i) {
         __builtin_memcpy(pairs + i, columns + 2 * i, sizeof(uint64_t));
-        asm("" : "+r"(pairs[i]));
+        pairs[i] = held(pairs[i]);
     }
     return Vec{x[uint32_t(pairs[I / 2] >> I % 2 * 32)]...};
 }

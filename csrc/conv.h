@@ -144,7 +144,7 @@ void convolve_forward(const Job& job, const Convolution& conv, const Rows& input
     // The size of a tile decides the order of its sums, so the stages do not follow the threads.
     const int64_t stages = cuts > 1 ? conv.images * cuts : ceil_div(conv.images, stage_images(conv));
     const int64_t parts = min(job.index.bands, ceil_div(threads, max(1, stages)));
-    const bool one_bundle = stages == 1 && job.op.rows <= kBundle * kTileRows;
+    const bool one_bundle = stages == 1 && job.one_bundle();
     run_split(job, {stages, parts, one_bundle}, threads, [&](const Task& task) {
         const Range images = share(conv.images, stages, task.group), cut = share(height, cuts, task.group % cuts);
         const int64_t start = task.group / cuts * height;

@@ -203,10 +203,11 @@ REGROW_INLINE Vec held(Vec v) {
     return v;
 }
 
+// An address or an index. This also stops a compiler from loading indices as a vector, only to take it apart.
 template <class T>
-REGROW_INLINE T* held(T* address) {
-    asm("" : "+r"(address));
-    return address;
+REGROW_INLINE T held(T scalar) {
+    asm("" : "+r"(scalar));
+    return scalar;
 }
 
 }  // namespace

@@ -92,7 +92,7 @@ void gather_singles(Slots slots, const T* values, float* weights) {
         T picked[kBatch];
         for (int64_t i = 0; i < count; i += kStep) {
             REGROW_UNROLL
-            for (int k = 0; k < kStep; ++k) picked[i + k] = values[origins[first + i + k]];
+            for (int k = 0; k < kStep; ++k) picked[i + k] = values[held(int64_t(origins[first + i + k]))];
         }
         convert(picked, count, weights + first);
         for (int64_t i = first; i < first + count; ++i) weights[i] = offsets[i] == padding ? 0 : weights[i];

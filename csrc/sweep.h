@@ -11,7 +11,8 @@
 namespace regrow {
 namespace {
 
-constexpr int64_t kBundle = 4;  // the most tiles that go through a cell together
+constexpr int64_t kBundle = 4;        // the most tiles that go through a cell together
+constexpr int64_t kBundleRows = 128;  // the most rows, unless the bundle is the only one
 
 // The bands go by in runs. One side of the product stays in the second-level cache while the other passes: all the
 // sources if they fit, and otherwise the sums of a long run.
@@ -27,6 +28,11 @@ struct Job {
 
     // Where a cell starts among the floats of all the slots.
     int64_t start_of(int64_t cell) const { return index.cells[cell].slot * index.piece * index.piece; }
+
+    // Where the weights outweigh the tiles, several tiles share each trip to them.
+    bool heavy() const { return start_of(index.bands * index.panels) > index.targets * index.sources / 3; }
+
+    bool one_bundle() const { return 0 < op.rows && op.rows <= (heavy() ? kBundle * kTileRows : 64); }
 };
 
 // One group of rows against some bands of targets.
@@ -47,9 +53,8 @@ class Sweep {
 public:
     Sweep(const Job& job, const Task& task, Sides sides, Range rows)
         : job_(job), index_(job.index), op_(job.op), task_(task), sides_(sides), rows_(rows) {
-        // Where the weights outweigh the tiles, several tiles share each trip to them.
-        const bool heavy = job.start_of(index_.bands * index_.panels) > index_.targets * index_.sources / 3;
-        bundle_ = !task.weights || heavy ? min(kBundle, ceil_div(rows.size(), kTileRows)) : 1;
+        const int64_t most_tiles = !task.weights ? kBundle : job.heavy() ? min(kBundle, kBundleRows / kTileRows) : 1;
+        bundle_ = min(most_tiles, ceil_div(rows.size(), kTileRows));
         const int64_t feature_bytes = bundle_ * kTileRows * sizeof(float);
         const int64_t run_bytes = index_.sources * feature_bytes <= kStayingBytes ? kPassingBytes : kStayingBytes;
         const int64_t runs = ceil_div(task.bands.size(), max(1, run_bytes / (feature_bytes * kBand)));
@@ -248,7 +253,7 @@ void run_split(const Job& job, Split split, int threads, Run run) {
 void multiply(const Job& job, Sides sides, int threads) {
     const Operands& op = job.op;
     const int64_t tiles = ceil_div(op.rows, kTileRows);
-    const bool one_bundle = 0 < tiles && tiles <= kBundle;
+    const bool one_bundle = job.one_bundle();
     const int64_t groups =
         one_bundle ? 1 : max(1, op.dots || op.totals ? min(op.rows / 512, kMaxGroups) : min(tiles, threads));
     const int64_t parts = min(job.index.bands, threads / gcd(groups, threads));
