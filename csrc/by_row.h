@@ -63,12 +63,18 @@ REGROW_INLINE Vec pick(const float* x, const int32_t* columns) {
 
 template <class T>
 float singles_times(BlockRow<const T> row, const float* x) {
-    Vec sums{};
-    int64_t n = 0;
-    for (; n + kWidth <= row.count; n += kWidth) sums += load(row.weights + n) * pick(x, row.columns + n);
-    float rest = 0;
-    for (; n < row.count; ++n) rest += load(row.weights + n, 1)[0] * x[row.columns[n]];
-    return sum_of(sums) + rest;
+    if (row.count < kWidth) {
+        float sum = 0;
+        for (int64_t n = 0; n < row.count; ++n) sum += load(row.weights + n, 1)[0] * x[row.columns[n]];
+        return sum;
+    }
+    // The first vector overlaps the second, unless the count is a multiple of the width.
+    const int lead = (row.count - 1) % kWidth + 1;
+    Ints lanes;
+    for (int i = 0; i < kWidth; ++i) lanes[i] = i;
+    Vec sums = lanes < lead ? load(row.weights) * pick(x, row.columns) : Vec{};
+    for (int64_t n = lead; n < row.count; n += kWidth) sums += load(row.weights + n) * pick(x, row.columns + n);
+    return sum_of(sums);
 }
 
 // For a pattern that is worth filling with zeros. Each vector of weights is filled out once for all R spread rows.

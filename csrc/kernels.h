@@ -96,6 +96,7 @@ constexpr int kFewRows = 4;
 
 struct Variant {
     int feature_bytes;  // that one feature takes in a full tile
+    bool expands;       // has one instruction that fills a vector out with zeros
     void (*linear)(const Index&, const Operands&, int threads);
     void (*by_row)(const Pattern&, bool filled, const Operands&, int threads);           // on up to kFewRows
     void (*by_row_backward)(const Pattern&, bool filled, const Operands&, int threads);  // on 1 to kFewRows

@@ -31,7 +31,8 @@ const Variant& find_variant(const std::string& name) {
 
 // The density from which single weights are faster as a dense matrix. Picking them one by one costs more than placing
 // them by vectors, which matters the more, the fewer rows there are. But a lone row bears the placing by itself.
-double worth_filling(int64_t rows) {
+double worth_filling(int64_t rows, const Variant& variant) {
+    if (rows <= kFewRows && variant.expands) return kLeastFilled;
     return rows == 1 ? 0.3 : kLeastFilled + (0.55 - kLeastFilled) * rows / (rows + 32);
 }
 
@@ -54,7 +55,7 @@ void Layer::run(bool transposed, const Operands& op, const Convolution* conv, in
                                 : conv     ? conv->images * conv->channels * conv->down.input * conv->across.input
                                            : op.rows * pattern_.in_features;
     // A zero that stands in for an absent weight would spread an infinity or a NaN.
-    const bool filled = pattern_.lines && filled_density(pattern_) >= worth_filling(op.rows) &&
+    const bool filled = pattern_.lines && filled_density(pattern_) >= worth_filling(op.rows, variant_) &&
                         variant_.all_finite(op.dtype, op.source, source_size);
     if (conv) return variant_.convolve(index(transposed, filled), *conv, op, threads);
     if (!transposed && op.rows <= kFewRows) return variant_.by_row(pattern_, filled, op, threads);

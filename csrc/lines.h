@@ -14,9 +14,13 @@ REGROW_INLINE unsigned mask_at(const Line& line, int column) {
 
 // `expand` moves the first elements to the places in `mask`, with zeros between. `compress` moves them back.
 #if defined(__AVX512F__)
+constexpr bool kExpands = true;
+
 REGROW_INLINE Vec expand(Vec v, unsigned mask) { return _mm512_maskz_expand_ps(mask, v); }
 REGROW_INLINE Vec compress(Vec v, unsigned mask) { return _mm512_maskz_compress_ps(mask, v); }
 #elif defined(__AVX2__)
+constexpr bool kExpands = false;
+
 struct Moves {
     alignas(32) int32_t expanding[256][8] = {}, compressing[256][8] = {};  // by mask and place: whence, or -1
 
@@ -40,6 +44,8 @@ REGROW_INLINE Vec compress(Vec v, unsigned mask) {
     return _mm256_permutevar8x32_ps(v, *reinterpret_cast<const __m256i*>(kMoves.compressing[mask]));
 }
 #else
+constexpr bool kExpands = false;
+
 REGROW_INLINE Vec expand(Vec v, unsigned mask) {
     Ints bits;
     Vec moved;

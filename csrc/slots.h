@@ -137,8 +137,7 @@ void scatter(Slots slots, float* weights, Dtype dtype, void* array) {
         auto* const values = static_cast<decltype(type)*>(array);
         if (slots.index.filled) {
             for_each_line(slots, values, [&](const Line& line, auto place) {
-                store_line(
-                    line, [&](int column) { return load(weights + place(column)); }, values);
+                store_line(line, [&](int column) { return load(weights + place(column)); }, values);
             });
         } else if (slots.index.piece == 1) {
             scatter_singles(slots, weights, values);

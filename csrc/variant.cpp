@@ -6,6 +6,7 @@
 
 namespace regrow {
 
-const Variant REGROW_VARIANT = {kTileRows * sizeof(float), linear, by_row, by_row_backward, convolve, all_finite};
+const Variant REGROW_VARIANT = {kTileRows * sizeof(float), kExpands, linear,    by_row,
+                                by_row_backward,           convolve, all_finite};
 
 }  // namespace regrow

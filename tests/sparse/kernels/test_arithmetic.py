@@ -138,3 +138,12 @@ def test_a_matrix_too_large_to_hold_or_to_index_in_32_bits_works(backend):
     assert y[4, [0, 70_000, 99_999]].tolist() == [10, 9, 399_996]
     assert x.grad[4, [5, 3, 99_999, 0]].tolist() == [2, 3, 4, 0]
     assert values.grad.flatten().tolist() == [25, 15, 499_995]
+
+
+@pytest.mark.parametrize("block", BLOCKS)
+@pytest.mark.parametrize("rows", [21, 70])
+def test_features_without_weights_get_nothing_that_an_earlier_call_left(variant, block, rows):
+    earlier = random_problem(rows, 1301, 2303, block, 0.05)
+    earlier.x[:] = earlier.grad[:] = torch.nan
+    earlier.sparse()
+    assert_matches_dense(random_problem(rows, 1301, 2303, block, 0.002))
