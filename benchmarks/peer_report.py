@@ -56,14 +56,14 @@ def over_dense(results: Results, axis: str, groups: Groups, blocks: Iterable[int
     shown = columns(blocks)
     lines = [
         [threads, label, *(mean_cell([results.speedup(case, threads, *each) for case in cases]) for each in shown)]
-        for threads, (label, cases) in itertools.product(results.peaks, groups.items())
+        for threads, (label, cases) in itertools.product(results.thread_counts, groups.items())
     ]
     return markdown_table(["threads", axis, *map(heading, shown)], lines)
 
 
 def over_fastest_peer(results: Results, groups: Groups, blocks: Sequence[int]) -> str:
     lines = []
-    for threads, (density, cases) in itertools.product(results.peaks, groups.items()):
+    for threads, (density, cases) in itertools.product(results.thread_counts, groups.items()):
         leads = [[results.lead(case, threads, block, SPARSE_PEERS) for case in cases] for block in blocks]
         rivals = sorted({lead[1] for column in leads for lead in column if lead})
         cells = (mean_cell([lead and lead[0] for lead in column]) for column in leads)
@@ -91,26 +91,24 @@ def break_even(points: list[tuple[float, float]]) -> str:
 
 def break_evens(results: Results, blocks: Sequence[int]) -> str:
     shown = columns(blocks)
-    lines = [[threads, *(break_even(curve(results, threads, each)) for each in shown)] for threads in results.peaks]
+    lines = [
+        [threads, *(break_even(curve(results, threads, each)) for each in shown)] for threads in results.thread_counts
+    ]
     return markdown_table(["threads", *map(heading, shown)], lines)
 
 
 def shares_of_peak(results: Results, groups: Groups, blocks: Sequence[int]) -> str:
-    def share(case: Case, threads: int, library: str, block: int | None) -> float:
-        weights = case.inputs * case.outputs * (case.density if library == "regrow" else 1)
-        return 6 * weights * case.rows / results.seconds(case, threads, library, block) / results.peaks[threads]
-
     shown = [*(("regrow", block) for block in blocks), ("dense", None)]
     lines = []
-    for threads, (density, cases) in itertools.product(results.peaks, groups.items()):
-        means = (statistics.geometric_mean(share(case, threads, *each) for case in cases) for each in shown)
-        lines.append([threads, density, *(f"{mean:.0%}" for mean in means)])
+    for threads, (density, cases) in itertools.product(results.thread_counts, groups.items()):
+        rates = (statistics.geometric_mean(results.rate(case, threads, *each) for case in cases) for each in shown)
+        lines.append([threads, density, *(f"{rate / results.peak(threads):.0%}" for rate in rates)])
     return markdown_table(["threads", "density", *map(heading, shown)], lines)
 
 
 def losses(results: Results) -> str:
     lines = []
-    for threads, case in itertools.product(results.peaks, dict.fromkeys(each.case for each in results.timings)):
+    for threads, case in itertools.product(results.thread_counts, dict.fromkeys(each.case for each in results.timings)):
         leads = {block: results.lead(case, threads, block, ["dense", *PEERS]) for block in case.blocks}
         lost = [f"block {block}: {ratio:.2f}x {rival}" for block, (ratio, rival) in leads.items() if ratio < 1]
         if lost:
@@ -158,10 +156,10 @@ def tables(results: Results) -> Iterator[str]:
     densities = ", ".join(f"{case.density:g}" for case in sweeps["density"])
     yield f"### Break-even densities\n\nWhere a library falls behind dense, interpolated between {densities}."
     yield break_evens(results, blocks)
-    peaks = ", ".join(f"{rate / 1e9:.0f} GFLOP/s on {counted(threads)}" for threads, rate in results.peaks.items())
+    peaks = ", ".join(f"{results.peak(count) / 1e9:.0f} GFLOP/s on {counted(count)}" for count in results.thread_counts)
     yield (
-        "### Share of peak arithmetic\n\nSix operations for each non-zero and row, over the rate measured for a large "
-        f"dense product: {peaks}. The processor's own peak is higher. Geometric mean over the shapes."
+        "### Share of peak arithmetic\n\nSix operations for each non-zero and row, over the best rate that a dense "
+        f"layer reached: {peaks}. The processor's own peak is higher. Geometric mean over the shapes."
     )
     yield shares_of_peak(results, by_density, blocks)
     yield "### Where regrow loses"
@@ -171,7 +169,7 @@ def tables(results: Results) -> Iterator[str]:
 
 
 def draw(results: Results, path: Path) -> None:
-    threads, cases = next(iter(results.peaks)), results.sweeps["density"]
+    threads, cases = results.thread_counts[0], results.sweeps["density"]
     base = cases[0]
     first, last = base.blocks[0], base.blocks[-1]
     figure = Figure(figsize=(8, 4.4), layout="constrained")

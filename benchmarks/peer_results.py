@@ -39,7 +39,6 @@ class Timing(NamedTuple):
 @dataclass(frozen=True)
 class Results:
     machine: str
-    peaks: dict[int, float]  # floating-point operations a second, by the number of threads
     sweeps: dict[str, list[Case]]
     timings: list[Timing]
 
@@ -51,10 +50,23 @@ class Results:
     def load(cls, path: Path) -> Self:
         return TypeAdapter(cls).validate_json(path.read_bytes())
 
+    @property
+    def thread_counts(self) -> list[int]:
+        return list(dict.fromkeys(each.threads for each in self.timings))
+
     def seconds(self, case: Case, threads: int, library: str, block: int | None = None) -> float | None:
         """The fastest turn of a library's fastest way, or None if it could not do the case."""
         found = (each for each in self.timings if each[:3] == (case, threads, library) and block in (None, each.block))
         return min((turn for each in found for turn in each.seconds), default=None)
+
+    def rate(self, case: Case, threads: int, library: str, block: int | None = None) -> float:
+        """Floating-point operations a second of a linear layer: six for each row and each weight that is stored."""
+        weights = case.inputs * case.outputs * (case.density if library == "regrow" else 1)
+        return 6 * weights * case.rows / self.seconds(case, threads, library, block)
+
+    def peak(self, threads: int) -> float:
+        """The best rate of a dense layer at any time in the run, which stands for the machine's."""
+        return max(self.rate(case, threads, "dense") for case in self.sweeps["shape"])
 
     def speedup(self, case: Case, threads: int, library: str, block: int | None = None) -> float | None:
         """Over dense."""

@@ -15,7 +15,7 @@ from importlib import metadata
 from pathlib import Path
 
 import torch
-from harness import machine_line, time_interleaved
+from harness import machine_line
 from linear import BLOCKS, forward_backward
 from peer_layers import FORMATS, Contender, conv_contenders, linear_contenders
 from peer_report import draw, tables
@@ -129,13 +129,6 @@ def measure(case: Case, thread_counts: list[int], budget: float) -> Iterator[Tim
             yield Timing(case, threads, each.library, each.block, each.way, samples.get(each, []), faults.get(each, ""))
 
 
-def dense_rate(threads: int, side: int) -> float:
-    """The floating-point operations a second of a large dense product, which stands for the machine's peak."""
-    use_threads(threads)
-    a, b, product = torch.randn(3, side, side)
-    return 2 * side**3 / time_interleaved({"": lambda: torch.mm(a, b, out=product)})[""]
-
-
 def version(package: str) -> str:
     try:
         return f"{package} {metadata.version(package)}"
@@ -152,8 +145,7 @@ def run(thread_counts: list[int], budget: float, shrink: int) -> Results:
     for done, case in enumerate(cases, 1):
         timings += measure(case, thread_counts, budget)
         print(f"{done}/{len(cases)} after {time.perf_counter() - start:.0f} s: {case}", file=sys.stderr)
-    peaks = {threads: dense_rate(threads, 2048 // shrink) for threads in thread_counts}
-    return Results(", ".join([machine_line(), version("sparseprop"), version("sparselab")]), peaks, planned, timings)
+    return Results(", ".join([machine_line(), version("sparseprop"), version("sparselab")]), planned, timings)
 
 
 def main() -> None:
