@@ -4,6 +4,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from regrow.tasks.bert.dropout import quick_dropout
+
 
 class Encoded(NamedTuple):
     """What passes from block to block."""
@@ -44,7 +46,8 @@ class Layer(nn.Module):
         self.layer = layer
 
     def forward(self, value: Encoded) -> Encoded:
-        return value._replace(hidden=self.layer(value.hidden, value.visible))
+        with quick_dropout(self, value.hidden):
+            return value._replace(hidden=self.layer(value.hidden, value.visible))
 
 
 def is_bert(model: Any) -> bool:
