@@ -7,8 +7,8 @@ import argparse
 from statistics import fmean
 from typing import Any
 
+from engine_runs import WARM_UP, step_seconds
 from harness import machine_line, markdown_table
-from lm_runs import WARM_UP, step_seconds
 
 from regrow.engine.batches import training_batches
 from regrow.jobs.building import task_of

@@ -13,8 +13,8 @@ from pathlib import Path
 from statistics import median
 
 import torch
+from engine_runs import WARM_UP, step_seconds
 from harness import machine_line, markdown_table
-from lm_runs import WARM_UP, step_seconds
 from transformers import BertConfig, BertForQuestionAnswering, BertTokenizer
 from transformers.utils import logging
 

@@ -4,12 +4,13 @@ python benchmarks/conv.py [--batch 32] [--density 0.1] [--threads 1 2] [--all]
 """
 
 import argparse
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from harness import machine_line, markdown_table, time_interleaved
-from linear import forward_backward
-from torch import Tensor, nn
+from layer_work import FORMATS, check_against_dense, forward_backward
+from torch import nn
 
 from regrow import SparseConv2d
 
@@ -36,15 +37,6 @@ RESNETS = [
     Shape(1024, 256, 1, 1, 14),
     Shape(512, 1024, 1, 2, 28),
 ]
-FORMATS = {"contiguous": torch.contiguous_format, "channels last": torch.channels_last}
-
-
-def check_agreement(layer: SparseConv2d, x: Tensor, grad: Tensor) -> None:
-    leaves = x, layer.values, layer.bias
-    outputs = layer(x), nn.functional.conv2d(x, layer.dense_weight(), layer.bias, layer.stride, layer.padding)
-    sparse, dense = ((y, *torch.autograd.grad(y, leaves, grad)) for y in outputs)
-    for got, expected in zip(sparse, dense, strict=True):
-        torch.testing.assert_close(got, expected, rtol=0, atol=1e-4 * expected.abs().max().item())
 
 
 def measure(shape: Shape, form: torch.memory_format, args: argparse.Namespace) -> list[float]:
@@ -57,7 +49,7 @@ def measure(shape: Shape, form: torch.memory_format, args: argparse.Namespace) -
     x = torch.randn(args.batch, shape.in_channels, shape.side, shape.side).to(memory_format=form).requires_grad_()
     grad = torch.randn_like(dense(x))
     for layer in sparse.values():
-        check_agreement(layer, x, grad)
+        check_against_dense(layer, partial(nn.functional.conv2d, **options), x, grad)
     peers = {name: forward_backward(layer, x, grad) for name, layer in {"dense": dense, **sparse}.items()}
     return list(time_interleaved(peers, rounds=args.rounds).values())
 

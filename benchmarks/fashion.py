@@ -4,26 +4,18 @@ The recipe as it is has to reach 87.8% on average, and RigL has to beat the fixe
 """
 
 import argparse
-import tempfile
 from statistics import mean
 
+from engine_runs import train_quietly
 from harness import machine_line, markdown_table
 
-import regrow
-
 TARGET = 0.878
-QUIET = {"log.level": "warning", "log.progress": False, "compute.device": "cpu", "checkpoint.enabled": False}
 VARIANTS = {
     "dense": {"sparsity": None},
     "RigL at 0.1": {},
     "RigL at 0.02": {"sparsity.density": 0.02},
     "static at 0.02": {"sparsity.density": 0.02, "sparsity.method": "static"},
 }
-
-
-def train(settings: dict) -> dict:
-    with tempfile.TemporaryDirectory() as out:
-        return regrow.train("fashion-rigl", {**QUIET, **settings, "out": out})
 
 
 def main() -> None:
@@ -37,7 +29,7 @@ def main() -> None:
     results = {name: [] for name in VARIANTS}
     for seed in options.seeds:
         for name, settings in VARIANTS.items():
-            results[name].append(train({**common, **settings, "seed": seed}))
+            results[name].append(train_quietly("fashion-rigl", {**common, **settings, "seed": seed}))
 
     accuracy = {name: mean(run["val"]["accuracy"] for run in runs) for name, runs in results.items()}
     seconds = {name: min(run["seconds"] for run in runs) for name, runs in results.items()}

@@ -4,8 +4,8 @@ import argparse
 import time
 from statistics import fmean
 
+from engine_runs import step_seconds
 from harness import machine_line
-from lm_runs import step_seconds
 
 import regrow
 from regrow.jobs.recipes import resolve

@@ -14,6 +14,7 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 from harness import markdown_table
+from layer_work import output_and_gradients
 from torch import Tensor, nn
 
 from regrow import SparseLinear
@@ -63,12 +64,6 @@ def sparse_passes(x: Tensor, grad: Tensor, values: Tensor, plan: Plan, expands: 
         return gpu.forward(x, values, None, plan), *gpu.backward(grad, x, values, plan, (True, True, False))[:2]
 
 
-def layer_passes(layer: nn.Module, x: Tensor, grad: Tensor) -> Sequence[Tensor]:
-    x = x.detach().requires_grad_()
-    y = layer(x)
-    return y.detach(), *torch.autograd.grad(y, (x, *layer.parameters()), grad)
-
-
 def bsr_forward(x: Tensor, weight: Tensor, block: int) -> Peer | None:
     """PyTorch's own block-sparse product, if it takes this case. Its fast kernels start at block 16."""
     if block < 16:
@@ -91,7 +86,7 @@ def measure(x: Tensor, grad: Tensor, block: int, density: float, rounds: int) ->
     plan = Plan(layer.positions, features, features, block)
 
     kernels = {route: partial(sparse_passes, x, grad, values, plan, expands) for route, expands in ROUTES.items()}
-    layers = {"SparseLinear": partial(layer_passes, layer, x, grad)}
+    layers = {"SparseLinear": partial(output_and_gradients, layer, x, grad)}
     forwards: dict[str, Peer] = {"forward": lambda: [gpu.forward(x, values, None, plan)]}
     if bsr := bsr_forward(x, weight, block):
         forwards["BSR forward"] = bsr
@@ -103,7 +98,7 @@ def measure(x: Tensor, grad: Tensor, block: int, density: float, rounds: int) ->
 
     kernels["dense"] = partial(dense_passes, x, grad, weight)
     forwards["dense forward"] = lambda: [F.linear(x, weight)]
-    layers["nn.Linear"] = partial(layer_passes, dense, x, grad)
+    layers["nn.Linear"] = partial(output_and_gradients, dense, x, grad)
     times = time_on_device(kernels | forwards, rounds, head_start=True)
     times |= time_on_device(layers, rounds, head_start=False)
 

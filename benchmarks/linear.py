@@ -15,28 +15,17 @@ from concurrent.futures import ProcessPoolExecutor
 
 import torch
 from harness import machine_line, markdown_table, time_interleaved
+from layer_work import BLOCKS, check_against_dense, forward_backward
 from torch import Tensor, nn
 
 from regrow import SparseLinear
 from regrow.engine.machine import peak_resident
 
 SHAPES = [(768, 3072), (3072, 768), (768, 2304), (768, 768)]  # inputs and outputs of the layers of a transformer block
-BLOCKS = [1, 4, 8, 16]
-
-
-def forward_backward(layer: nn.Module, x: Tensor, grad: Tensor) -> Callable[[], tuple[Tensor, ...]]:
-    return lambda: torch.autograd.grad(layer(x), (x, *layer.parameters()), grad)
 
 
 def forward_only(layer: nn.Module, x: Tensor, grad: Tensor) -> Callable[[], Tensor]:
     return lambda: layer(x)
-
-
-def check_agreement(layer: SparseLinear, x: Tensor, grad: Tensor) -> None:
-    leaves = x, layer.values, layer.bias
-    outputs = layer(x), nn.functional.linear(x, layer.dense_weight(), layer.bias)
-    sparse, dense = ((y, *torch.autograd.grad(y, leaves, grad)) for y in outputs)
-    torch.testing.assert_close(sparse, dense, rtol=1e-4, atol=1e-3)
 
 
 def measure(shape: tuple[int, int], rows: int, density: float, args: argparse.Namespace) -> list[float]:
@@ -44,7 +33,7 @@ def measure(shape: tuple[int, int], rows: int, density: float, args: argparse.Na
     x, grad = torch.randn(rows, shape[0], requires_grad=True), torch.randn(rows, shape[1])
     sparse = {f"block {block}": SparseLinear(*shape, density, block=block) for block in args.blocks}
     for layer in sparse.values():
-        check_agreement(layer, x, grad)
+        check_against_dense(layer, nn.functional.linear, x, grad)
     work = forward_only if args.forward else forward_backward
     peers = {name: work(layer, x, grad) for name, layer in {"dense": nn.Linear(*shape), **sparse}.items()}
     with torch.set_grad_enabled(not args.forward):

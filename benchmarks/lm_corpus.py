@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from engine_runs import QUIET
 from harness import machine_line, markdown_table
-from lm_runs import QUIET
 
 import regrow
 from regrow.engine.machine import peak_resident

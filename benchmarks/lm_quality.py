@@ -15,8 +15,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from engine_runs import QUIET, step_seconds
 from harness import machine_line, markdown_table
-from lm_runs import QUIET, step_seconds
 
 import regrow
 from regrow.base.cache import exclusive

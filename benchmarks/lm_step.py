@@ -10,8 +10,8 @@ from statistics import fmean, median
 
 import torch
 import torch.nn.functional as F
+from engine_runs import step_seconds
 from harness import machine_line, markdown_table
-from lm_runs import step_seconds
 
 from regrow.parallel.cores import default_threads
 from regrow.tasks.language.config import TransformerSection

@@ -6,11 +6,10 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from layer_work import FORMATS
 from torch import Tensor, nn
 
 from regrow import SparseConv2d, SparseLinear
-
-FORMATS = {"contiguous": torch.contiguous_format, "channels last": torch.channels_last}
 
 
 class Contender(NamedTuple):

@@ -16,8 +16,8 @@ from pathlib import Path
 
 import torch
 from harness import machine_line
-from linear import BLOCKS, forward_backward
-from peer_layers import FORMATS, Contender, conv_contenders, linear_contenders
+from layer_work import BLOCKS, FORMATS, forward_backward, output_and_gradients
+from peer_layers import Contender, conv_contenders, linear_contenders
 from peer_report import draw, tables
 from peer_results import Case, Results, Timing
 from threadpoolctl import threadpool_limits
@@ -54,11 +54,6 @@ def pruned_layer(case: Case, block: int) -> nn.Linear | nn.Conv2d:
     with torch.no_grad():
         dense.weight.masked_fill_(dense.weight == 0, 0.01).mul_(sparse.mask())
     return dense
-
-
-def output_and_gradients(layer: nn.Module, x: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
-    y = layer(x)
-    return y.detach(), *torch.autograd.grad(y, (x, *layer.parameters()), grad)
 
 
 def check_agreement(layer: nn.Module, x: Tensor, grad: Tensor, mask: Tensor, dense: tuple[Tensor, ...]) -> None:

@@ -6,16 +6,15 @@ Without a folder the data is downloaded.
 """
 
 import argparse
-import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 from statistics import mean
 from unittest.mock import patch
 
+from engine_runs import train_quietly
 from harness import machine_line, markdown_table
 from torch import Tensor
 
-import regrow
 from regrow.engine import loop
 from regrow.engine.step import Regrown, Totals, update
 from regrow.engine.trainer import Trainer
@@ -33,9 +32,7 @@ MEMORY_STEPS = 20  # enough for a dynamic loss scale to come down to where updat
 
 
 def train(settings: dict) -> dict:
-    quiet = {"log.level": "error", "log.progress": False, "compute.device": "cpu", "checkpoint.enabled": False}
-    with tempfile.TemporaryDirectory() as out:
-        return regrow.train("fashion-rigl", {**quiet, **settings, "out": out})
+    return train_quietly("fashion-rigl", {"log.level": "error", **settings})
 
 
 def accuracy_table(settings: dict, seeds: int) -> str:

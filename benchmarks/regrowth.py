@@ -7,8 +7,8 @@ the median step's, at the peak of the schedule.
 import argparse
 from statistics import median
 
+from engine_runs import WARM_UP
 from harness import machine_line, markdown_table
-from lm_runs import WARM_UP
 from lm_step import CONTEXT, sparse_seconds
 
 from regrow.parallel.cores import default_threads

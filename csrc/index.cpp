@@ -133,11 +133,12 @@ OwnedIndex::OwnedIndex(const Pattern& pattern, bool transposed, bool filled, con
     origins_.reserve(offsets_.capacity());
     cells_.push_back({0, 0});
     int32_t begin = 0;
-    const int64_t targets = ceil_div(index.targets, pattern.block) * pattern.block;
+    // A later panel may add to any piece of the last block.
+    const int64_t padded_targets = ceil_div(index.targets, pattern.block) * pattern.block;
     for (const int32_t end : ends) {
         const int64_t cell = cells_.size() - 1;
         add_cell(entries.data() + begin, entries.data() + end,
-                 cell % index.panels ? 0 : targets - cell / index.panels * kBand);
+                 cell % index.panels ? 0 : padded_targets - cell / index.panels * kBand);
         begin = end;
         index.most_slots = std::max<int64_t>(index.most_slots, offsets_.size() - cells_.back().slot);
         cells_.push_back({int64_t(segments_.size()), int64_t(offsets_.size())});

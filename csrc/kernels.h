@@ -71,7 +71,7 @@ struct Operands {
     const void* source;   // [rows, sources]
     const void* values;   // [count, block, block]
     const void* bias;     // [targets], or null
-    const void* partner;  // [rows, targets]; only `dots` needs it
+    const void* partner;  // [rows, targets]; in the backward pass
     void* product;        // [rows, targets]: source @ W.T + bias
     void* dots;           // as `values`: partner.T @ source, where W has weights
     void* totals;         // [sources]: the sum of the rows of `source`

@@ -30,7 +30,8 @@ const Variant& find_variant(const std::string& name) {
 }
 
 // The density from which single weights are faster as a dense matrix. Picking them one by one costs more than placing
-// them by vectors, which matters the more, the fewer rows there are. But a lone row bears the placing by itself.
+// them by vectors, which matters the more, the fewer rows there are. But a lone row bears the placing by itself,
+// which matters unless one instruction does it.
 double worth_filling(int64_t rows, const Variant& variant) {
     if (rows <= kFewRows && variant.expands) return kLeastFilled;
     return rows == 1 ? 0.3 : kLeastFilled + (0.55 - kLeastFilled) * rows / (rows + 32);

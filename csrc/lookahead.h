@@ -20,7 +20,7 @@ public:
     Lookahead(Region* regions, int64_t steps) : region_(regions) {
         int64_t bytes = 0;
         for (; regions->count; ++regions) bytes += regions->bytes * regions->count;
-        step_ = min(kCacheLine, bytes / max(1, steps - steps / 16) + 1);
+        step_ = min(kCacheLine, bytes / max(1, steps - steps / 16) + 1);  // to finish early: `steps` is a guess
     }
 
     template <int Steps>

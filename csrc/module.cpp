@@ -139,6 +139,7 @@ auto array(const char* name) { return nb::arg(name).noconvert(); }
 
 NB_MODULE(_native, module) {
     using namespace regrow;
+    nb::set_leak_warnings(false);  // a Layer in one of PyTorch's caches may outlive the interpreter
     module.def("variants", variant_names);
     module.def("share_openmp_of", share_openmp_of, "library"_a);
     module.def("same_bytes", same_bytes, array("a"), array("b"));

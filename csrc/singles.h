@@ -46,7 +46,7 @@ void single_weights(Work w) {
             if (Dots) late.advance();
             uint64_t offsets;
             __builtin_memcpy(&offsets, w.offsets + slot, sizeof offsets);
-            // One load and four shuffles for the weights, unless the arithmetic units are as busy as the loads.
+            // One load and four shuffles for the weights. With Dots there is no time for shuffles, so each is loaded.
             const Vec four = Sums ? repeat<4>(w.weights + slot) : Vec{};
             const Vec spread[kStep] = {shuffle<Spread<0>>(four, four), shuffle<Spread<1>>(four, four),
                                        shuffle<Spread<2>>(four, four), shuffle<Spread<3>>(four, four)};

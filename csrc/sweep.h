@@ -13,6 +13,8 @@ namespace {
 
 constexpr int64_t kBundle = 4;        // the most tiles that go through a cell together
 constexpr int64_t kBundleRows = 128;  // the most rows, unless the bundle is the only one
+constexpr int64_t kLightRows = 64;    // the most that are one bundle however few the weights
+static_assert(kLightRows <= kBundle * kTileRows);
 
 // The bands go by in runs. One side of the product stays in the second-level cache while the other passes: all the
 // sources if they fit, and otherwise the sums of a long run.
@@ -32,7 +34,7 @@ struct Job {
     // Where the weights outweigh the tiles, several tiles share each trip to them.
     bool heavy() const { return start_of(index.bands * index.panels) > index.targets * index.sources / 3; }
 
-    bool one_bundle() const { return 0 < op.rows && op.rows <= (heavy() ? kBundle * kTileRows : 64); }
+    bool one_bundle() const { return 0 < op.rows && op.rows <= (heavy() ? kBundle * kTileRows : kLightRows); }
 };
 
 // One group of rows against some bands of targets.
@@ -131,7 +133,7 @@ private:
         *list = {};
     }
 
-    // About so many steps will the kernels take on a Lookahead, in these cells.
+    // About how many steps the kernels will take on a Lookahead in these cells.
     int64_t fetches(Range bands, int64_t p) const {
         int64_t count = 0;
         for (int64_t band = bands.begin; band < bands.end; ++band) {

@@ -33,6 +33,10 @@ def test_neighbours_and_calls_are_dropped_independently():
     assert correlations.triu(1).abs().max() < 4 / len(x) ** 0.5
 
 
+def test_an_empty_tensor_stays_empty():
+    assert dropped(torch.ones(0, 3), 0.1).shape == (0, 3)
+
+
 def test_the_seed_of_pytorch_decides_what_is_dropped():
     x = torch.ones(3, 67)
     assert torch.equal(dropped(x, 0.5, seed=1), dropped(x, 0.5, seed=1))
@@ -49,11 +53,11 @@ def test_what_sixteen_bits_cannot_do_is_left_to_pytorch(share, training):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("scale", [None, 0.3])
-@pytest.mark.parametrize("masked", [False, True])
-def test_attention_is_pytorchs_weights_with_some_dropped(dtype, scale, masked):
+@pytest.mark.parametrize("lengths", [None, [8, 5], [3, 0]])
+def test_attention_is_pytorchs_weights_with_some_dropped(dtype, scale, lengths):
     torch.manual_seed(0)
     queries, keys, values = leaves = [torch.randn(2, 3, 8, 8, dtype=dtype, requires_grad=True) for _ in range(3)]
-    visible = (torch.arange(8) < torch.tensor([[8], [5]]))[:, None, None] if masked else None
+    visible = (torch.arange(8) < torch.tensor(lengths)[:, None])[:, None, None] if lengths else None
     grad = torch.randn_like(values)
 
     torch.manual_seed(1)

@@ -40,7 +40,7 @@ def _fits_levels(share: float) -> bool:
 def _drop(x: Tensor, share: float) -> Tensor:
     """The bits follow from PyTorch's generator, so whatever seeds or restores that does the same for them."""
     bits = np.random.PCG64(int(torch.randint(2**62, ()))).random_raw(-(-x.numel() // 4))
-    levels = torch.from_numpy(bits).view(torch.int16)[: x.numel()].view(x.shape)
+    levels = torch.from_numpy(bits.view(np.int16))[: x.numel()].view(x.shape)
     dropped = round(share * _LEVELS)
     factors = levels.float().ge_(dropped - _LEVELS // 2).mul_(_LEVELS / (_LEVELS - dropped))
     return x * factors.to(x.dtype)
@@ -54,10 +54,11 @@ def _attend(
     attn_mask: Tensor | None = None,
     scale: float | None = None,
 ) -> Tensor:
-    """In at least fp32, as PyTorch's is with dropout. The mask is of booleans; a query that sees no key sees all."""
+    """In at least fp32, as PyTorch's is with dropout. The mask is of booleans; a query that sees no key gets zeros."""
     wide = torch.promote_types(queries.dtype, torch.float32)
     with torch.autocast("cpu", enabled=False):
         scores = queries.to(wide) * (queries.shape[-1] ** -0.5 if scale is None else scale) @ keys.to(wide).mT
         if attn_mask is not None:
             scores += ~attn_mask * torch.finfo(torch.float32).min
-        return (_drop(scores.softmax(-1), dropout_p) @ values.to(wide)).to(queries.dtype)
+        mixed = (_drop(scores.softmax(-1), dropout_p) @ values.to(wide)).to(queries.dtype)
+    return mixed if attn_mask is None else mixed * attn_mask.any(-1, keepdim=True)

@@ -1,4 +1,4 @@
-"""What the language model's benchmarks share: quiet runs of the real engine, and the times that they log."""
+"""Quiet runs of the real engine, and the times that they log."""
 
 import tempfile
 from collections.abc import Mapping
@@ -10,6 +10,11 @@ from regrow.runs.metrics import read_records
 
 QUIET = {"log.level": "warning", "log.progress": False, "compute.device": "cpu", "checkpoint.enabled": False}
 WARM_UP = 5
+
+
+def train_quietly(recipe: str, overrides: Mapping[str, Any]) -> dict:
+    with tempfile.TemporaryDirectory() as out:
+        return regrow.train(recipe, {**QUIET, **overrides, "out": out})
 
 
 def step_seconds(recipe: Mapping[str, Any] | str, overrides: Mapping[str, Any], steps: int) -> list[float]:

@@ -1,0 +1,31 @@
+"""What the benchmarks of one layer time, and the check that comes first."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from regrow import SparseConv2d, SparseLinear
+
+BLOCKS = [1, 4, 8, 16]
+FORMATS = {"contiguous": torch.contiguous_format, "channels last": torch.channels_last}
+
+
+def forward_backward(layer: nn.Module, x: Tensor, grad: Tensor) -> Callable[[], tuple[Tensor, ...]]:
+    return lambda: torch.autograd.grad(layer(x), (x, *layer.parameters()), grad)
+
+
+def output_and_gradients(layer: nn.Module, x: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
+    x = x.detach().requires_grad_()
+    y = layer(x)
+    return y.detach(), *torch.autograd.grad(y, (x, *layer.parameters()), grad)
+
+
+def check_against_dense(
+    layer: SparseLinear | SparseConv2d, dense: Callable[..., Tensor], x: Tensor, grad: Tensor
+) -> None:
+    """`dense` takes the input, the weight and the bias."""
+    y = dense(x, layer.dense_weight(), layer.bias)
+    expected = y, *torch.autograd.grad(y, (x, *layer.parameters()), grad)
+    for got, wanted in zip(output_and_gradients(layer, x, grad), expected, strict=True):
+        torch.testing.assert_close(got, wanted, rtol=0, atol=1e-4 * wanted.abs().max().item())
