@@ -7,7 +7,9 @@ import pytest
 from engine_cases import TAGGING, lines_of, train
 from tracker_records import wandb_records, wandb_values
 
+from regrow.runs.trackers.entry import Entry
 from regrow.runs.trackers.wandb_file import last_step_in
+from regrow.runs.trackers.weights_and_biases import WeightsAndBiases
 
 BLOCK = 32768
 SETTINGS = {"log.trackers": "wandb", "log.histograms": 1, "checkpoint.every": 3}
@@ -52,6 +54,15 @@ def test_a_start_that_was_synced_and_cleared_away_is_not_sent_again(run):
     shutil.rmtree(file_of(run).parent)
     train(TAGGING, run, SETTINGS)
     assert [row["_step"] for row in rows_of(run)] == [7, 8, 9]
+
+
+def test_starts_in_quick_succession_each_keep_their_own_file(run):
+    for step in 9, 10, 11:
+        tracker = WeightsAndBiases(run, step - 1, {})
+        tracker.write(Entry.of(step, {"train": {"loss": 1.0}}, {}, None))
+        tracker.close(failed=False)
+    assert len(list(run.glob("wandb/offline-run-*/*.wandb"))) == 4
+    assert [row["_step"] for row in rows_of(run)] == list(range(1, 12))
 
 
 def test_a_file_that_is_cut_anywhere_gives_its_last_whole_step(run):

@@ -91,7 +91,7 @@ def test_strided_and_expanded_tensors_with_leading_dimensions_are_taken(backend,
 
 def test_no_rows_and_no_blocks_are_taken(backend):
     assert_matches_dense(random_problem(0, 20, 30, 4))
-    cpu_cases.test_a_pattern_without_blocks_leaves_the_bias(backend, 4)
+    cpu_cases.test_a_pattern_without_blocks_leaves_the_bias(backend, 4, 9)
 
 
 @sparse_route
@@ -213,7 +213,7 @@ class TestTheCasesOfTheCpuKernels:
         cpu_cases.test_every_size_of_tile_and_edge_matches_dense(backend, block)
 
     def test_subsets_of_the_gradients(self, backend):
-        cpu_cases.test_any_subset_of_the_gradients_can_be_asked_for(backend, 16)
+        cpu_cases.test_any_subset_of_the_gradients_can_be_asked_for(backend, 16, (131, 77), 0.3, 70)
 
     @pytest.mark.parametrize(
         ("backend", "block"), [("sparse", 1), ("sparse", 64), ("expanded", 64)], indirect=["backend"]

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import time
 from collections.abc import Mapping
 from itertools import groupby
 from pathlib import Path
@@ -33,6 +34,8 @@ class WeightsAndBiases:
         if offline:
             settings.x_disable_stats = settings.x_disable_machine_info = True  # they may ask a cloud's metadata service
             settings.x_transaction_log_flush_interval = 1  # the seconds of histograms that a kill may lose
+            if before:  # a start's folder is named by the second, and must not be the last one's
+                time.sleep(min(max(note.stat().st_mtime + 1.1 - time.time(), 0), 1.1))
         self._run = wandb.init(
             id=before.get("id"),
             name=os.environ.get("WANDB_NAME", run.resolve().name),
