@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 from harness import machine_line, markdown_table, time_interleaved
-from layer_work import FORMATS, check_against_dense, forward_backward
+from layer_work import FORMATS, beside_dense, forward_backward
 from torch import nn
 
 from regrow import SparseConv2d
@@ -49,7 +49,8 @@ def measure(shape: Shape, form: torch.memory_format, args: argparse.Namespace) -
     x = torch.randn(args.batch, shape.in_channels, shape.side, shape.side).to(memory_format=form).requires_grad_()
     grad = torch.randn_like(dense(x))
     for layer in sparse.values():
-        check_against_dense(layer, partial(nn.functional.conv2d, **options), x, grad)
+        for got, expected in beside_dense(layer, partial(nn.functional.conv2d, **options), x, grad):
+            torch.testing.assert_close(got, expected, rtol=0, atol=1e-4 * expected.abs().max().item())
     peers = {name: forward_backward(layer, x, grad) for name, layer in {"dense": dense, **sparse}.items()}
     return list(time_interleaved(peers, rounds=args.rounds).values())
 

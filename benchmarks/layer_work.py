@@ -1,4 +1,4 @@
-"""What the benchmarks of one layer time, and the check that comes first."""
+"""What the benchmarks of one layer time, and what they compare first."""
 
 from collections.abc import Callable
 
@@ -21,11 +21,10 @@ def output_and_gradients(layer: nn.Module, x: Tensor, grad: Tensor) -> tuple[Ten
     return y.detach(), *torch.autograd.grad(y, (x, *layer.parameters()), grad)
 
 
-def check_against_dense(
+def beside_dense(
     layer: SparseLinear | SparseConv2d, dense: Callable[..., Tensor], x: Tensor, grad: Tensor
-) -> None:
-    """`dense` takes the input, the weight and the bias."""
+) -> list[tuple[Tensor, Tensor]]:
+    """The output and each gradient, beside that of `dense`, which takes the input, the weight and the bias."""
     y = dense(x, layer.dense_weight(), layer.bias)
     expected = y, *torch.autograd.grad(y, (x, *layer.parameters()), grad)
-    for got, wanted in zip(output_and_gradients(layer, x, grad), expected, strict=True):
-        torch.testing.assert_close(got, wanted, rtol=0, atol=1e-4 * wanted.abs().max().item())
+    return list(zip(output_and_gradients(layer, x, grad), expected, strict=True))

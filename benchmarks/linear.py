@@ -15,7 +15,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import torch
 from harness import machine_line, markdown_table, time_interleaved
-from layer_work import BLOCKS, check_against_dense, forward_backward
+from layer_work import BLOCKS, beside_dense, forward_backward
 from torch import Tensor, nn
 
 from regrow import SparseLinear
@@ -33,7 +33,8 @@ def measure(shape: tuple[int, int], rows: int, density: float, args: argparse.Na
     x, grad = torch.randn(rows, shape[0], requires_grad=True), torch.randn(rows, shape[1])
     sparse = {f"block {block}": SparseLinear(*shape, density, block=block) for block in args.blocks}
     for layer in sparse.values():
-        check_against_dense(layer, nn.functional.linear, x, grad)
+        for got, expected in beside_dense(layer, nn.functional.linear, x, grad):
+            torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-3)
     work = forward_only if args.forward else forward_backward
     peers = {name: work(layer, x, grad) for name, layer in {"dense": nn.Linear(*shape), **sparse}.items()}
     with torch.set_grad_enabled(not args.forward):
