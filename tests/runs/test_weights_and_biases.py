@@ -21,9 +21,11 @@ def run(tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "offline")
     for folder in ("CONFIG", "CACHE", "DATA"):
         monkeypatch.setenv(f"WANDB_{folder}_DIR", str(tmp_path / "home"))
-    train(TAGGING, tmp_path / "run", SETTINGS, stop_at=8)
     import wandb
 
+    # Folders are named by the second. Here every start falls in the same one.
+    monkeypatch.setattr(wandb.Settings, "timespec", property(lambda _: "20260101_000000"))
+    train(TAGGING, tmp_path / "run", SETTINGS, stop_at=8)
     wandb.teardown()
     shutil.rmtree(tmp_path / "run/checkpoints/step-00000008")
     yield tmp_path / "run"

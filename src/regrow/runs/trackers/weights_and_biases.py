@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import time
 from collections.abc import Mapping
 from itertools import groupby
 from pathlib import Path
@@ -34,8 +33,8 @@ class WeightsAndBiases:
         if offline:
             settings.x_disable_stats = settings.x_disable_machine_info = True  # they may ask a cloud's metadata service
             settings.x_transaction_log_flush_interval = 1  # the seconds of histograms that a kill may lose
-            if before:  # a start's folder is named by the second, and must not be the last one's
-                time.sleep(min(max(note.stat().st_mtime + 1.1 - time.time(), 0), 1.1))
+            # Now, since the new start may take the name of a file that has been cleared away.
+            self._sent = _last_offline_step(run, before, step)
         self._run = wandb.init(
             id=before.get("id"),
             name=os.environ.get("WANDB_NAME", run.resolve().name),
@@ -45,11 +44,11 @@ class WeightsAndBiases:
             reinit="create_new",  # a run of the caller's own stays open
             settings=settings,
         )
-        self._sent = _last_offline_step(run, before, step) if offline else self._run.step - 1
+        if not offline:
+            self._sent = self._run.step - 1
+            log.info("Weights & Biases: %s", self._run.url)
         file = os.path.relpath(self._run.settings.sync_file, run)
         durable.write_text(note, json.dumps({"id": self._run.id, "step": self._sent, "file": file}))
-        if not offline:
-            log.info("Weights & Biases: %s", self._run.url)
         if before:
             self._catch_up(run)
 
