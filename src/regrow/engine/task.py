@@ -24,6 +24,10 @@ class BatchedData(ABC):
     def fingerprint(self) -> str:
         """A digest of the content, wherever it lies."""
 
+    def former_fingerprint(self) -> str:
+        """What runs stored by version 0.1 recorded for this data, which a resume of one is held against."""
+        return self.fingerprint()
+
 
 @dataclass(frozen=True)
 class Extras:

@@ -1,11 +1,12 @@
 """A checkpoint: a folder of safetensors files and JSON, with a checksum of each. Nothing in it is code."""
 
 import hashlib
+import json
 import logging
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -19,6 +20,7 @@ from regrow.runs.state_file import STATE, Damaged, read_state, write_state
 
 CHECKPOINTS = "checkpoints"
 AVERAGES = "averages"
+RESULT = "result.json"
 SET_ASIDE = ".damaged"
 _MODEL = "model.safetensors"
 _OPTIMIZER = "optimizer.safetensors"
@@ -81,9 +83,11 @@ def write_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
         write_state(partial, {key: getattr(checkpoint, key) for key in _FIELDS} | {"files": checksums})
 
 
-def read_checkpoint(path: str | Path, *, optimizer: bool = True) -> Checkpoint:
-    """A checkpoint folder, or a run's last whole checkpoint. Every file is verified, read or not."""
+def read_checkpoint(path: str | Path, *, optimizer: bool = True, best: bool = False) -> Checkpoint:
+    """A checkpoint folder, or a run's last whole checkpoint, or its `best`. Every file is verified, read or not."""
     path = _existing_folder(path)
+    if best:
+        return _load(_best_of(path), optimizer)
     if is_checkpoint(path):
         return _load(path, optimizer)
     if checkpoint := last_whole_checkpoint(path, optimizer=optimizer):
@@ -147,6 +151,30 @@ def read_some_tensors(folder: Path, names: Iterable[str]) -> dict[str, Tensor]:
     """Those of these that the model of a verified checkpoint has. The rest of it is not loaded."""
     with _reading(folder):
         return _read_tensors(folder / _MODEL, set(names))
+
+
+def _best_of(run: Path) -> Path:
+    if is_checkpoint(run) or not (saved := checkpoints_of(run)):
+        raise InputError(f"--best chooses among a run's checkpoints, and {run} has none in it; give the run's folder")
+    step = _best_step(run, saved[max(saved)])
+    if step is None:
+        raise InputError(f"{run} names no best checkpoint; score them with `regrow eval {run}`, and give that one")
+    if step not in saved:
+        raise InputError(
+            f"the best score of {run} was at step {step}, which has no checkpoint; "
+            f"score those that it has with `regrow eval {run}`, and give the best of them"
+        )
+    return saved[step]
+
+
+def _best_step(run: Path, newest: Path) -> int | None:
+    """A finished run names it in its result, and an unfinished one in its newest checkpoint."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        result = json.loads((run / RESULT).read_bytes())
+        if "sweep" in result or "val" in result:  # a run that was scored once has no `sweep`
+            return int(result["sweep"]["best"]["step"] if "sweep" in result else result["step"])
+    with _reading(newest):
+        return read_state(newest)["state"].get("best")
 
 
 def _load(folder: Path, with_optimizer: bool) -> Checkpoint:
