@@ -60,6 +60,41 @@ def tiny_model(family="bert"):
     return transformers.AutoModelForQuestionAnswering.from_config(config), tokenizer
 
 
+@torch.no_grad()
+def knowing_model():
+    """A BERT whose weights are set by hand to answer "Where does X live?", and its tokenizer.
+
+    Every token copies the name from the question. A city's first or last word that finds its own person there marks
+    itself as the start or the end. Where none does, `[CLS]` wins. Each decision is far beyond any rounding.
+    """
+    torch.manual_seed(0)
+    vocabulary = {token: at for at, token in enumerate([*VOCABULARY, "sao", "paulo", "cairo", "york", "quito"])}
+    tokenizer = transformers.BertTokenizer(vocab=vocabulary)
+    sizes = {"vocab_size": len(vocabulary), "max_position_embeddings": 30, **SIZES}
+    model = transformers.BertForQuestionAnswering(transformers.BertConfig(**sizes, initializer_range=0.002))
+    name, first, last, asked = (range(at, at + 6) for at in (0, 6, 12, 18))  # a feature for each person
+    start, end, no_answer, other, in_question = range(24, 29)
+
+    words, layer = model.bert.embeddings.word_embeddings.weight, model.bert.encoder.layer[0]
+    words[tokenizer.cls_token_id, no_answer] = 1
+    model.bert.embeddings.position_embeddings.weight[3, in_question] = 1
+    layer.attention.self.query.bias[0] = 20
+    layer.attention.self.key.weight[0, in_question] = 1
+    for index, (person, city) in enumerate(PEOPLE.items()):
+        [own], parts = tokenizer([person, city], add_special_tokens=False)["input_ids"]
+        words[own, name[index]] = words[parts[0], first[index]] = words[parts[-1], last[index]] = 1
+        layer.attention.self.value.weight[index, name[index]] = 1
+        layer.attention.output.dense.weight[asked[index], index] = 1
+        for unit, word, side in ((index, first[index], start), (index + 6, last[index], end)):
+            layer.intermediate.dense.weight[unit, [word, asked[index]]] = 10
+            layer.intermediate.dense.bias[unit] = -52  # either alone gives up to 45, and both at least 60
+            layer.output.dense.weight[side, unit] = 1
+    words[words.amax(1) < 1, other] = 1
+    model.qa_outputs.weight[[0, 1], [start, end]] = 1
+    model.qa_outputs.weight[:, no_answer] = 0.3
+    return model.eval(), tokenizer
+
+
 def model_folder(path, family="bert"):
     for part in tiny_model(family):
         part.save_pretrained(path)

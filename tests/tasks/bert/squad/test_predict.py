@@ -9,7 +9,7 @@ import torch
 import transformers
 from click.testing import CliRunner
 from safetensors.torch import load_file
-from squad_cases import SIZES, model_folder, official, records, tiny_model, tiny_recipe, write_lines
+from squad_cases import SIZES, knowing_model, model_folder, official, records, tiny_model, tiny_recipe, write_lines
 
 import regrow
 from regrow.cli.main import main
@@ -26,12 +26,13 @@ CONTEXT = RECORDS[-1]["context"]
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    """A sparse model that knows its questions by heart. They are gone, and so is the model that it started from."""
+    """A sparse run whose one step spoils no answer. Its questions are gone, and so is the model it started from."""
     scratch, out = tmp_path_factory.mktemp("scratch"), tmp_path_factory.mktemp("run")
-    recipe = tiny_recipe(model_folder(scratch / "bert"), write_lines(scratch / "q.jsonl", RECORDS), out=str(out))
-    recipe["model"] |= {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
-    recipe |= {"batch": {"size": 32}, "train": {"steps": 150}, "sparsity": {"density": 0.5, "every": 20, "until": 0.5}}
-    assert regrow.train(recipe)["val"]["exact_match"] == 100
+    for part in knowing_model():
+        part.save_pretrained(scratch / "bert")
+    recipe = tiny_recipe(scratch / "bert", write_lines(scratch / "q.jsonl", RECORDS), out=str(out))
+    recipe |= {"train": {"steps": 1}, "sparsity": {"density": 0.5, "method": "static"}}
+    assert regrow.train(recipe, {"optimizer.lr": 1e-6})["val"]["exact_match"] == 100
     shutil.rmtree(scratch)
     return out
 
@@ -50,6 +51,10 @@ def test_a_file_is_answered_in_order_and_into_the_official_predictions_file(run,
     assert list(found["latency_ms"]) == ["mean", "min", "max", "p50", "p99", "p99.9"]
     requests = {1: 12, 5: 3}[batch]
     assert found["questions_per_second"] == pytest.approx(12_000 / (requests * found["latency_ms"]["mean"]))
+
+
+def test_every_question_is_decided_by_a_wide_margin(run):
+    assert all(abs(each["score"]) > 2 for each in regrow.predict(run, RECORDS)["results"])
 
 
 @pytest.mark.parametrize("encoding", [None, "utf-8-sig", "utf-16"])
@@ -116,7 +121,7 @@ def test_each_line_of_a_pipe_is_answered_before_the_next_is_written(run):
 
 @pytest.mark.parametrize(("output", "layer"), [("embedding", 0), ("encoder", -1)])
 def test_vectors_are_those_of_the_dense_model_in_transformers(run, tmp_path, output, layer):
-    (model, tokenizer), checkpoint = tiny_model(), read_checkpoint(run)
+    (model, tokenizer), checkpoint = knowing_model(), read_checkpoint(run)
     model.load_state_dict(densify(checkpoint.model, checkpoint.sparse))
     found = regrow.predict(run, [RECORDS[0], RECORDS[-1]], output=output, to=tmp_path / "vectors")["results"]
     inputs = tokenizer(RECORDS[0]["question"], RECORDS[0]["context"], return_tensors="pt")
