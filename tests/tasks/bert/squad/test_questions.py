@@ -93,6 +93,15 @@ def test_a_bad_file_is_refused_with_the_place(tmp_path, content, message):
         read(tmp_path, content)
 
 
+def test_a_question_in_a_pretty_printed_file_is_placed_on_its_own_line(tmp_path):
+    text = json.dumps(official([each | {"question": 'Is "}" or \\{ a brace?\\'} for each in RECORDS]), indent=2)
+    lines = [number for number, line in enumerate(text.splitlines()) if '"id"' in line]  # that of the brace before it
+    found = [each.place.partition("q.json, ")[2] for each in read(tmp_path, text.encode())]
+    assert found == [f"line {line}, question {each['id']!r}" for line, each in zip(lines, RECORDS, strict=True)]
+    with pytest.raises(InputError, match=f"line {lines[-1]}, question 'Flo-6' has no 'question'"):
+        read(tmp_path, '"query"'.join(text.rsplit('"question"', 1)).encode())
+
+
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 def test_a_file_past_the_limit_is_refused_without_being_held(tmp_path, monkeypatch, pack):
     monkeypatch.setattr(opening, "_LARGEST_WHOLE", limit := 2**22)

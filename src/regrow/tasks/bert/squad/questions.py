@@ -11,6 +11,7 @@ from regrow.base.errors import InputError
 from regrow.tasks.language.decoding import encodable, whole_text
 
 _BETWEEN_VALUES = re.compile(r"[\s\ufeff]*")  # files that were joined keep their byte-order marks
+_NEXT_BRACE = re.compile(r'(?:[^"{}]++|"(?:[^"\\]++|\\.)*+")*+([{}])', re.DOTALL)  # one in a string does not count
 _WHOLE = re.compile(r"(-?[0-9]{1,15})(\.0)?")
 _GROUPS = ("data", "paragraphs", "qas")
 _FORM = 'give the official SQuAD JSON, or on each line one object such as {"question": "...", "context": "..."}'
@@ -47,6 +48,13 @@ class Question:
         return None
 
 
+class _Object(dict[str, Any]):
+    """A JSON object that knows its file and line."""
+
+    __slots__ = ("place",)
+    place: str
+
+
 def read_questions(files: Iterable[Path], context: str | None = None) -> list[Question]:
     """The questions of all files. `context` serves those that have none of their own."""
     questions: list[Question] = []
@@ -59,7 +67,14 @@ def read_questions(files: Iterable[Path], context: str | None = None) -> list[Qu
 
 def parse_questions(text: str, source: str, context: str | None, first_line: int = 1) -> list[Question]:
     """The questions in a row of JSON values."""
-    decoder = json.JSONDecoder(strict=False, parse_int=_integer)
+    lines = _opening_lines(text, first_line)
+
+    def placed(pairs: list[tuple[str, Any]]) -> _Object:
+        found = _Object(pairs)
+        found.place = f"{source}, line {next(lines)}"
+        return found
+
+    decoder = json.JSONDecoder(strict=False, parse_int=_integer, object_pairs_hook=placed)
     questions: list[Question] = []
     end, counted, line = 0, 0, first_line
     while (gap := _BETWEEN_VALUES.match(text, end)) and (start := gap.end()) < len(text):
@@ -83,6 +98,8 @@ def questions_in(value: Any, context: str | None, place: str) -> Iterator[Questi
         return
     if not isinstance(value, dict):
         raise InputError(f"{place} has {value!r:.40} where an object belongs; {_FORM}")
+    if isinstance(value, _Object):
+        place = value.place
     if isinstance(value.get("context"), str):
         context = encodable(value["context"])
     if group := next((key for key in _GROUPS if key in value), None):
@@ -98,6 +115,17 @@ def questions_in(value: Any, context: str | None, place: str) -> Iterator[Questi
 def has_unanswerable(questions: Iterable[Question]) -> bool:
     """What tells version 2.0 from 1.1."""
     return any(question.answers == () for question in questions)
+
+
+def _opening_lines(text: str, line: int) -> Iterator[int]:
+    """The line on which each JSON object opens, in the order in which they close, as the decoder finishes them."""
+    opened = []
+    for brace in _NEXT_BRACE.finditer(text):
+        line += text.count("\n", *brace.span())
+        if brace[1] == "{":
+            opened.append(line)
+        else:
+            yield opened.pop()
 
 
 def _occurrences(text: str, context: str) -> Iterator[int]:
