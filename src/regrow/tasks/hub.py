@@ -25,7 +25,9 @@ from regrow.base.wording import listed
 from regrow.config.sparsity import SparsitySection
 from regrow.runs.checkpoint import Checkpoint, checkpoints_of, is_checkpoint, read_checkpoint
 from regrow.sparse.stored import densify, describe, restore
+from regrow.tasks.drawn import new_head, redraw_classifier
 from regrow.tasks.paths import existing
+from regrow.tasks.pruned import Pruned
 from regrow.tasks.weights import prunes_anew
 
 FOLDER = "hf/"
@@ -101,9 +103,8 @@ class Origin:
         """One of the model's files, such as `preprocessor_config.json`, if it has it."""
         if self.place is None:
             return self.files.get(FOLDER + name)
-        with self._folder() as place:
-            found = transformers().utils.cached_file(place, name, _raise_exceptions_for_missing_entries=False)
-            return Path(found).read_bytes() if found else None
+        with self._explained():
+            return Path(found).read_bytes() if (found := self._path(name)) else None
 
     def companions(self) -> dict[str, bytes]:
         """The files of the model's tokenizer and image processor, named as in a checkpoint."""
@@ -111,8 +112,13 @@ class Origin:
 
     def config(self, **changes: Any) -> Any:
         """The model's config, with these fields of the `model` section set."""
-        if self.read("config.json") is None:
+        if (content := self.read("config.json")) is None:
             raise InputError(f"{self.label} has no config.json. {_MEND}")
+        if b'"pretrained_cfg"' in content:
+            raise InputError(
+                f"{self.label} is a model of the timm library, and only those of transformers load by name; "
+                "give one such as microsoft/resnet-18, or call timm.create_model in a task of your own"
+            )
         config = self.load("AutoConfig")
         for name, value in changes.items():
             if not hasattr(config, name):
@@ -124,8 +130,8 @@ class Origin:
     def model(self, kind: str, config: Any, sparsity: SparsitySection | None = None) -> Any:
         """The model in fp32, by the name of an auto class such as `AutoModelForQuestionAnswering`.
 
-        A head that the weights lack, or have in another size, is new. Sparse layers keep their pattern, unless
-        `sparsity` asks for a density: then they are filled with zeros, for the engine to prune anew.
+        A head that the weights lack, or have in another size, is new. A checkpoint's sparse layers keep their pattern,
+        unless `sparsity` asks for a density. Then they arrive dense with zeros, as any other pruned layer does.
         """
         if self.is_stored:
             model = untrained(kind, config)
@@ -145,32 +151,37 @@ class Origin:
             model_class = type(untrained(kind, config))
         stored = self.checkpoint and densify(self.checkpoint.model, self.checkpoint.sparse)
         with self._explained():
+            pruned = Pruned.read(self._weight_files()) if self.place else None
             model, found = model_class.from_pretrained(
-                self.place,
+                None if pruned else self.place,
                 config=config,
-                state_dict=stored,
+                state_dict=pruned.tensors if pruned else stored,
                 dtype=torch.float32,
                 use_safetensors=True,
                 use_kernels=False,  # code from the hub, which a resumed run would also lack
                 ignore_mismatched_sizes=True,
                 output_loading_info=True,
             )
-        body = f"{model.base_model_prefix}."
-        for name, theirs, ours in sorted(found["mismatched_keys"]):
-            if name.startswith(body):
-                raise InputError(
-                    f"{self.label} has {name} in shape {list(theirs)}, and the `model` section makes it {list(ours)}; "
-                    "leave the sizes of a pretrained model as they are"
-                )
-        new = sorted([*found["missing_keys"], *(name for name, *_ in found["mismatched_keys"])])
-        if layers := list(dict.fromkeys(name.rpartition(".")[0] for name in new)):
-            expected = all(not name.startswith(body) or "pooler" in name for name in layers)
-            level = logging.INFO if expected else logging.WARNING
-            log.log(level, "Not in %s, so untrained: %s.", self.label, listed(layers))
+            mismatched = {key: shape for key, shape, _ in found["mismatched_keys"]}
+            for key in pruned.fill(model, mismatched) if pruned else ():
+                del mismatched[key]
+        missing = {*found["missing_keys"], *redraw_classifier(model, config.architectures)}
+        if layers := new_head(model, missing, mismatched, self.label):
+            log.info("Not in %s, so untrained: %s.", self.label, listed(layers))
         model._untrained_layers = tuple(layers)
         for tensor in (*model.parameters(), *model.buffers()):
             tensor.data = tensor.data.clone()  # it may map the file, at an address that changes a kernel's rounding
         return model
+
+    def _path(self, name: str) -> str | None:
+        return transformers().utils.cached_file(self.place, name, _raise_exceptions_for_missing_entries=False)
+
+    def _weight_files(self) -> list[str]:
+        if whole := self._path("model.safetensors"):
+            return [whole]
+        index = self.read("model.safetensors.index.json")
+        shards = sorted({*json.loads(index)["weight_map"].values()}) if index else []
+        return [transformers().utils.cached_file(self.place, shard) for shard in shards]
 
     @contextmanager
     def _folder(self) -> Iterator[str]:
@@ -185,7 +196,8 @@ class Origin:
             try:
                 yield
             except Exception as error:  # the hub's client, the network and each loader raise errors of their own
-                raise InputError(f"cannot load {self.label}: {_first_line(error)}\n{self.mend}") from None
+                mend = "" if isinstance(error, ImportError | InputError) else f"\n{self.mend}"  # these name their own
+                raise InputError(f"cannot load {self.label}: {_gist(error)}{mend}") from None
 
 
 def untrained(kind: str, config: Any) -> Any:
@@ -194,7 +206,7 @@ def untrained(kind: str, config: Any) -> Any:
         try:
             return getattr(transformers(), kind).from_config(config, dtype=torch.float32, trust_remote_code=False)
         except (ValueError, KeyError, AssertionError) as error:
-            raise InputError(f"cannot make a {config.model_type} model as {kind}: {_first_line(error)}") from None
+            raise InputError(f"cannot make a {config.model_type} model as {kind}: {_gist(error)}") from None
 
 
 def untrained_layers(model: nn.Module) -> tuple[str, ...]:
@@ -268,5 +280,7 @@ def quietly() -> Iterator[None]:
             settings.enable_progress_bar()
 
 
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
+def _gist(error: Exception) -> str:
+    """Its message up to the first line that ends a sentence. Lists of every known model may follow that."""
+    opening = re.split(r"(?<=[.?!]) *\n|\n\n", str(error).strip())[0]
+    return " ".join(opening.split()) or type(error).__name__

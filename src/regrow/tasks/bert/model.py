@@ -13,6 +13,7 @@ from regrow.tasks.hub import Origin, quietly, transformers, untrained
 from regrow.tasks.language.decoding import whole_text
 from regrow.tasks.paths import existing
 
+ANSWERING = "AutoModelForQuestionAnswering"
 SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 
 
@@ -30,6 +31,8 @@ def load_model(
         raise InputError(f"model.hidden_act is {section.hidden_act!r}; {suggest(section.hidden_act, activations)}")
     if origin:
         config = origin.config(**section.changes)
+        if kind == ANSWERING and not origin.is_stored:
+            config.num_labels = 2  # the start and the end, whatever classes the weights were trained for
     else:
         fitted = {} if tokenizer is None else {"vocab_size": len(tokenizer), "pad_token_id": tokenizer.pad_token_id}
         with quietly():
@@ -44,11 +47,15 @@ def load_model(
 
 def load_tokenizer(name: str | None, origin: Origin | None) -> Any:
     """The tokenizer that `data.tokenizer` names, or else the model's. A checkpoint's own always comes first."""
+    mend = "set data.tokenizer to a vocab.txt file, a folder, or a hub name such as google-bert/bert-base-uncased"
     if name and not (origin and origin.is_stored):
         if name.lower().endswith(".txt"):
-            return word_pieces(_read_vocabulary(name))
-        origin = Origin.named(name, "data.tokenizer")
-    mend = "set data.tokenizer to a vocab.txt file, a folder, or a hub name such as google-bert/bert-base-uncased"
+            tokenizer = word_pieces(_read_vocabulary(name))
+        else:
+            tokenizer = Origin.named(name, "data.tokenizer").tokenizer(mend)
+        if origin:
+            _require_same_tokens(tokenizer, name, origin)
+        return tokenizer
     if origin is None:
         raise InputError(f"an untrained model has no tokenizer; give model.pretrained, or {mend}")
     return origin.tokenizer(mend)
@@ -66,6 +73,21 @@ def dense_layers(model: nn.Module) -> tuple[str, ...]:
     stacks = tuple(f"{name}." for name, module in model.named_modules() if isinstance(module, nn.ModuleList))
     linear = (name for name, module in model.named_modules() if isinstance(module, nn.Linear))
     return tuple(name for name in linear if not name.startswith(stacks))
+
+
+def _require_same_tokens(tokenizer: Any, name: str, origin: Origin) -> None:
+    """The embedding and the vocabulary head know tokens by number. Only an unused number may get another token."""
+    try:
+        own = origin.tokenizer("").get_vocab()
+    except InputError:  # weights that come without a tokenizer need data.tokenizer
+        return
+    given = {number: token for token, number in tokenizer.get_vocab().items()}
+    for token, number in sorted(own.items(), key=lambda entry: entry[1]):
+        if given.get(number, token) != token and not token.startswith("[unused"):
+            raise InputError(
+                f"data.tokenizer {name} has {given[number]!r} as token {number}, and {origin.label} was trained with "
+                f"{token!r} there; leave out data.tokenizer, or leave out model.pretrained to train from scratch"
+            )
 
 
 def _read_vocabulary(name: str) -> list[str]:

@@ -10,11 +10,12 @@ from regrow.base.nest import map_tensors
 from regrow.engine.placement import place_to_serve
 from regrow.runs.checkpoint import Checkpoint
 from regrow.sparse.stored import restore
-from regrow.tasks.bert.model import load_model, load_tokenizer, origin_of
+from regrow.tasks.bert.model import ANSWERING, load_model, load_tokenizer, origin_of
+from regrow.tasks.bert.squad.declining import record_in_config
 from regrow.tasks.hub import Origin
 from regrow.tasks.weights import load_weights
 
-KINDS = {"bert-pretrain": "AutoModelForPreTraining", "squad": "AutoModelForQuestionAnswering"}
+KINDS = {"bert-pretrain": "AutoModelForPreTraining", "squad": ANSWERING}
 
 
 def trained_model(checkpoint: Checkpoint) -> Any:
@@ -25,6 +26,8 @@ def trained_model(checkpoint: Checkpoint) -> Any:
     model = origin.model(KINDS[checkpoint.config["task"]], origin.config())
     restore(model, checkpoint.sparse)
     load_weights(model, checkpoint.model)
+    if checkpoint.config["task"] == "squad":
+        record_in_config(model.config, checkpoint.files)
     return model.eval()
 
 

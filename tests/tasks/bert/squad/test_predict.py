@@ -163,6 +163,15 @@ def test_a_transformers_folder_serves_without_a_run(tmp_path):
         regrow.predict(tmp_path, "Where?", context="Oslo")
 
 
+def test_a_head_that_is_not_stored_answers_nothing_but_the_encoder_gives_vectors(tmp_path):
+    model, _ = tiny_model()
+    body = {key: tensor for key, tensor in model.state_dict().items() if key.startswith("bert.")}
+    model.save_pretrained(model_folder(tmp_path), state_dict=body)
+    with pytest.raises(regrow.InputError, match="has no weights for qa_outputs, so its answers would be random"):
+        regrow.predict(tmp_path, RECORDS[0])
+    assert regrow.predict(tmp_path, RECORDS[0], output="encoder")["results"][0]["vectors"].shape == (13, 32)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

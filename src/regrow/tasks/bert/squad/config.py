@@ -23,7 +23,7 @@ class QuestionsSection(DataSection):
     answer_length: PositiveInt = 30
     """The most tokens in a predicted answer."""
     no_answer_threshold: float | None = None
-    """No answer is given where its logit beats the best span's by more. By default 0 for 2.0, and never for 1.1."""
+    """No answer is given where its logit beats the best span's by more. By default 0 if trained on 2.0, else inf."""
 
 
 class SquadConfig(Config):

@@ -15,11 +15,14 @@ import torch
 from torch import Tensor
 
 from regrow.base.errors import InputError
+from regrow.base.wording import listed
 from regrow.runs.checkpoint import Checkpoint
 from regrow.runs.durable import write_text
+from regrow.tasks.bert.model import origin_of
 from regrow.tasks.bert.serving import in_requests, request_size
 from regrow.tasks.bert.squad.answers import Decoder
 from regrow.tasks.bert.squad.config import SquadConfig
+from regrow.tasks.bert.squad.declining import trained_to_decline
 from regrow.tasks.bert.squad.questions import (
     Question,
     has_unanswerable,
@@ -27,10 +30,11 @@ from regrow.tasks.bert.squad.questions import (
     questions_in,
     read_questions,
 )
-from regrow.tasks.bert.squad.task import VERSION_2, decoder_for
+from regrow.tasks.bert.squad.task import decoder_for
 from regrow.tasks.bert.squad.windows import Cutter, Window
 from regrow.tasks.bert.trained import model_and_tokenizer, run
 from regrow.tasks.bert.vectors import check_output, saving_vectors, vectors_of
+from regrow.tasks.hub import untrained_layers
 from regrow.tasks.language.decoding import encodable, whole_text
 from regrow.tasks.latency import Stopwatch
 from regrow.tasks.paths import existing
@@ -59,15 +63,22 @@ def predict(
     if no_answer_threshold is not None and math.isnan(no_answer_threshold):
         raise InputError("no_answer_threshold is nan; give a number, or inf to answer every question")
     questions: Iterable[Question] = _numbered(inputs, _context_text(context), distinct=to is not None)
-    version_2 = checkpoint is not None and VERSION_2 in checkpoint.files
     if isinstance(inputs, Sequence):
         questions = list(questions)
-        version_2 |= has_unanswerable(questions)
-    decoder = decoder_for(config.data, version_2=version_2)
+
+    model, tokenizer = model_and_tokenizer(checkpoint, config)
+    if not output and (drawn := untrained_layers(model)):  # vectors never pass through the head
+        raise InputError(
+            f"{config.model.pretrained} has no weights for {listed(drawn)}, so its answers would be random; "
+            "fine-tune it as model.pretrained and give the run"
+        )
+    declines = trained_to_decline(model, origin_of(config.model, checkpoint.files if checkpoint else {}))
+    if declines is None:
+        declines = isinstance(questions, list) and has_unanswerable(questions)
+    decoder = decoder_for(config.data, version_2=declines)
     if no_answer_threshold is not None:
         decoder = replace(decoder, threshold=no_answer_threshold)
 
-    model, tokenizer = model_and_tokenizer(checkpoint, config)
     reader = _Reader(model, tokenizer, Cutter(tokenizer, model, config.data))
     serve = partial(reader.vectors, output) if output else partial(reader.answers, decoder)
     serve([Question("", "?", ".")])  # the first call builds the kernels' plans, which is part of loading

@@ -1,5 +1,6 @@
 """From a config to the task `squad`: its model, data, loss and scores."""
 
+import logging
 import math
 from collections import defaultdict
 from collections.abc import Mapping
@@ -17,17 +18,17 @@ from regrow.tasks.bert.model import dense_layers, load_model, load_tokenizer, or
 from regrow.tasks.bert.squad.answers import Decoder
 from regrow.tasks.bert.squad.config import QuestionsSection, SquadConfig
 from regrow.tasks.bert.squad.data import Targets, data_sets
+from regrow.tasks.bert.squad.declining import VERSION_2, trained_to_decline
 from regrow.tasks.bert.squad.measures import exact_match_and_f1
 from regrow.tasks.bert.squad.questions import has_unanswerable
 from regrow.tasks.bert.squad.windows import Cutter
 from regrow.tasks.bert.trained import KINDS
 from regrow.tasks.hub import files_of, untrained_layers
 
-VERSION_2 = "squad-2.0"
-"""An empty file in the checkpoints of a run whose data has questions without an answer."""
-
 Logits = Mapping[str, Tensor]
 _SIDES = ("start_logits", "end_logits")
+
+log = logging.getLogger("regrow")
 
 
 class SpanHead(nn.Module):
@@ -53,9 +54,14 @@ def make(config: SquadConfig, files: Mapping[str, bytes]) -> Task:
     train, val = data_sets(config.data, Cutter(tokenizer, model, config.data))
 
     scored_as_2 = val is not None and has_unanswerable(val.questions)
-    if scored_as_2 or (train is not None and not is_stored and has_unanswerable(train.questions)):
+    declines = trained_to_decline(model, origin)
+    if declines is None:
+        declines = scored_as_2
+    if declines or (train is not None and not is_stored and has_unanswerable(train.questions)):
         files = {**files, VERSION_2: b""}
     decoder = decoder_for(config.data, version_2=VERSION_2 in files)
+    if scored_as_2 and decoder.threshold == math.inf:
+        log.info("The model answers every question, even those without an answer. data.no_answer_threshold sets that.")
     return Task(
         model=model,
         train=train,
@@ -65,7 +71,7 @@ def make(config: SquadConfig, files: Mapping[str, bytes]) -> Task:
         metrics=partial(_metrics, decoder, version_2=scored_as_2),
         blocks=_blocks(model),
         _extras=Extras(
-            from_scratch=origin is None,
+            from_scratch=not config.model.pretrained,
             untrained=untrained_layers(model),
             dense=dense_layers(model),
             score="f1",
