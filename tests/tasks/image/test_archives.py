@@ -1,4 +1,5 @@
 import io
+import os
 import shutil
 import tarfile
 import tracemalloc
@@ -51,6 +52,14 @@ def test_a_changed_archive_replaces_what_it_held(plain, tmp_path, cache):
     write_classes(plain / "pets/train", {"cat": 1})
     assert fingerprints(shutil.make_archive(tmp_path / "pets", "zip", plain)) == fingerprints(plain)
     assert len(list(cache.rglob("*.png"))) == 6
+
+
+def test_an_archive_replaced_by_one_of_the_same_size_and_time_is_unpacked_again(tmp_path):
+    for content in (b"old", b"new"):
+        with zipfile.ZipFile(archive := tmp_path / "a.zip", "w") as opened:
+            opened.writestr("0.png", content)
+        os.utime(archive, (1e9, 1e9))
+        assert (archives.unpacked(archive) / "0.png").read_bytes() == content
 
 
 @pytest.mark.parametrize(("kind", "kept"), [("zip", 900), ("tar", 2048), ("tar", 7000), ("gztar", 900), ("gztar", -4)])

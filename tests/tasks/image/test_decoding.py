@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from image_files import noise
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 from regrow.base.errors import InputError
 from regrow.tasks.image.decoding import read_image
@@ -59,6 +59,21 @@ def test_a_turned_image_is_set_upright(tmp_path, orientation):
     exif[274] = orientation
     Image.fromarray(STORED[orientation](upright)).save(tmp_path / "a.png", exif=exif)
     np.testing.assert_array_equal(read_image(tmp_path / "a.png"), upright)
+
+
+@pytest.mark.parametrize("kind", ["profile", "text"])
+def test_a_png_with_megabytes_of_metadata_is_read_and_set_upright(tmp_path, kind):
+    upright, text = noise(4, 6, 3), PngImagePlugin.PngInfo()
+    text.add_itxt("XML:com.adobe.xmp", 'tiff:Orientation="6"' + " " * (2 << 20) * (kind == "text"), zip=True)
+    profile = bytes(2 << 20) if kind == "profile" else None
+    Image.fromarray(STORED[6](upright)).save(tmp_path / "a.png", pnginfo=text, icc_profile=profile)
+    np.testing.assert_array_equal(read_image(tmp_path / "a.png"), upright)
+
+
+def test_metadata_that_expands_too_far_is_refused_with_the_limit(tmp_path):
+    Image.new("L", (1, 1)).save(tmp_path / "a.png", icc_profile=bytes(65 << 20))
+    with pytest.raises(InputError, match=r"a\.png: its text or colour profile takes more than 64 MiB"):
+        read_image(tmp_path / "a.png")
 
 
 @pytest.mark.parametrize("suffix", ["jpg", "png"])

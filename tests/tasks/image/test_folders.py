@@ -2,19 +2,21 @@ import json
 import os
 import shutil
 import unicodedata
+from pathlib import Path
 
 import pytest
 import torch
-from image_files import task_on, write_classes
+from image_files import noise, task_on, write_classes
+from PIL import Image
 
 from regrow.base.errors import InputError
-from regrow.tasks.image import folders, listing
+from regrow.tasks.image import folders
 from regrow.tasks.image.config import ImageDataSection
 from regrow.tasks.image.sources import load_images
 
 
-def load(path, seed=0, **keys):
-    return load_images(ImageDataSection(path=path, **keys), seed)
+def load(path, **keys):
+    return load_images(ImageDataSection(path=path, **keys))
 
 
 def labels_of(data):
@@ -88,14 +90,22 @@ def test_a_class_may_be_called_train_or_be_spelled_as_macos_does(tmp_path):
     assert (classes_of(task), labels_of(task.val)) == (["bus", "train", "vélo"], [2])
 
 
-def test_without_validation_folders_a_seeded_share_of_each_class_is_held_out(tmp_path):
+def test_without_validation_folders_a_share_of_each_class_is_held_out(tmp_path):
     write_classes(tmp_path, {"ant": 20, "bee": 3, "cat": 1})
     train, val = load(tmp_path)
     assert (train.labels.bincount().tolist(), val.labels.bincount().tolist()) == ([18, 2, 1], [2, 1])
     assert len({*train.names, *val.names}) == 24
-    assert val.fingerprint() == load(tmp_path).val.fingerprint() != load(tmp_path, seed=1).val.fingerprint()
+    assert task_on(tmp_path, seed=1).val.fingerprint() == task_on(tmp_path, seed=2).val.fingerprint()
     assert load(tmp_path, holdout=0.5).val.labels.bincount().tolist() == [10, 2]
     assert load(tmp_path, holdout=0).val is None
+
+
+def test_no_copy_of_a_held_out_image_is_trained_on(tmp_path):
+    write_classes(tmp_path, {"ant": 10, "bee": 10})
+    for file in list(tmp_path.glob("*/*.png")):
+        shutil.copy(file, file.with_stem(f"{file.stem} copy"))
+    train, val = ([part.path(index).read_bytes() for index in range(len(part.labels))] for part in load(tmp_path))
+    assert (len(train), len(val), set(train) & set(val)) == (36, 4, set())
 
 
 def test_one_image_more_or_less_leaves_the_held_out_images_as_they_were(tmp_path):
@@ -114,12 +124,14 @@ def test_several_folders_are_joined_by_class_name(pets, tmp_path):
     assert (train.classes, train.path(6)) == (("ant", "asp", "bee", "cat"), more / "bee/0.png")
 
 
-def test_folders_are_known_by_names_and_sizes_wherever_they_lie(pets, tmp_path):
-    moved = shutil.copytree(pets, tmp_path / "moved")
-    assert load(moved).train.fingerprint() == load(pets).train.fingerprint()
-    with (moved / "train/ant/0.png").open("ab") as file:
-        file.write(b"\0")
-    assert load(moved).train.fingerprint() != load(pets).train.fingerprint()
+def test_folders_are_known_by_their_content_wherever_they_lie(pets, tmp_path):
+    file = pets / "train/ant/0.bmp"
+    Image.fromarray(noise(8, 8, 3)).save(file)
+    before, times = load(pets).train.fingerprint(), file.stat()
+    assert load(shutil.copytree(pets, tmp_path / "moved")).train.fingerprint() == before
+    Image.fromarray(noise(8, 8, 3, seed=1)).save(file)
+    os.utime(file, ns=(times.st_atime_ns, times.st_mtime_ns))
+    assert load(pets).train.fingerprint() != before
 
 
 @pytest.mark.parametrize(
@@ -154,18 +166,19 @@ def test_a_damaged_image_is_named_or_else_skipped_and_counted(pets, caplog, monk
     assert len(load(pets, skip_damaged=True).train.labels) == 5
 
 
-def test_a_long_index_is_built_once_and_again_when_a_folder_changes(pets, monkeypatch, cache):
-    walks, walk, root = [], listing.walk, pets / "train"
-    monkeypatch.setattr(listing, "WORTH_CACHING", 5)
-    monkeypatch.setattr(listing, "walk", lambda folder: walks.append(folder) or walk(folder))
-    for folder in (root, *root.iterdir()):
-        os.utime(folder, (1e9, 1e9))
-    first, second = (load(root, holdout=0).train for _ in range(2))
-    assert (len(walks), first.fingerprint()) == (1, second.fingerprint())
-    next(cache.glob("images/index-*.npz")).write_bytes(b"damaged")
-    assert load(root, holdout=0).train.fingerprint() == first.fingerprint()
-    write_classes(root, {"bee": 2})
-    assert (len(load(root, holdout=0).train.labels), len(walks)) == (6, 3)
+def test_an_image_damaged_in_place_is_skipped_like_any_other(pets):
+    assert len(load(pets, skip_damaged=True).train.labels) == 5
+    file = pets / "train/cat/0.png"
+    file.write_bytes(bytes(file.stat().st_size))
+    assert len(load(pets, skip_damaged=True).train.labels) == 4
+
+
+@pytest.mark.parametrize("spoil", [Path.touch, lambda path: path.symlink_to("gone.png")], ids=["empty", "dangling"])
+def test_a_file_with_nothing_to_read_is_refused_before_any_is_decoded(pets, spoil):
+    spoil(pets / "train/cat/bad.png")
+    with pytest.raises(InputError, match=r"cat/bad\.png: .* data\.skip_damaged"):
+        load(pets).train.fingerprint()
+    assert len(load(pets, skip_damaged=True).train.labels) == 5
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -183,7 +196,7 @@ def test_a_class_map_gives_the_indices(pets, encoding):
         ('{"ant": 0, "ant": 1}', "'ant' is given twice"),
         ('{"0": ["ant", "an insect"]}', "gives '0' the index"),
         ('{"ant": -1}', "the index -1"),
-        ('{"ant": 1e12}', "the index 1000"),
+        ('{"ant": 1e12}', "the index 1000.*from 0 to 1,048,575"),
         ('["ant"]', "names no classes"),
         ("ant,0", "cannot be read as JSON"),
     ],

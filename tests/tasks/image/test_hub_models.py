@@ -11,7 +11,7 @@ from torch import nn
 
 import regrow
 from regrow.base.errors import InputError
-from regrow.tasks.image.hub_models import preprocessing_of
+from regrow.tasks.image.hub_models import hub_blocks, preprocessing_of
 from regrow.tasks.image.inputs import Normalize
 
 SQUARE = {"height": 32, "width": 32}
@@ -85,24 +85,58 @@ def test_the_model_and_its_blocks_give_transformers_logits_with_classes_matched_
     ("classes", "class_map", "kept"),
     [
         (["cat", "ant", "bee"], None, True),
-        (["LABEL_0", "LABEL_1", "LABEL_2"], None, True),
+        (["LABEL_0", "LABEL_1", "LABEL_2"], None, False),
         (["x", "y", "z"], None, False),
         (["ant", "bee", "cat", "dog"], None, False),
         (["x", "y", "z"], {"ant": 2, "bee": 1, "cat": 0}, True),
+        (["cat", "ant", "bee"], {"ant": 0, "bee": 1, "cat": 2}, False),
         (["v", "w", "x", "y", "z"], {"ant": 0, "bee": 1, "cat": 3}, True),
         (["v", "w", "x", "y", "z"], {"ant": 0, "bee": 1, "cat": 2}, False),
     ],
 )
-def test_the_head_is_new_only_where_the_classes_differ(tmp_path, pets, classes, class_map, kept):
+def test_the_head_is_kept_only_where_the_classes_are_known_to_be_the_same(tmp_path, pets, classes, class_map, kept):
     before = save(tmp_path / "model", classes=classes).state_dict()
     (tmp_path / "map.json").write_text(json.dumps(class_map))
     data = {"class_map": class_map and tmp_path / "map.json"}
     model = task_on(pets, data=data, model={"pretrained": str(tmp_path / "model")}).model
     changed = [name for name, tensor in model.state_dict().items() if not tensor.equal(before[name])]
     assert changed == ([] if kept else ["classifier.1.weight", "classifier.1.bias"])
-    assert list(model.config.id2label.values()) == (
-        classes if kept and "LABEL_0" not in classes else ["ant", "bee", "cat"]
+    assert list(model.config.id2label.values()) == (classes if kept else ["ant", "bee", "cat"])
+
+
+@pytest.mark.parametrize("classes", ["xyz", "012"])
+def test_as_many_numbered_folders_are_not_taken_for_the_models_classes(tmp_path, classes):
+    save(tmp_path / "model", classes=classes)
+    task = task_on(
+        write_classes(tmp_path / "data", dict.fromkeys("012", 2)), model={"pretrained": str(tmp_path / "model")}
     )
+    assert task._extras.untrained == ("classifier.1",)
+
+
+def test_named_folders_are_not_scored_in_name_order_against_nameless_classes(tmp_path, pets):
+    save(tmp_path / "model", classes=["LABEL_0", "LABEL_1", "LABEL_2"])
+    with pytest.raises(InputError, match=r"give data\.class_map"):
+        task_on(None, data={"val_path": pets}, model={"pretrained": str(tmp_path / "model")})
+
+
+@pytest.mark.parametrize(("first", "kept"), [("tench, Tinca tinca", True), ("aardvark", False)])
+def test_imagenets_synsets_keep_a_head_of_1000_classes_only_if_it_is_imagenets(tmp_path, first, kept):
+    words = [first, "goldfish, Carassius auratus", *(f"thing {index}" for index in range(997)), "toilet tissue"]
+    synsets = ["n01440764", "n01443537", *(f"n02{index:06d}" for index in range(997)), "n15075141"]
+    save(tmp_path / "model", classes=words)
+    folders = write_classes(tmp_path / "data", dict.fromkeys(synsets, 1), size=(1, 1))
+    task = task_on(folders, data={"holdout": 0}, model={"pretrained": str(tmp_path / "model")})
+    assert task._extras.untrained == (() if kept else ("classifier.1",))
+
+
+def test_a_vit_has_its_blocks_where_transformers_5_0_keeps_the_layers(tmp_path):
+    model = save(tmp_path, "vit")
+    if not hasattr(model.vit, "encoder"):
+        model.vit.encoder = nn.ModuleDict({"layer": model.vit.layers})
+        del model.vit.layers
+    model.normalize = nn.Identity()
+    blocks = hub_blocks(model)
+    assert [*blocks["stage1"], *blocks["stage2"]] == list(model.vit.encoder.layer)
 
 
 def test_folders_that_are_numbers_index_a_models_named_classes(tmp_path):

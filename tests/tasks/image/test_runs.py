@@ -5,13 +5,14 @@ import shutil
 
 import pytest
 import torch
-from image_files import QUIET, task_on, write_classes
+from image_files import QUIET, noise, task_on, write_classes
 from PIL import Image
 
 import regrow
 from regrow.base.errors import InputError
 from regrow.jobs.recipes import stored_config
 from regrow.runs.checkpoint import read_checkpoint
+from regrow.tasks import content
 from regrow.tasks.image.classifier import trained_classifier
 
 SMALL = {"data.size": 8, "batch.size": 8, "batch.micro": 2, "train.steps": 3, "eval.every": None, **QUIET}
@@ -60,6 +61,27 @@ def test_a_run_resumes_to_the_same_bits_after_its_data_has_moved(pets, tmp_path)
     assert regrow.train("cifar10-resnet8", settings | moved)["weights_sha256"] == straight["weights_sha256"]
 
 
+def test_a_resume_reads_only_an_overwritten_image_again_and_refuses_it(pets, tmp_path, monkeypatch):
+    data = shutil.copytree(pets / "train", tmp_path / "data")
+    Image.fromarray(noise(8, 8, 3)).save(file := data / "ant/0.bmp")
+    recipe = {"task": "image", "model.hidden": 4, "data.path": data, "out": tmp_path / "run", **SMALL}
+    regrow.train(recipe, stop_at=1)
+    read, reader = [], content._read
+    monkeypatch.setattr(content, "_read", lambda path: read.append(path) or reader(path))
+    assert (regrow.train(recipe, stop_at=2)["step"], read) == (2, [])
+    Image.fromarray(noise(8, 8, 3, seed=1)).save(file)
+    with pytest.raises(InputError, match=r"other \w+ data"):
+        regrow.train(recipe)
+    assert read == [str(file)]
+
+
+def test_numbered_classes_keep_a_runs_head_only_on_the_data_that_trained_it(tmp_path):
+    first, other = (write_classes(tmp_path / str(count), dict.fromkeys("01", count)) for count in (4, 5))
+    regrow.train({"task": "image", "model.hidden": 4, "data.path": first, "out": tmp_path / "run", **SMALL})
+    model = {"pretrained": str(tmp_path / "run")}
+    assert [task_on(data, model=model, seed=7)._extras.untrained for data in (first, other)] == [(), ("head",)]
+
+
 @pytest.mark.parametrize(
     ("recipe", "more"),
     [
@@ -100,6 +122,17 @@ def test_predict_labels_files_and_folders_from_the_checkpoint_alone(run, pets, t
     loss = -sum(math.log(each["top"][0]["probability"]) for each in rest) / 5
     assert loss == pytest.approx(run[1]["val"]["loss"], abs=1e-5)
     assert answer["images_per_second"] > 0
+
+
+def test_predict_takes_pil_images_as_it_does_their_files_and_leaves_them_as_they_are(run, tmp_path):
+    exif = Image.Exif()
+    exif[274] = 6
+    Image.fromarray(noise(8, 12, 4)).save(file := tmp_path / "turned.png", exif=exif)
+    with Image.open(file) as image:
+        by_path, opened, made = regrow.predict(run[0], [file, image, image.copy()])["results"]
+        assert (image.size, image.mode) == ((12, 8), "RGBA")
+    assert by_path == opened
+    assert made == by_path | {"input": "#2"}
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from typing import IO, Any
 from regrow.base.cache import cache_folder, cache_key
 from regrow.base.errors import InputError
 from regrow.tasks.cached import cached
+from regrow.tasks.content import file_digests
 from regrow.tasks.paths import is_clutter
 
 MOST_EXPANSION, ALWAYS_ALLOWED = 200, 64 << 20
@@ -34,7 +35,7 @@ def is_archive(path: Path) -> bool:
 
 
 def unpacked(archive: Path) -> Path:
-    status, home = archive.stat(), cache_folder("images", f"archive-{cache_key(archive.resolve())}")
+    home = cache_folder("images", f"archive-{cache_key(archive.resolve())}")
 
     def write(folder: Path) -> None:
         log.info("Unpacking %s into %s, once.", archive, home)
@@ -47,7 +48,7 @@ def unpacked(archive: Path) -> Path:
             mend = f"check that it is a whole tar or zip file, and that {home.parent} has room"
             raise InputError(f"cannot unpack {archive}: {reason}; {mend}") from None
 
-    return cached(home, cache_key(status.st_size, status.st_mtime_ns), archive.name[:100], write, synced=False)
+    return cached(home, cache_key(*file_digests([archive])), archive.name[:100], write, synced=False)
 
 
 class _Budget:

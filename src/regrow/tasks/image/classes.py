@@ -3,19 +3,20 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from regrow.base.errors import InputError
 from regrow.base.names import suggest
 from regrow.tasks.image.folders import class_name
-from regrow.tasks.image.images import classes_seen, numbered
+from regrow.tasks.image.images import Images, classes_seen, numbered, relabelled
 from regrow.tasks.image.sources import Splits
 from regrow.tasks.language.decoding import whole_text
 
 _MOST_CLASSES = 1 << 20
 _SYNSET = re.compile(r"n\d{8}")
+_IMAGENET = {0: ("n01440764", "tench"), 1: ("n01443537", "goldfish"), 999: ("n15075141", "toilet")}
 
 
 class ClassMap(NamedTuple):
@@ -32,27 +33,42 @@ class Classes(NamedTuple):
     """They are those of the head that the model already has."""
 
 
-def choose_classes(splits: Splits, class_map: ClassMap | None, known: Sequence[str], *, fixed: bool) -> Classes:
-    """`known` are the classes of a trained head, if there is one. Unless it is `fixed`, it may make way for another."""
+class Head(NamedTuple):
+    """What is known of the head that a model already has. One that has none has no `classes`."""
+
+    classes: Sequence[str]
+    is_fixed: bool
+    """It cannot make way for another, since it is in the checkpoint that is scored or trained further."""
+    data: Collection[str]
+    """The fingerprints of the data of the run that trained it."""
+    goes_by_order: bool
+    """Version 0.1 matched nameless classes by their order, and its runs must resume with the labels that they had."""
+
+
+def choose_classes(splits: Splits, class_map: ClassMap | None, head: Head) -> Classes:
+    """The head's classes if the data's are known to be among them, and otherwise the data's own."""
     images = splits.train or splits.val
     assert images
     seen = list(dict.fromkeys(name for part in splits if part for name in classes_seen(part)))
-    fixed = fixed or bool(known and not splits.train)
+    known = tuple(head.classes)
+    fixed = head.is_fixed or bool(known and not splits.train)
     if class_map:
         own = _mapped(class_map, seen)
         is_partial = len(own.names) > len(set(own.index_of.values()))
-        if len(own.names) == len(known) or (len(own.names) < len(known) and (fixed or is_partial)):
-            return Classes(tuple(known), own.index_of, True)
+        fits = len(own.names) == len(known) or (len(own.names) < len(known) and (fixed or is_partial))
+        if fits and (fixed or not _contradicts(own.index_of, known)):
+            return Classes(known, own.index_of, True)
     else:
         own, as_many = Classes(images.classes, _indices(images.classes), False), len(images.classes) == len(known)
+        by_name = _indices(known)
         by_number = {} if any(map(str.isdecimal, known)) else _indices(numbered(len(known)))
-        for index_of in (_indices(known), by_number) if fixed or as_many else ():
-            if all(name in index_of for name in seen):
-                return Classes(tuple(known), index_of, True)
-        if as_many and _say_nothing(known) and not fixed:
-            return own._replace(are_known=True)
-        if as_many and (_say_nothing(own.names) or _say_nothing(known)):
-            return Classes(tuple(known), own.index_of, True)
+        for index_of in (by_name, by_number) if fixed else (by_name,) if as_many else ():
+            is_among = all(name in index_of for name in seen)
+            if is_among and (fixed or not _are_nameless(known) or _trained_on(relabelled(images, known), head)):
+                return Classes(known, index_of, True)
+        by_order = head.goes_by_order and any(_are_nameless(each) or _are_synsets(each) for each in (own.names, known))
+        if as_many and (by_order or (_are_imagenets(own.names) and _are_imagenets(known))):
+            return Classes(known, own.index_of, True)
     if fixed:
         source = class_map.path if class_map else images.origin
         stranger = next((name for name in seen if name not in known), seen[0])
@@ -84,7 +100,10 @@ def read_class_map(path: Path) -> ClassMap:
         raise InputError(f"data.class_map: {path} names no classes; {form}")
     for name, index in found.items():
         if type(index) not in (int, float) or not 0 <= index < _MOST_CLASSES or index % 1:
-            raise InputError(f"data.class_map: {path} gives {name!r:.80} the index {index!r:.80}; {form}")
+            raise InputError(
+                f"data.class_map: {path} gives {name!r:.80} the index {index!r:.80}; "
+                f"give a whole number from 0 to {_MOST_CLASSES - 1:,}"
+            )
     return ClassMap(path, {name: int(index) for name, index in found.items()})
 
 
@@ -101,7 +120,25 @@ def _indices(names: Sequence[str]) -> dict[str, int]:
     return {name: index for index, name in enumerate(names)}
 
 
-def _say_nothing(names: Sequence[str]) -> bool:
-    """Whether only their order tells what they are: numbers, transformers' placeholders, or ImageNet's synsets."""
-    is_numbered = tuple(name.removeprefix("LABEL_") for name in names) == numbered(len(names))
-    return is_numbered or (len(names) == 1000 and all(map(_SYNSET.fullmatch, names)))
+def _contradicts(index_of: dict[str, int], known: Sequence[str]) -> bool:
+    """Whether a class map gives one of the head's own classes another index, so that it cannot be meant for it."""
+    names = set() if _are_nameless(known) else set(known)
+    return any(name in names and known[index] != name for name, index in index_of.items())
+
+
+def _trained_on(images: Images, head: Head) -> bool:
+    return bool(head.data) and (images.fingerprint() in head.data or images.former_fingerprint() in head.data)
+
+
+def _are_nameless(names: Sequence[str]) -> bool:
+    """Numbers or transformers' placeholders, which unrelated data sets have in common."""
+    return {name.removeprefix("LABEL_") for name in names} == set(numbered(len(names)))
+
+
+def _are_synsets(names: Sequence[str]) -> bool:
+    return len(names) == 1000 and all(map(_SYNSET.fullmatch, names))
+
+
+def _are_imagenets(names: Sequence[str]) -> bool:
+    """ImageNet's 1,000 classes in their usual order, as synsets or in words."""
+    return len(names) == 1000 and all(names[index].startswith(forms) for index, forms in _IMAGENET.items())

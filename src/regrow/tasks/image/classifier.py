@@ -3,7 +3,7 @@
 import json
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import nn
@@ -29,7 +29,7 @@ from regrow.tasks.image.resnet import resnet, resnet_blocks
 from regrow.tasks.paths import existing
 from regrow.tasks.weights import load_weights, prunes_anew
 
-_PIXELS, _OUTLINE = "pixels.json", "classifier.json"
+_PIXELS, _OUTLINE, _SPLIT = "pixels.json", "classifier.json", "split.json"
 
 log = logging.getLogger("regrow")
 
@@ -42,6 +42,12 @@ class _Outline(Section):
     """None for a transformers model, which has files of its own."""
     sparse: dict[str, Any]
     """The layers that were sparse before the run began."""
+
+
+class _Split(Section):
+    """A stored format: checkpoints carry it as `split.json`, except those of version 0.1."""
+
+    former_seed: int | str | None
 
 
 @dataclass(frozen=True)
@@ -57,6 +63,10 @@ class Start:
     sparse: Mapping[str, Any] = field(default_factory=dict)
     is_stored: bool = False
     """It comes from the run's own checkpoint, whose weights the caller loads next."""
+    former_seed: int | str | None = None
+    """If the weights began as a run of version 0.1, its seed, which chose the images that they have never seen."""
+    data: tuple[str, ...] = ()
+    """The fingerprints of the data of the run that is `model.pretrained`."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +84,7 @@ class Classifier:
 
 def trained_classifier(checkpoint: Checkpoint, config: ImageConfig) -> Classifier:
     """A checkpoint's classifier in eval mode and fp32, on the sparse kernels where it is sparse. No data is needed."""
-    start = _stored(checkpoint.files, config.model)
+    start = _stored(checkpoint.files, config.model, config.seed)
     if not (start and start.preprocessing):
         raise InputError(f"the checkpoint has no files/{_OUTLINE}, so its classes and input size are unknown")
     with keeping_generators():
@@ -85,9 +95,9 @@ def trained_classifier(checkpoint: Checkpoint, config: ImageConfig) -> Classifie
     return classifier
 
 
-def start_of(section: ImageModelSection, files: Mapping[str, bytes]) -> Start:
+def start_of(section: ImageModelSection, files: Mapping[str, bytes], seed: int | str = 0) -> Start:
     """A checkpoint's own `files` if there are any, or else `model.pretrained`, or else nothing."""
-    if stored := _stored(files, section):
+    if stored := _stored(files, section, seed):
         return stored
     if not section.pretrained:
         return Start(section)
@@ -101,12 +111,14 @@ def start_of(section: ImageModelSection, files: Mapping[str, bytes]) -> Start:
         classes = tuple(str(names[index]) for index in sorted(names))
         return Start(None, classes, preprocessing_of(processor), origin, processor)
     checkpoint = read_checkpoint(path, optimizer=False)
-    if not (theirs := _stored(checkpoint.files, section)):
+    if not (theirs := _stored(checkpoint.files, section, checkpoint.config.get("seed", 0))):
         raise InputError(f"model.pretrained {path} is a checkpoint, but not of the image task; give one that is")
+    data = tuple(checkpoint.state.get("data", {}).values())
+    start = Start(theirs.architecture, theirs.classes, theirs.preprocessing, former_seed=theirs.former_seed, data=data)
     if theirs.architecture:
-        return Start(theirs.architecture, theirs.classes, theirs.preprocessing, weights=checkpoint)
+        return replace(start, weights=checkpoint)
     origin = hub.Origin(f"model.pretrained {path}", files=checkpoint.files, checkpoint=checkpoint)
-    return Start(None, theirs.classes, theirs.preprocessing, origin, processor_of(origin))
+    return replace(start, origin=origin, processor=processor_of(origin))
 
 
 def build(
@@ -133,25 +145,34 @@ def build(
         if start.weights:
             _take_weights(model, start.weights, config, leave=head if new_head else ())
     if new_head:
-        log.info("The pretrained model has other classes, so it gets a new, untrained head for these %d.", len(classes))
+        log.info(
+            "These %d classes are not known to be the pretrained model's, so it gets a new, untrained head. "
+            "If they are its classes, give their indices in data.class_map.",
+            len(classes),
+        )
     first = next(([name] for name, module in model.named_modules() if isinstance(module, nn.Conv2d)), [])
     outline = _Outline(classes=classes, architecture=start.architecture, sparse=describe(model))
     files |= {_OUTLINE: outline.model_dump_json().encode(), _PIXELS: preprocessing.model_dump_json().encode()}
+    files[_SPLIT] = _Split(former_seed=start.former_seed).model_dump_json().encode()
     untrained = tuple(dict.fromkeys([*hub.untrained_layers(model), *(head if new_head else ())]))
     return Classifier(model, classes, preprocessing, blocks, (*first, *head), untrained, files)
 
 
-def _stored(files: Mapping[str, bytes], section: ImageModelSection) -> Start | None:
+def _stored(files: Mapping[str, bytes], section: ImageModelSection, seed: int | str) -> Start | None:
+    """`seed` is that of the run that the files are from."""
     if _OUTLINE not in files:
         return None
     try:
         outline = _Outline.model_validate(json.loads(files[_OUTLINE]))
         preprocessing = Preprocessing.model_validate(json.loads(files[_PIXELS]))
+        seed_of_split = _Split.model_validate_json(files[_SPLIT]).former_seed if _SPLIT in files else seed
     except (KeyError, ValueError):
-        raise InputError(f"the checkpoint's {_OUTLINE} or {_PIXELS} is damaged, or from a newer regrow") from None
+        names = f"{_OUTLINE}, {_PIXELS} or {_SPLIT}"
+        raise InputError(f"the checkpoint's {names} is damaged, or from a newer regrow") from None
     origin = hub.Origin.stored(files)
     architecture = None if origin else (section.pretrained and outline.architecture) or section
-    return Start(architecture, outline.classes, preprocessing, origin, sparse=outline.sparse, is_stored=True)
+    start = Start(architecture, outline.classes, preprocessing, origin, sparse=outline.sparse)
+    return replace(start, is_stored=True, former_seed=seed_of_split)
 
 
 def _take_weights(model: nn.Module, source: Checkpoint, config: ImageConfig, leave: tuple[str, ...]) -> None:

@@ -60,6 +60,9 @@ class ImageData(BatchedData):
     def fingerprint(self) -> str:
         return self._images.fingerprint()
 
+    def former_fingerprint(self) -> str:
+        return self._images.former_fingerprint()
+
     def unaugmented(self, indices: Tensor) -> Tensor:
         if self._fitting:
             return self._fitting.take(indices)

@@ -1,10 +1,11 @@
 """An image file as a viewer shows it: upright, in 8-bit RGB, and on white where it is transparent."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps, PngImagePlugin, UnidentifiedImageError
 
 from regrow.base.errors import InputError
 
@@ -18,6 +19,9 @@ SUFFIXES = (
 # The content says which of these a file is. Some of Pillow's other formats start outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM")
 
+# Pillow refuses a PNG with over 1 MiB in one piece of text or profile. Its limit on all of a file's text is enough.
+PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
+
 
 class Unreadable(InputError):
     """A file is not an image that can be decoded."""
@@ -26,26 +30,47 @@ class Unreadable(InputError):
 def read_image(path: Path, least_side: int | None = None) -> Image.Image:
     """A large JPEG is decoded at a fraction of its size, as long as that leaves `least_side` pixels each way."""
     Image.init()
+    with _explained(path), path.open("rb") as file:
+        if not file.peek(1):
+            raise ValueError("it is empty")
+        image = Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN])
+        if image.width * image.height > MOST_PIXELS:
+            raise Image.DecompressionBombError
+        if least_side:
+            image.draft(None, (least_side, least_side))
+        image.load()
+        return _as_rgb(_upright(image))
+
+
+def as_shown(image: Image.Image, name: str) -> Image.Image:
+    """The same for an image that the caller has opened or made, which is left as it is."""
+    with _explained(name):
+        if not image.width * image.height:
+            raise ValueError("it is empty")
+        return _as_rgb(_upright(image.copy()))
+
+
+@contextmanager
+def _explained(name: str | Path) -> Iterator[None]:
     try:
-        with path.open("rb") as file:
-            if not file.peek(1):
-                raise ValueError("it is empty")
-            image: Image.Image = Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN])
-            if image.width * image.height > MOST_PIXELS:
-                raise Image.DecompressionBombError
-            if least_side:
-                image.draft(None, (least_side, least_side))
-            image.load()
-            with suppress(Exception):  # damaged metadata is common, and leaves the pixels good
-                ImageOps.exif_transpose(image, in_place=True)
-            return _as_rgb(image)
+        yield
     except Image.DecompressionBombError:
         reason = f"it has more than {MOST_PIXELS:,} pixels"
     except UnidentifiedImageError:
         reason = f"it is none of {', '.join(_FORMATS)}"
     except Exception as error:  # each of Pillow's decoders fails in ways of its own
         reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
-    raise Unreadable(f"cannot read the image {path}: {reason}")
+        if "MAX_TEXT" in reason:
+            reason = f"its text or colour profile takes more than {PngImagePlugin.MAX_TEXT_MEMORY >> 20} MiB"
+    else:
+        return
+    raise Unreadable(f"cannot read the image {name}: {reason}") from None
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    with suppress(Exception):  # damaged metadata is common, and leaves the pixels good
+        ImageOps.exif_transpose(image, in_place=True)
+    return image
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:

@@ -8,6 +8,7 @@ import unicodedata
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -16,9 +17,10 @@ import torch
 from regrow.base.cache import cache_folder, cache_key, exclusive
 from regrow.base.errors import InputError
 from regrow.runs.durable import write_text
+from regrow.tasks.content import file_digests
 from regrow.tasks.image.decoding import Unreadable, read_image
 from regrow.tasks.image.images import InFiles
-from regrow.tasks.image.listing import is_image, list_images
+from regrow.tasks.image.listing import is_image, walk
 from regrow.tasks.paths import is_clutter
 
 _TRAIN, _VAL = ("train", "training"), ("val", "valid", "validation", "test", "testing")
@@ -50,13 +52,13 @@ def find_class_folders(folder: Path) -> tuple[Path | None, Path | None]:
 
 
 def read_class_folders(root: Path) -> InFiles:
-    listing = list_images(root)
+    listing = walk(root)
     owners = [class_name(os.fsdecode(folder).partition("/")[0]) for folder in listing.folders]
     classes = sorted({owner for owner, count in zip(owners, listing.counts, strict=True) if owner and count})
     index_of = {name: index for index, name in enumerate(classes)}
     labels = torch.from_numpy(np.repeat([index_of.get(owner, -1) for owner in owners], listing.counts))
     homes = np.zeros(len(labels), np.uint8)
-    images = InFiles(str(root), labels, tuple(classes), (root,), homes, listing.names, listing.sizes)
+    images = InFiles(str(root), labels, tuple(classes), (root,), homes, listing.names)
     if loose := listing.counts[0]:
         log.warning("Left out, as they are in no class folder: %d of the images, such as %s.", loose, images.path(0))
         return images.subset(labels >= 0)
@@ -70,7 +72,9 @@ def class_name(name: str) -> str:
 
 def without_damaged(images: InFiles) -> InFiles:
     """Damaged files are found before the run, so that its batches are whole and the same on every layout."""
-    file = cache_folder("images") / f"damaged-{cache_key(images.roots, images.fingerprint())}.json"
+    paths = images.paths()
+    can_open = [os.access(path, os.R_OK) for path in paths]
+    file = cache_folder("images") / f"damaged-{cache_key(can_open, file_digests(compress(paths, can_open)))}.json"
     with exclusive(file):
         suspects = None
         with suppress(OSError, ValueError):

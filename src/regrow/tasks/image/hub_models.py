@@ -99,8 +99,9 @@ def hub_blocks(model: Any) -> dict[str, nn.Module] | None:
         case "efficientnet":
             top = [body.encoder.top_conv, body.encoder.top_bn, body.encoder.top_activation, body.pooler]
             stem, layers, head = body.embeddings, body.encoder.blocks, [*top, nn.Flatten(), model.dropout]
-        case "vit" if hasattr(body, "layers"):
-            stem, layers, head = body.embeddings, body.layers, [body.layernorm, FirstToken()]
+        case "vit":
+            layers = body.encoder.layer if hasattr(body, "encoder") else body.layers  # moved after transformers 5.0
+            stem, head = body.embeddings, [body.layernorm, FirstToken()]
         case _:
             return None
     starts = enumerate(range(0, len(layers), size), start=1)

@@ -13,7 +13,10 @@ from PIL import Image
 from torch import Tensor
 
 from regrow.base.errors import InputError
+from regrow.tasks.content import file_digests
 from regrow.tasks.image.decoding import Unreadable, read_image
+
+_EMPTY = hashlib.sha256().hexdigest()
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,12 @@ class InMemory:
     def fingerprint(self) -> str:
         return _digest(str(list(self.pixels.shape)).encode(), self.pixels.contiguous().numpy().data, labels=self.labels)
 
+    def former_fingerprint(self) -> str:
+        return self.fingerprint()
+
+    def digests(self) -> list[str]:
+        return [hashlib.sha256(image).hexdigest() for image in self.pixels.contiguous().numpy()]
+
 
 @dataclass(frozen=True)
 class InFiles:
@@ -51,10 +60,14 @@ class InFiles:
     roots: tuple[Path, ...]
     homes: np.ndarray
     names: np.ndarray
-    sizes: np.ndarray
 
     def path(self, index: int) -> Path:
         return self.roots[self.homes[index]] / os.fsdecode(self.names[index])
+
+    def paths(self) -> list[str]:
+        """As text, since a million `Path`s take seconds to make."""
+        roots, names = list(map(str, self.roots)), map(os.fsdecode, self.names.tolist())
+        return [f"{roots[home]}/{name}" for home, name in zip(self.homes.tolist(), names, strict=True)]
 
     def open(self, index: int, least_side: int) -> Image.Image:
         try:
@@ -63,11 +76,28 @@ class InFiles:
             raise Unreadable(f"{error}; replace or remove it, or set data.skip_damaged") from None
 
     def subset(self, keep: Tensor) -> Self:
-        arrays = {key: getattr(self, key)[keep.numpy()] for key in ("homes", "names", "sizes")}
-        return replace(self, labels=self.labels[keep], **arrays)
+        return replace(self, labels=self.labels[keep], homes=self.homes[keep.numpy()], names=self.names[keep.numpy()])
 
     def fingerprint(self) -> str:
-        return _digest(b"\0".join(self.names.tolist()), self.sizes.astype("<i8").data, labels=self.labels)
+        return _digest("".join(self.digests()).encode(), labels=self.labels)
+
+    def former_fingerprint(self) -> str:
+        """Version 0.1 knew files by their names and sizes."""
+        sizes = np.array(list(map(os.path.getsize, self.paths())), "<i8")
+        return _digest(b"\0".join(self.names.tolist()), sizes.data, labels=self.labels)
+
+    def digests(self) -> list[str]:
+        """Of each file's content. One that is empty or cannot be opened is refused now, and not hours into a run."""
+        paths = self.paths()
+        try:
+            digests = file_digests(paths)
+        except InputError:
+            if closed := [index for index, path in enumerate(paths) if not os.access(path, os.R_OK)]:
+                self.open(closed[0], 1)
+            raise
+        if _EMPTY in digests:
+            self.open(digests.index(_EMPTY), 1)
+        return digests
 
 
 Images = InMemory | InFiles
@@ -100,8 +130,8 @@ def joined(parts: Sequence[Images]) -> Images:
     labels = torch.cat([relabelled(part, classes).labels for part in parts])
     if len(in_files) == len(parts):
         homes = np.repeat(np.arange(len(parts)), [len(part.labels) for part in parts])
-        arrays = (np.concatenate([getattr(part, key) for part in in_files]) for key in ("names", "sizes"))
-        return InFiles(origin, labels, classes, tuple(part.roots[0] for part in in_files), homes, *arrays)
+        files = np.concatenate([part.names for part in in_files])
+        return InFiles(origin, labels, classes, tuple(part.roots[0] for part in in_files), homes, files)
     if in_files:
         raise InputError(f"class folders cannot be joined with CIFAR or IDX files ({origin}); give one kind")
     for part in parts:

@@ -1,4 +1,4 @@
-"""`regrow predict` for the image task: labelling files."""
+"""`regrow predict` for the image task: labelling images."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from PIL import Image
 
 from regrow.base.errors import InputError
 from regrow.engine.placement import place_to_serve
 from regrow.runs.checkpoint import Checkpoint
 from regrow.tasks.image.classifier import trained_classifier
 from regrow.tasks.image.config import ImageConfig
-from regrow.tasks.image.decoding import read_image
+from regrow.tasks.image.decoding import as_shown, read_image
 from regrow.tasks.image.listing import walk
 from regrow.tasks.latency import Stopwatch
 from regrow.tasks.paths import existing
@@ -21,34 +22,41 @@ from regrow.tasks.paths import existing
 def predict(
     checkpoint: Checkpoint,
     config: ImageConfig,
-    inputs: Iterable[str | os.PathLike[str]],
+    inputs: Iterable[str | os.PathLike[str] | Image.Image],
     stopwatch: Stopwatch,
     *,
     top_k: int = 5,
 ) -> Iterator[dict[str, Any]]:
-    """Each input is an image file, or a folder with such files anywhere below it. Each image is one request."""
+    """Each input is a PIL image, an image file, or a folder with such files anywhere below it."""
     if top_k < 1:
         raise InputError(f"top_k is {top_k}; give 1 or more")
     if not inputs:
         raise InputError("there is nothing to label; give image files, or folders of them")
-    files: Iterable[Path] = (file for each in inputs for file in _files_at(each))
+    images: Iterable[Path | Image.Image] = (image for each in inputs for image in _images_in(each))
     if not isinstance(inputs, Iterator):  # a wrong path is then refused before any work
-        files = list(files)
+        images = list(images)
     classifier = trained_classifier(checkpoint, config)
     preprocessing, classes = classifier.preprocessing, classifier.classes
     device = place_to_serve(classifier.model, config)
-    for file in files:
-        pixels = torch.from_numpy(preprocessing.pixels(read_image(file, preprocessing.least_side)).copy())
+    for index, image in enumerate(images):
+        if isinstance(image, Path):
+            name, shown = str(image), read_image(image, preprocessing.least_side)
+        else:
+            name = os.fsdecode(getattr(image, "filename", "")) or f"#{index}"
+            shown = as_shown(image, name)
+        pixels = torch.from_numpy(preprocessing.pixels(shown).copy())
         with stopwatch.request(1, "images"), torch.no_grad():
             best = classifier.model(pixels[None].to(device))[0].cpu().softmax(0).topk(min(top_k, len(classes)))
         ranked = zip(best.indices.tolist(), best.values.tolist(), strict=True)
         top = [{"label": classes[index], "probability": probability} for index, probability in ranked]
-        yield {"input": str(file), "label": top[0]["label"], "top": top}
+        yield {"input": name, "label": top[0]["label"], "top": top}
 
 
-def _files_at(given: object) -> list[Path]:
+def _images_in(given: object) -> list[Path | Image.Image]:
+    if isinstance(given, Image.Image):
+        return [given]
     if not isinstance(given, str | os.PathLike):
-        raise InputError(f"an input is a {type(given).__name__}; give the paths of image files, or of folders of them")
+        raise InputError(f"an input is a {type(given).__name__}; give PIL images, or the paths of files or folders")
     if not (path := existing(given)):
         raise InputError(f"{given} does not exist; give image files, or folders of them")
     if not path.is_dir():

@@ -44,7 +44,8 @@ def require_data(section: ImageDataSection) -> None:
             raise InputError(f"{key}: {missing} does not exist; {_EXPECTED}")
 
 
-def load_images(section: ImageDataSection, seed: int | str = 0) -> Splits:
+def load_images(section: ImageDataSection, former_seed: int | str | None = None) -> Splits:
+    """Which images are held out follows from the data alone, unless the weights began as a run of version 0.1."""
     try:
         train, val = _load(section)
     except OSError as error:
@@ -55,7 +56,7 @@ def load_images(section: ImageDataSection, seed: int | str = 0) -> Splits:
                 "No test file goes with %s; to score the run, give data.val_path or data.holdout.", train.origin
             )
         share = section.holdout if section.holdout is not None else _HOLDOUT if isinstance(train, InFiles) else 0
-        return _hold_out(train, share, seed)
+        return _hold_out(train, share, former_seed)
     if train and val:
         require_one_size(val, train)
         seen = set(classes_seen(train))
@@ -119,26 +120,31 @@ def _read(places: Sequence[Path], section: ImageDataSection) -> Images | None:
         elif section.skip_damaged:
             parts.append(without_damaged(read_class_folders(place)))
         else:
-            parts.append(files := read_class_folders(place))
-            if not files.sizes.all():
-                files.open(int(files.sizes.argmin()), 1)  # an empty file is refused now, and not hours into the run
+            parts.append(read_class_folders(place))
     return joined(parts) if parts else None
 
 
-def _hold_out(images: Images, share: float, seed: int | str) -> Splits:
-    """That share of each class, rounded up, but never a class's last image.
+def _hold_out(images: Images, share: float, former_seed: int | str | None) -> Splits:
+    """That share of each class, rounded up, but never a class's last image. Copies of an image go where the first does.
 
     Files are ranked by name, so that adding or removing one does not move a run's training images into validation.
+    Version 0.1 ranked them by the run's seed too, and took no notice of copies.
     """
     if not share:
         return Splits(images, None)
     keys: Iterable[int | str]
     keys = map(bytes.hex, images.names.tolist()) if isinstance(images, InFiles) else range(len(images.labels))
-    order = torch.tensor([derive_seed(seed, "holdout", key) for key in keys]).argsort(stable=True)
-    by_class = order[images.labels[order].argsort(stable=True)].split(images.labels.bincount().tolist())
+    order = torch.tensor([derive_seed(former_seed or 0, "holdout", key) for key in keys]).argsort(stable=True)
+    originals = torch.arange(len(order))
+    if former_seed is None:
+        first: dict[str, int] = {}
+        originals = torch.tensor([first.setdefault(digest, index) for index, digest in enumerate(images.digests())])
+    ranked = order[originals[order] == order]
+    labels = images.labels[ranked]
     held_out = torch.zeros(len(order), dtype=torch.bool)
-    for members in by_class:
+    for members in ranked[labels.argsort(stable=True)].split(labels.bincount().tolist()):
         held_out[members[: min(ceil(share * len(members)), len(members) - 1)]] = True
+    held_out = held_out[originals]
     if not (count := int(held_out.sum())):
         return Splits(images, None)
     log.info("No validation data is given, so %s of the %s images are held out.", f"{count:,}", f"{len(order):,}")

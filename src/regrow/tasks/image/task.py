@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from regrow.engine.task import BatchedData, Extras, Task
-from regrow.tasks.image.classes import choose_classes, read_class_map
+from regrow.tasks.image.classes import Head, choose_classes, read_class_map
 from regrow.tasks.image.classifier import build, start_of
 from regrow.tasks.image.config import ImageConfig
 from regrow.tasks.image.data import ImageData, MixedLabels
@@ -25,9 +25,10 @@ def make(config: ImageConfig, files: Mapping[str, bytes]) -> Task:
     data = config.data
     require_data(data)
     class_map = read_class_map(data.class_map) if data.class_map else None
-    start = start_of(config.model, files)
-    splits = (generated_images if data.generated else load_images)(data, config.seed)  # last, as it may take long
-    classes = choose_classes(splits, class_map, start.classes, fixed=start.is_stored)
+    start = start_of(config.model, files, config.seed)  # before the images, which may take long
+    splits = generated_images(data, config.seed) if data.generated else load_images(data, start.former_seed)
+    head = Head(start.classes, start.is_stored, start.data, start.is_stored and start.former_seed is not None)
+    classes = choose_classes(splits, class_map, head)
     train, val = (part and relabelled(part, classes.names, classes.index_of) for part in splits)
     if start.preprocessing:
         preprocessing = start.preprocessing.under(data)
