@@ -1,5 +1,6 @@
 """Counting the arithmetic that some code does, and the memory that it keeps for backward."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -9,15 +10,14 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
-_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-_ATTENTION_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+_ATTENTION = re.compile(r"_scaled_dot_product_(flash|efficient|cudnn|fused)_attention\w*?(_backward)?")
 
 
 class FlopMeter(TorchDispatchMode):
-    """Counts matrix products, convolutions and attention by PyTorch's formulas, and sparse layers by their own.
+    """Counts matrix products and convolutions by PyTorch's formulas, and sparse layers and attention by our own.
 
-    `FlopCounterMode` also tracks modules, with hooks that some models' backward cannot bear, and it has no formula for
-    attention on the CPU.
+    `FlopCounterMode` also tracks modules, with hooks that some models' backward cannot bear. PyTorch has no formula for
+    attention on the CPU, and that of 2.11 raises where queries share their keys' heads.
     """
 
     def __init__(self) -> None:
@@ -33,12 +33,11 @@ class FlopMeter(TorchDispatchMode):
     ) -> Any:
         result = func(*args, **(kwargs or {}))
         operation = func.overloadpacket
-        if operation in flop_registry:
+        if attention := _ATTENTION.fullmatch(operation.__name__):
+            products, (queries, keys) = (4, args[1:3]) if attention[2] else (2, args[:2])
+            self.flops += 2 * products * queries.numel() * keys.shape[-2]
+        elif operation in flop_registry:
             self.flops += flop_registry[operation](*args, **(kwargs or {}), out_val=result)
-        elif operation is _ATTENTION:
-            self.flops += 4 * args[0].numel() * args[1].shape[-2]
-        elif operation is _ATTENTION_BACKWARD:
-            self.flops += 8 * args[1].numel() * args[2].shape[-2]
         return result
 
 
