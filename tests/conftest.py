@@ -1,8 +1,29 @@
 import os
 
+import pytest
+
 # Tests run side by side, and an idle OpenMP thread that spins takes the core of another.
 os.environ.setdefault("GOMP_SPINCOUNT", "0")
 
 # `compute.device: auto` would take a GPU, and only the tests in tests/gpu are written for one.
 if not os.environ.get("REGROW_TEST_GPU"):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+SEED = int(os.environ.get("REGROW_TEST_SEED", 0))
+
+
+@pytest.fixture(autouse=True)
+def seeded(request):
+    """No test hangs on what ran before it."""
+    from regrow.base.seeding import seed_all
+
+    seed_all(SEED, request.node.nodeid)
+
+
+def pytest_configure():
+    """`REGROW_TEST_SEED=1 make test` shows which tests pass only by the luck of their seed."""
+    if SEED:
+        import torch
+
+        manual_seed = torch.manual_seed
+        torch.manual_seed = lambda seed: manual_seed(seed + 1000 * SEED)
