@@ -1,3 +1,4 @@
+import errno
 import json
 import math
 import os
@@ -275,3 +276,63 @@ with locking(pathlib.Path()):
         run.wait()
         with RunFolder(tmp_path):
             pass
+
+
+@pytest.fixture
+def without_locks(monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr("fcntl.flock", refuse)
+
+
+WRITES = {
+    "checkpoint": lambda run: run.save(checkpoint_at(5), keep=1),
+    "metrics": lambda run: run.log({"step": 5}),
+    "result": lambda run: run.write_result({"step": 5}),
+    "pattern": lambda run: run.save_pattern(5, {"hidden": torch.tensor([1])}, {}),
+}
+
+
+@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
+@pytest.mark.parametrize("replaced", [False, True])
+def test_a_run_whose_folder_was_deleted_stops_before_it_writes(tmp_path, write, replaced):
+    with RunFolder(tmp_path / "run") as old:
+        old.write_config({"task": "image"})
+        shutil.rmtree(old.path)
+        if replaced:
+            make_run(old.path, checkpoint_at(1))
+        before = snapshot(tmp_path)
+        with pytest.raises(RunError, match="no longer this run's folder"):
+            write(old)
+    assert snapshot(tmp_path) == before
+
+
+def test_a_checkpoint_of_other_weights_is_never_taken_for_the_runs_own(tmp_path):
+    make_run(tmp_path, checkpoint_at(1))
+    with RunFolder(tmp_path) as run:
+        run.save(checkpoint_at(1, model={"weight": torch.zeros(1)}), keep=1)
+        assert run.latest_checkpoint().model["weight"].tolist() == [0]
+
+
+@pytest.mark.parametrize("first_to_write", [0, 1])
+def test_without_file_locks_one_of_two_runs_stops(tmp_path, without_locks, first_to_write):
+    with RunFolder(make_run(tmp_path)) as old:
+        old.log({"step": 1})
+        with RunFolder(tmp_path) as new:
+            going, stopping = (old, new) if first_to_write == 0 else (new, old)
+            going.log({"step": 2})
+            with pytest.raises((InputError, RunError), match=r"in use|no longer this run's"):
+                stopping.log({"step": 7})
+            going.log({"step": 3})
+    assert [line["step"] for line in lines_of(tmp_path)] == [1, 2, 3]
+
+
+def test_a_run_that_is_read_only_is_told_to_be_copied(tmp_path, monkeypatch):
+    def read_only(*_):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    make_run(tmp_path, checkpoint_at(1))
+    monkeypatch.setattr("regrow.runs.folder.locking", read_only)
+    with pytest.raises(InputError, match=r"not writable .* copy the run"), RunFolder(tmp_path):
+        pass

@@ -66,11 +66,11 @@ def by_step(folder: Path, suffix: str = "") -> dict[int, Path]:
     return dict(sorted((int(found[1]), path) for path, found in names.items() if found))
 
 
-def write_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
-    """Make `folder`, whole or not at all."""
+def write_checkpoint(folder: Path, checkpoint: Checkpoint, allow: Callable[[], object] = bool) -> None:
+    """Make `folder`, whole or not at all. `allow` is called at the last moment, and may raise."""
     slots = {f"{name}.{slot}": tensor for name, held in checkpoint.optimizer.items() for slot, tensor in held.items()}
     files = {_FILES + name: content for name, content in checkpoint.files.items()}
-    with atomically(folder) as partial:
+    with atomically(folder, allow) as partial:
         partial.mkdir()
         write_tensors(partial / _MODEL, checkpoint.model)
         write_tensors(partial / _OPTIMIZER, slots)

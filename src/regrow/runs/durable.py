@@ -3,7 +3,7 @@
 import errno
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -27,8 +27,8 @@ def explaining_failure(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def atomically(path: Path) -> Iterator[Path]:
-    """Gives a name to write a file or a folder under. It becomes `path` once all of it is on the disk."""
+def atomically(path: Path, allow: Callable[[], object] = bool) -> Iterator[Path]:
+    """Gives a name to write a file or folder under. It becomes `path` once it is on disk, unless `allow` raises."""
     partial = _partial_name(path)
     with explaining_failure(path):
         if not path.parent.is_dir():
@@ -38,6 +38,7 @@ def atomically(path: Path) -> Iterator[Path]:
             yield partial
             for written in [*partial.rglob("*"), partial]:
                 sync(written)
+            allow()
             partial.replace(path)
         finally:
             _delete(partial)
