@@ -184,7 +184,11 @@ def make(config, width=1): ...
 @pytest.mark.parametrize("function", [make, partial(make, width=2)])
 def test_a_task_may_be_a_function(function):
     recipe = resolve({"task": function})
-    assert (recipe.make_task, recipe.config.task, recipe.name) == (function, f"{__name__}:make", "make")
+    assert (recipe.objects[f"{__name__}:make"], recipe.config.task, recipe.name) == (
+        function,
+        f"{__name__}:make",
+        "make",
+    )
 
 
 @pytest.mark.parametrize("code", [{"task": "theirs.py:make"}, {"sparsity.method": "their.module:rule"}])

@@ -43,7 +43,7 @@ def test_tensors_are_covered_whole_whatever_their_strides():
 
 
 def test_batched_data_gives_its_own_and_a_subset_changes_it():
-    assert fingerprint(Own()) == "its own"
+    assert fingerprint(Own()).digest == "its own"
     assert len({fingerprint(data) for data in (Own(), Subset(Own(), [0]), Subset(Own(), [1]))}) == 3
 
 
@@ -75,9 +75,9 @@ class Data:
 """
     here = {}
     exec(source, here)
-    command = [sys.executable, "-c", f"{source}print(fingerprint(Data()))"]
+    command = [sys.executable, "-c", f"{source}print(fingerprint(Data()).digest)"]
     there = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"PYTHONHASHSEED": "7"})
-    assert (there.stdout.strip(), there.stderr) == (fingerprint(here["Data"]()), "")
+    assert (there.stdout.strip(), there.stderr) == (fingerprint(here["Data"]()).digest, "")
 
 
 def test_a_generator_that_is_never_seeded_gets_a_warning_and_does_not_block_a_resume(caplog):

@@ -197,15 +197,6 @@ def test_a_tensor_hidden_at_a_boundary_makes_the_model_one_block_or_refuses_give
         train(lambda _: regrow.Task(model, **task, blocks={"wrap": model[0], "unwrap": model[1]}), tmp_path / "b")
 
 
-def test_blocks_that_differ_from_the_model_get_a_warning(tmp_path, capsys):
-    model = nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 3))
-    task = {"train": TensorDataset(9 * torch.randn(4, 3), torch.randn(4, 3)), "loss": F.mse_loss}
-    train(lambda _: regrow.Task(model, **task, blocks={"a": model[:2], "b": model[2]}), tmp_path / "right")
-    assert "Task.blocks" not in capsys.readouterr().err
-    train(lambda _: regrow.Task(model, **task, blocks={"a": model[0], "b": model[2]}), tmp_path / "wrong")
-    assert "Task.blocks gives another output" in capsys.readouterr().err
-
-
 @pytest.mark.parametrize("momentum", [0.1, None])
 def test_batch_norm_on_whole_batches_is_that_of_plain_pytorch(tmp_path, momentum):
     model = nn.Sequential(nn.Conv2d(2, 3, 1), nn.BatchNorm2d(3, momentum=momentum), nn.Flatten(), nn.Linear(12, 1))

@@ -72,7 +72,7 @@ def test_logging_evaluation_and_saving_may_start_late(recipe, tmp_path):
         assert [line["step"] for line in lines_of(tmp_path / "run", kind)] == [3, 5, 6]
 
 
-@pytest.mark.parametrize(("keep", "left"), [("best", [3]), (2, [5, 6]), (None, [1, 2, 3, 4, 5, 6])])
+@pytest.mark.parametrize(("keep", "left"), [("best", [3]), (2, [3, 5, 6]), (None, [1, 2, 3, 4, 5, 6])])
 def test_every_checkpoint_is_scored_afterwards_before_any_is_removed(recipe, tmp_path, keep, left):
     result = train(recipe, tmp_path / "run", {"eval.checkpoints": keep != "best", "checkpoint.keep": keep})
     assert [each["val"]["loss"] for each in result["checkpoints"]] == [4, 1, 0, 1, 4, 9]
@@ -174,23 +174,25 @@ def test_a_recipe_is_scored_as_it_is_made_even_with_nothing_to_train_on(tmp_path
         regrow.evaluate("digits-rigl")
 
 
-def test_scoring_a_new_head_for_other_classes_gets_a_warning(tmp_path, monkeypatch, capsys):
+def test_scoring_a_new_head_for_other_classes_is_refused(tmp_path, monkeypatch):
     monkeypatch.setenv("REGROW_CACHE", str(tmp_path / "cache"))
     pets, others = (write_classes(tmp_path / name, {"dog": 5, name: 5}) for name in ("cat", "elk"))
     run = train({"task": "image", "model.name": "resnet8", "data.path": pets}, tmp_path / "run", stop_at=0)["out"]
-    for data, warns in ((pets, False), (others, True)):
-        regrow.evaluate({"task": "image", "model.pretrained": run, "data.path": data}, QUIET)
-        assert (f"warning: {run} has no weights for fc" in capsys.readouterr().err) == warns
+    recipe = {"task": "image", "model.pretrained": run}
+    assert regrow.evaluate(recipe | {"data.path": pets}, QUIET)["results"]
+    with pytest.raises(regrow.InputError, match="has no weights for fc"):
+        regrow.evaluate(recipe | {"data.path": others}, QUIET)
 
 
-def test_scoring_a_head_that_the_pretrained_model_lacks_gets_a_warning(tmp_path, monkeypatch, capsys):
+def test_scoring_a_head_that_the_pretrained_model_lacks_is_refused(tmp_path, monkeypatch):
     monkeypatch.setenv("REGROW_CACHE", str(tmp_path / "cache"))
     model, tokenizer = tiny_model()
     for part in (model.bert, tokenizer):
         part.save_pretrained(tmp_path / "encoder")
-    for pretrained, warns in ((model_folder(tmp_path / "whole"), False), (tmp_path / "encoder", True)):
-        regrow.evaluate(tiny_recipe(pretrained, write_lines(tmp_path / "q.jsonl", records())))
-        assert ("has no weights for qa_outputs" in capsys.readouterr().err) == warns
+    questions = write_lines(tmp_path / "q.jsonl", records())
+    assert regrow.evaluate(tiny_recipe(model_folder(tmp_path / "whole"), questions))["results"]
+    with pytest.raises(regrow.InputError, match="has no weights for qa_outputs"):
+        regrow.evaluate(tiny_recipe(tmp_path / "encoder", questions))
 
 
 def test_the_input_pipeline_runs_alone_and_writes_nothing(tmp_path):

@@ -79,6 +79,24 @@ def test_a_damaged_checkpoint_is_passed_over_and_its_steps_are_done_again(tmp_pa
     assert "Resuming at step 6" in said
 
 
+def test_with_every_checkpoint_damaged_the_run_stops_and_everything_stays(tmp_path):
+    train(TAGGING, tmp_path, {"checkpoint.every": 1}, stop_at=2)
+    for file in tmp_path.glob("checkpoints/*/model.safetensors"):
+        file.write_bytes(b"")
+    before = files_of(tmp_path)
+    with pytest.raises(regrow.InputError, match=r"every checkpoint in .* is damaged"):
+        train(TAGGING, tmp_path)
+    assert files_of(tmp_path) == before
+
+
+def test_the_time_between_regrowths_is_a_length_like_any_other(tmp_path):
+    train(TAGGING, tmp_path / "epochs", {"sparsity.every": "1 epoch"})
+    train(TAGGING, tmp_path / "shares", {"sparsity.every": "20%", "sparsity.delay": "1 epoch"})
+    train(TAGGING, tmp_path / "steps", {"sparsity.every": 2, "sparsity.delay": 3})
+    assert [line["step"] for line in lines_of(tmp_path / "epochs", "regrowth")] == [3, 6]
+    assert untimed(tmp_path / "shares") == untimed(tmp_path / "steps")
+
+
 def test_a_full_disk_ends_the_run_and_leaves_the_last_whole_checkpoint(tmp_path, unbroken, monkeypatch):
     settings = {"checkpoint.every": 2, "checkpoint.keep": 1}
     train(TAGGING, tmp_path, settings, stop_at=2)
@@ -99,7 +117,7 @@ def test_a_full_disk_ends_the_run_and_leaves_the_last_whole_checkpoint(tmp_path,
 
 def test_checkpoints_follow_epochs_or_the_clock_and_only_the_newest_stay(tmp_path):
     def saved(name, **section):
-        train(TAGGING, tmp_path / name, {"checkpoint": section})
+        train(TAGGING, tmp_path / name, {"checkpoint": section, "eval.every": None})
         return [int(path.name[5:]) for path in sorted((tmp_path / name / "checkpoints").iterdir())]
 
     assert saved("epochs", every="1 epoch", keep=None) == [3, 6, 9]

@@ -53,6 +53,7 @@ def main() -> None:
     metavar="CHECKPOINT",
     help="Start a new run from this checkpoint's step, weights and optimiser state. The recipe may differ.",
 )
+@click.option("--accept-changes", is_flag=True, help="Resume although the data or your code has changed.")
 @click.option("--each", type=PATH, metavar="DIR", help="One run for each checkpoint under DIR, as model.pretrained.")
 @click.option("--data-only", is_flag=True, help="Run the input pipeline alone, and report its throughput.")
 @click.option("--compile-only", is_flag=True, help="Fill the cache of compute.compile, and train nothing.")

@@ -66,6 +66,8 @@ class EvalSection(Section):
     """Samples scored at a time. By default as many as in a training micro-batch."""
     metric: str | None = None
     """The score that says which weights are best. By default the task's own, or else accuracy, or else the loss."""
+    better: Literal["higher", "lower"] | None = None
+    """Which way `metric` is better. Where neither this nor its name says so, the loss decides."""
     target: float | None = None
     """The value of that score to reach. The result names the first evaluation that does."""
     stop: bool = False
@@ -75,6 +77,8 @@ class EvalSection(Section):
     def _keys_agree(self) -> Self:
         if self.stop and (self.target is None or (self.every is None and self.start is None)):
             raise ValueError("stopping at a target needs eval.target, and eval.every to check it on the way")
+        if self.better and not self.metric:
+            raise ValueError("eval.better needs eval.metric, the score that it is about")
         if not self.enabled and (self.stop or self.checkpoints):
             raise ValueError(f"eval.{'stop' if self.stop else 'checkpoints'} needs eval.enabled")
         return self
@@ -90,4 +94,4 @@ class CheckpointSection(Section):
     start: Length | None = None
     """When the first checkpoint is saved. The interval counts from there."""
     keep: PositiveInt | Literal["best"] | None = 3
-    """How many of the newest checkpoints stay. `null` keeps all, and `best` only the best once all are scored."""
+    """How many of the newest checkpoints stay beside the best. `null` keeps all, and `best` only the best of all."""

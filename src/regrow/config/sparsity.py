@@ -2,9 +2,10 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat
 
 from regrow.base.names import suggest
+from regrow.config.lengths import Interval, Length
 from regrow.config.section import Name, Names, Section
 
 _METHODS = ("rigl", "set", "random", "static")
@@ -40,18 +41,18 @@ class SparsitySection(Section):
     """Densities of their own for the layers whose names match these patterns."""
     exclude: Names = ()
     """Name patterns of layers that stay dense."""
-    init: Literal["fresh", "magnitude"] | None = None
-    """Draw new weights, or keep the largest. Built-in models start fresh, and your own keeps its largest."""
+    init: Literal["fresh", "magnitude", "nonzero"] | None = None
+    """Draw new weights, keep the largest, or keep those that are not zero. By default only an untrained model draws."""
     method: Annotated[str, BeforeValidator(_check_method)] = "rigl"
     """`rigl`, `set` (or `random`), `static`, or a `regrow.Rule` as `my_file.py:name`."""
-    every: PositiveInt = 100
-    """Steps between regrowths."""
+    every: Interval = 100
+    """The time between regrowths: steps, epochs or a share of the run."""
     ratio: Annotated[float, Field(ge=0, le=1)] = 0.3
     """The share of a layer's blocks that moves when the schedule is at its peak."""
     until: Annotated[float, Field(gt=0, le=1)] = 1.0
     """The share of the run after which the pattern stays fixed."""
-    delay: NonNegativeInt = 0
-    """Steps before the first regrowth."""
+    delay: Length = 0
+    """The time before the first regrowth."""
     phase: float = 0.0
     """Where the schedule's cosine starts, in radians."""
     period: PositiveFloat = 0.5

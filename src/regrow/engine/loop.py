@@ -8,6 +8,7 @@ from regrow.base.errors import RunError
 from regrow.base.numbers import Number, read
 from regrow.engine.heap import keeping_freed_memory
 from regrow.engine.loading import Loader
+from regrow.engine.provenance import Provenance
 from regrow.engine.step import Regrown, accept, forward_backward, is_finite, update
 from regrow.engine.tally import Tally
 from regrow.engine.trainer import Trainer
@@ -29,13 +30,14 @@ class StepRecord:
     seconds: float
 
 
-def train_steps(trainer: Trainer, steps: range) -> Generator[StepRecord, None, None]:
+def train_steps(trainer: Trainer, steps: range, provenance: Provenance) -> Generator[StepRecord, None, None]:
     stopwatch = trainer.pipeline.stopwatch
     with _loader(trainer, steps) as loader, keeping_freed_memory():
         for step in steps:
             started = time.perf_counter()
             with stopwatch("data"):
                 batch = loader.at(step)
+                provenance.note(step, batch)
             totals = forward_backward(trainer, step, batch, inspect=trainer.config.log.check_finite)
             accepted = accept(trainer, step, batch, totals)
             with stopwatch("update"):

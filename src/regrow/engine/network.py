@@ -4,8 +4,8 @@ Every process does this to the whole model, so all of them come to the same answ
 """
 
 import logging
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -13,23 +13,28 @@ import torch
 from torch import Tensor, nn
 
 from regrow.base.errors import InputError
-from regrow.base.nest import tensors_in
+from regrow.base.nest import map_tensors
 from regrow.base.numbers import CPU
+from regrow.base.seeding import generator_at
 from regrow.config.lengths import Timeline
 from regrow.config.schema import Config
 from regrow.config.sparsity import SparsitySection
 from regrow.engine.batch_norm import BatchNorms
 from regrow.engine.batches import Batches, MicroBatch
-from regrow.engine.blocks import Block, blocks_of, evaluating, one_block
+from regrow.engine.blocks import Block, blocks_of, one_block
+from regrow.engine.chain_check import require_same_as_model
 from regrow.engine.compiling import compiled
+from regrow.engine.denominators import find_denominators
 from regrow.engine.objective import Objective, shifts_labels
 from regrow.engine.placement import Feeder, host_embeddings, move, tensors_of, visiting
-from regrow.engine.survey import Entangled, Measure, Visitor, call_chain, measure, watching_state
+from regrow.engine.survey import Entangled, Measure, Visitor, call_chain, measure, try_loss, watching_state
 from regrow.engine.task import Extras, Task
 from regrow.optim.precision import Precision
 from regrow.optim.settings import ParameterSettings, parameter_settings
-from regrow.sparse.sparsify import sparsify
-from regrow.sparse.stored import describe
+from regrow.sparse.sparsify import sparse_layers, sparsify
+from regrow.sparse.stored import Descriptions, describe, restore
+
+_TRIALS = 3
 
 log = logging.getLogger("regrow")
 
@@ -60,20 +65,28 @@ class Network:
 
 
 def prepare(
-    task: Task, config: Config, batches: Batches, timeline: Timeline | None, device: torch.device = CPU
+    task: Task,
+    config: Config,
+    batches: Batches,
+    timeline: Timeline | None,
+    device: torch.device = CPU,
+    stored: Descriptions | None = None,
 ) -> Network:
     """Changes the task's model in place. What would go wrong hours into the run is refused here.
 
-    Without a timeline the network will only be scored, so it is surveyed in eval mode.
+    Without a timeline the network will only be scored, so it is surveyed in eval mode. `stored` describes the sparse
+    layers of a checkpoint that is about to be loaded, and then decides which layers are sparse, and their sizes.
     """
     model = task.model
     if not isinstance(model, nn.Module):
         raise InputError(f"Task.model is a {type(model).__name__}; give an nn.Module")
-    if config.sparsity:
-        _make_sparse(model, config.sparsity, task._extras, int(config.seed))
+    if stored is not None:
+        restore(model, stored)
+        for name, layer in sparse_layers(model).items():  # zeros would hide from the trial what the loss depends on
+            layer.values.data.normal_(std=0.02, generator=generator_at("trial", name))
+    elif config.sparsity or timeline:
+        _make_sparse(model, config.sparsity or SparsitySection(), task._extras, int(config.seed))
     _check_state(model)
-    precision = Precision.of(config.precision, device)
-    precision.cast_model(model)
     trainable = parameter_settings(model, config.optimizer)
     blocks: Sequence[Block] = blocks_of(task)
     # `from_pretrained` leaves a whole model in eval mode, but a part that was put in it on its own stays so.
@@ -87,14 +100,25 @@ def prepare(
     move((tensor for tensor in tensors_of(*placed) if tensor not in on_host), device)
     visit, feed = partial(visiting, device=device, staying=on_host), Feeder(device)
 
-    norms, first = BatchNorms(model), feed(batches.fetch(0, 0))
+    norms, trials = BatchNorms(model), _trial_batches(batches)
+    # A built-in task's last block may stand in for the model's head, and its own tests hold it against that.
+    if task.blocks is not None and not type(blocks[-1].module).__module__.startswith("regrow."):
+        inputs = [feed(batch.inputs) if fits_whole else batch.inputs for batch in trials]
+        with watching_state(model):
+            require_same_as_model(model, blocks, *_as_stored(model, inputs, tf32=config.precision.tf32))
+    precision = Precision.of(config.precision, device)
+    precision.cast_model(model)
+
+    first = feed(trials[0])
     with norms.intercepted(), watching_state(model) as stateful:
         objective = Objective(task, shifts_labels(task, first, partial(call_chain, blocks, precision, visit)))
-        blocks, measures = _survey(blocks, objective, precision, first, visit)
+        blocks, measures = _survey(blocks, objective, precision, first, visit, backward=timeline is not None)
         if timeline and norms.modules and (lone := _lone_row(batches, timeline)):
             call_chain(blocks, precision, visit, feed(lone.inputs))
-        if task.blocks is not None and fits_whole:
-            _compare_with_model(model, blocks, partial(call_chain, precision=precision, visit=visit), first)
+        if task.count is None:
+            tried = [try_loss(blocks, objective, precision, visit, feed(batch)) for batch in trials]
+            split = timeline is not None and len(batches.micro_rows(0)) > 1
+            objective = replace(objective, denominators=find_denominators(tried, split=split))
     return Network(
         task=task,
         blocks=compiled(blocks, exact=config.compute.exact) if config.compute.compile else blocks,
@@ -112,18 +136,33 @@ def prepare(
 
 
 def _make_sparse(model: nn.Module, section: SparsitySection, extras: Extras, seed: int) -> None:
-    if section.density is None and not section.layers:
-        return
-    sparsify(
-        model,
-        section.density,
-        block=section.block,
-        distribution=section.distribution,
-        init=section.init or ("fresh" if extras.from_scratch else "magnitude"),
-        exclude=(*section.exclude, *extras.dense),
-        layers=section.layers,
-        seed=seed,
-    )
+    """Layers that were pruned before keep their zeros, unless the section gives them a density or excludes them."""
+    exclude = (*section.exclude, *extras.dense)
+    if section.density is not None or section.layers or section.init == "nonzero":
+        sparsify(
+            model,
+            section.density,
+            block=section.block,
+            distribution=section.distribution,
+            init=section.init or ("fresh" if extras.from_scratch else "magnitude"),
+            exclude=exclude,
+            layers=section.layers,
+            seed=seed,
+        )
+
+
+def _trial_batches(batches: Batches) -> list[MicroBatch]:
+    """The first few micro-batches. One alone may happen to have no padding, or labels of only one class."""
+    steps = range(min(batches.steps_per_epoch, _TRIALS))
+    places = [(step, micro) for step in steps for micro in range(len(batches.micro_rows(step)))]
+    return [batches.fetch(*place) for place in places[:_TRIALS]]
+
+
+def _as_stored(model: nn.Module, inputs: Any, *, tf32: bool) -> tuple[Any, float]:
+    """Inputs in the dtype of a model that has not been cast yet, and how far rounding may move its outputs."""
+    dtype = next((weight.dtype for weight in model.parameters() if weight.is_floating_point()), torch.float32)
+    tolerance = 0.05 if dtype.itemsize == 2 else 0.01 if tf32 else 1e-4
+    return map_tensors(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, inputs), tolerance
 
 
 def _tables_on_host(model: nn.Module, config: Config, device: torch.device, trained: Collection[str]) -> set[Tensor]:
@@ -153,16 +192,22 @@ def _check_state(model: nn.Module) -> None:
 
 
 def _survey(
-    blocks: Sequence[Block], objective: Objective, precision: Precision, batch: MicroBatch, visit: Visitor
+    blocks: Sequence[Block],
+    objective: Objective,
+    precision: Precision,
+    batch: MicroBatch,
+    visit: Visitor,
+    *,
+    backward: bool,
 ) -> tuple[Sequence[Block], list[Measure]]:
     try:
-        return blocks, measure(blocks, objective, precision, batch, visit)
+        return blocks, measure(blocks, objective, precision, batch, visit, backward=backward)
     except Entangled as entangled:
         if objective.task.blocks is not None:
             raise InputError(f"Task.blocks is not a chain: {entangled}; merge those blocks into one") from None
         log.info("The model runs as one block, since %s.", entangled)
     whole = one_block(objective.task.model)
-    return whole, measure(whole, objective, precision, batch, visit)
+    return whole, measure(whole, objective, precision, batch, visit, backward=backward)
 
 
 def _lone_row(batches: Batches, timeline: Timeline) -> MicroBatch | None:
@@ -171,18 +216,3 @@ def _lone_row(batches: Batches, timeline: Timeline) -> MicroBatch | None:
         if 1 in (rows := batches.micro_rows(step)):
             return batches.fetch(step, rows.index(1))
     return None
-
-
-def _compare_with_model(model: nn.Module, blocks: Sequence[Block], call: Callable[..., Any], batch: MicroBatch) -> None:
-    """The blocks are what is trained, and the model is what is exported. A model that draws at random may differ."""
-    with evaluating(model, blocks):
-        chained = tensors_in(call(blocks, value=batch.inputs))
-        try:
-            direct = tensors_in(call(one_block(model), value=batch.inputs))
-        except (NotImplementedError, TypeError):  # the model only holds the blocks, or takes its input in another form
-            return
-    for ours, theirs in zip(chained, direct, strict=False):
-        comparable = ours.shape == theirs.shape and ours.is_floating_point()
-        if comparable and (ours - theirs).norm() > 0.05 * theirs.norm():
-            log.warning("The chain of Task.blocks gives another output than Task.model does; the blocks are trained.")
-            return

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from regrow.base.errors import InputError
 from regrow.base.nest import map_tensors
 from regrow.base.numbers import Number, number
 from regrow.engine.batches import MicroBatch
+from regrow.engine.denominators import Denominator
 from regrow.engine.tally import Tally
 from regrow.engine.task import Task
 
@@ -20,7 +21,7 @@ IGNORED = -100
 _EVERY_TERM = ""
 
 Counts = dict[str, float]
-"""How many items each term of the loss covers. One count that serves every term has an empty name."""
+"""How many items each term of the loss covers. The count of the terms that are not named has an empty name."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class Objective:
 
     task: Task
     shifted: bool = False
+    denominators: Mapping[str, Denominator] = field(default_factory=dict)
+    """Of the terms that PyTorch's own losses make. They stand in for `Task.count`, where there is none."""
 
     def counts(self, batch: MicroBatch) -> Counts:
         """Known before the forward pass, so that each term can be weighted by its share of the whole step."""
@@ -36,10 +39,11 @@ class Objective:
             counted = self.task.count(batch.target)
             named = counted if isinstance(counted, Mapping) else {_EVERY_TERM: counted}
             return {name: _count(count, "Task.count") for name, count in named.items()}
+        known: Counts = {term: denominator.of(batch.target) for term, denominator in self.denominators.items()}
         if not is_labels(batch.target):
-            return {_EVERY_TERM: batch.rows}
+            return known | {_EVERY_TERM: batch.rows}
         labels = batch.target[..., 1:] if self.shifted else batch.target
-        return {_EVERY_TERM: int(np.count_nonzero(labels.numpy(force=True) != IGNORED))}
+        return known | {_EVERY_TERM: int(np.count_nonzero(labels.numpy(force=True) != IGNORED))}
 
     def terms(self, output: Any, target: Any) -> dict[str, Tensor]:
         """The terms of the loss, each a mean over the micro-batch."""
@@ -54,7 +58,7 @@ class Objective:
 
     def tally(self, batch: MicroBatch, terms: Mapping[str, Tensor], counts: Counts) -> Tally:
         """The micro-batch's part of the reported loss, and its size in the task's unit."""
-        size = batch.rows if self.task._extras.unit == "samples" else sum(counts.values())
+        size = batch.rows if self.task._extras.unit == "samples" else counts.get(_EVERY_TERM, sum(counts.values()))
         tally: Tally = {("items", ""): (0.0, size)}
         for name, term in terms.items():
             if count := count_of(counts, name):  # the mean of nothing is NaN, and NaN times 0 is NaN
@@ -76,9 +80,9 @@ class Objective:
 
 
 def count_of(counts: Counts, term: str) -> float:
-    if _EVERY_TERM in counts:
-        return counts[_EVERY_TERM]
     if term not in counts:
+        if _EVERY_TERM in counts:
+            return counts[_EVERY_TERM]
         raise InputError(f"Task.count gives counts for {', '.join(counts)}, but none for the loss's term {term!r}")
     return counts[term]
 

@@ -15,11 +15,12 @@ from regrow.engine.journal import Journal
 from regrow.engine.keeper import Keeper
 from regrow.engine.loop import StepRecord, read_back
 from regrow.engine.machine import describe_machine, peak_memory
+from regrow.engine.provenance import Provenance
 from regrow.engine.snapshot import check_weights, collect_tensors
 from regrow.engine.trainer import Trainer
 from regrow.engine.validator import Validator
 from regrow.runs.checkpoint import Checkpoint
-from regrow.runs.folder import RunFolder
+from regrow.runs.folder import RunFolder, regular_steps
 from regrow.runs.mlperf import Events
 from regrow.runs.trackers import Trackers
 from regrow.runs.trackers.entry import Entry
@@ -36,8 +37,9 @@ class Recorder:
     folder: RunFolder
     journal: Journal
     validator: Validator | None
-    identity: Mapping[str, Any]
-    """The fingerprint of the data, and the checkpoint that the run started from."""
+    provenance: Provenance
+    saved_as_best: list[int] = field(default_factory=list)
+    """The steps that were saved for no other reason than their score."""
     events: Events = field(default_factory=Events)
     trackers: Trackers = field(default_factory=Trackers)
     _written: dict[str, Any] = field(default_factory=dict)
@@ -101,13 +103,22 @@ class Recorder:
             due |= step >= timeline.steps(section.start or 0)
         return section.enabled and (due or self.is_last(step))
 
+    def save_if_best(self, step: int) -> None:
+        """For a step that is not saved anyway."""
+        latest = self.journal.evaluations[-1:]
+        if latest and latest[0]["step"] == step == self._best_step() and self.trainer.config.checkpoint.enabled:
+            self.saved_as_best.append(step)
+            self.save(step)
+
     def save(self, step: int) -> None:
         trainer, network = self.trainer, self.trainer.network
         self._catch_up()
         check_weights(trainer, step)
         model, optimizer = collect_tensors(trainer, self.keeper)
         state = {
-            **self.identity,
+            **self.provenance.record(),
+            "best": self._best_step(),
+            "saved_as_best": self.saved_as_best,
             "epoch": step / trainer.timeline.steps_per_epoch,
             "machine": describe_machine(trainer.config.compute),
             "loss_scale": trainer.loss_scale.state_dict(),
@@ -143,7 +154,7 @@ class Recorder:
             "time_to_train": journal.elapsed,
             "nonzeros": _count_nonzeros(trainer),
             "flops": round(trainer.network.flops_per_sample * journal.samples),
-            **self.identity,
+            **self.provenance.record(),
         }
 
     def finish(self, step: int) -> dict[str, Any]:
@@ -163,8 +174,9 @@ class Recorder:
         self.trackers.conclude(result)
 
         if goal and saved and (keep := self.trainer.config.checkpoint.keep):
-            kept = [max(saved, key=goal.merit)] if keep == "best" else saved[-keep:]
-            self.keeper.does(lambda: self.folder.remove_checkpoints(each["step"] for each in saved if each not in kept))
+            steps, kept = [each["step"] for each in saved], [goal.best_of(saved)["step"]]
+            kept += [] if keep == "best" else regular_steps(steps, {"saved_as_best": self.saved_as_best}, keep)
+            self.keeper.does(lambda: self.folder.remove_checkpoints(step for step in steps if step not in kept))
         return result
 
     @cached_property
@@ -175,6 +187,14 @@ class Recorder:
     @property
     def _scores_checkpoints(self) -> bool:
         return self.trainer.config.eval.checkpoints or self.trainer.config.checkpoint.keep == "best"
+
+    def _best_step(self) -> int | None:
+        evaluations = self.journal.evaluations
+        return (
+            self.validator.goal(evaluations[-1]).best_of(evaluations)["step"]
+            if self.validator and evaluations
+            else None
+        )
 
     def _is_due(self, step: int, section: LogSection | EvalSection) -> bool:
         timeline = self.trainer.timeline

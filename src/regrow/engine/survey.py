@@ -1,6 +1,6 @@
 """A trial pass of one micro-batch before the first step: what each block costs, and whether the blocks are a chain."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from regrow.base.nest import tensors_in
+from regrow.base.nest import map_tensors, tensors_in
 from regrow.engine.batches import MicroBatch
 from regrow.engine.blocks import Block, cut
+from regrow.engine.denominators import Trial, WatchingLosses, graph_under
 from regrow.engine.meter import FlopMeter, saved_bytes
 from regrow.engine.objective import Objective, widen
 from regrow.engine.stage import propagate
@@ -35,9 +36,15 @@ class Entangled(Exception):
 
 
 def measure(
-    blocks: Sequence[Block], objective: Objective, precision: Precision, batch: MicroBatch, visit: Visitor
+    blocks: Sequence[Block],
+    objective: Objective,
+    precision: Precision,
+    batch: MicroBatch,
+    visit: Visitor,
+    *,
+    backward: bool,
 ) -> list[Measure]:
-    """Each block's backward follows its forward at once, so this needs the memory of one block's activations."""
+    """Each block's `backward` follows its forward at once, so this needs the memory of one block's activations."""
     model = objective.task.model
     elsewhere: dict[Tensor, str] = {weight: f"the parameter {name}" for name, weight in model.named_parameters()}
     measures, value = [], batch.inputs
@@ -49,15 +56,33 @@ def measure(
                 last = block is blocks[-1]
                 outputs = tensors_in(objective.terms(widen(value), batch.target) if last else value)
             own = set(block.parameters.values())
-            for leaf in _leaves_under(outputs):
+            for leaf in (node.variable for node in graph_under(outputs) if hasattr(node, "variable")):
                 if leaf in elsewhere and leaf not in own:
                     who = f"block {block.name!r}{' or the loss' if last else ''}"
                     raise Entangled(f"{who} uses {elsewhere[leaf]} without holding it or getting it as input")
-            propagate(outputs, [torch.ones_like(output) for output in outputs])
-            block.module.zero_grad()
+            if backward:  # which cuDNN refuses for a recurrent layer in eval mode
+                propagate(outputs, [torch.ones_like(output) for output in outputs])
+                block.module.zero_grad()
         elsewhere |= dict.fromkeys(inputs, f"a result of block {block.name!r}")
         measures.append(Measure(meter.flops, sum(saved.values()), sum(map(_bytes_of, inputs))))
     return measures
+
+
+def try_loss(
+    blocks: Sequence[Block], objective: Objective, precision: Precision, visit: Visitor, batch: MicroBatch
+) -> Trial:
+    """Which of PyTorch's losses make each term of the loss. Only the last block builds a graph."""
+    value = call_chain(blocks[:-1], precision, visit, batch.inputs)
+    with visit(blocks[-1].module), WatchingLosses() as watching:
+        output = blocks[-1].call(value, precision, TRIAL)
+        terms = objective.terms(map_tensors(_in_a_graph, widen(output)), batch.target)
+    return Trial(batch.target, {name: watching.calls_under(term) for name, term in terms.items()})
+
+
+def _in_a_graph(tensor: Tensor) -> Tensor:
+    return (
+        tensor if tensor.requires_grad or not tensor.is_floating_point() else tensor.detach().requires_grad_().clone()
+    )
 
 
 @torch.no_grad()
@@ -87,18 +112,6 @@ def watching_state(model: nn.Module) -> Iterator[list[str]]:
 
 def _same(left: Tensor, right: Tensor) -> bool:
     return left.shape == right.shape and bool(((left == right) | ((left != left) & (right != right))).all())
-
-
-def _leaves_under(outputs: Iterable[Tensor]) -> Iterator[Tensor]:
-    """The tensors in which backward from `outputs` would leave a gradient."""
-    waiting, seen = [output.grad_fn for output in outputs], set()
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            waiting += [following for following, _ in node.next_functions]
-            if hasattr(node, "variable"):
-                yield node.variable
 
 
 def _bytes_of(tensor: Tensor) -> int:

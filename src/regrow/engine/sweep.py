@@ -13,6 +13,8 @@ Evaluation = Mapping[str, Any]
 """It has a `step`, an `epoch` and the scores as `val`."""
 
 _LOWER_IS_BETTER = ("loss", "perplexity", "bits_per_byte", "error")
+_HIGHER_IS_BETTER = ("accuracy", "top5", "exact_match", "f1")
+_STATE_IT = "give eval.better: higher or lower"
 _NEAR_MISS = 0.02
 
 
@@ -22,13 +24,30 @@ class Goal:
 
     metric: str
     target: float | None
+    higher_is_better: bool
 
     @classmethod
     def of(cls, section: EvalSection, preferred: str | None, val: Mapping[str, float]) -> "Goal":
         """`val` is any evaluation's scores, which show what metrics the task has."""
         if section.metric and section.metric not in val:
             raise InputError(f"eval.metric is {section.metric!r}, which is not scored; {suggest(section.metric, val)}")
-        return cls(section.metric or preferred or ("accuracy" if "accuracy" in val else "loss"), section.target)
+        metric = section.metric or preferred or ("accuracy" if "accuracy" in val else "loss")
+        if section.better or metric.endswith(_LOWER_IS_BETTER + _HIGHER_IS_BETTER):
+            higher = section.better == "higher" if section.better else metric.endswith(_HIGHER_IS_BETTER)
+            return cls(metric, section.target, higher)
+        if section.target is not None:
+            raise InputError(f"eval.target is a value of {metric!r}, which may be better either way; {_STATE_IT}")
+        return cls("loss", None, higher_is_better=False)
+
+    def notice(self, section: EvalSection) -> str | None:
+        """What to tell someone whose `eval.metric` does not judge the run."""
+        if section.metric in (None, self.metric):
+            return None
+        return f"{section.metric!r} may be better either way, so the loss decides which step is best; {_STATE_IT}"
+
+    def best_of(self, evaluations: Sequence[Evaluation]) -> Evaluation:
+        """Of equals, the earliest."""
+        return max(sorted(evaluations, key=lambda evaluation: evaluation["step"]), key=self.merit)
 
     def merit(self, evaluation: Evaluation) -> float:
         """Higher is better, and a score that is missing or NaN is the worst."""
@@ -39,13 +58,13 @@ class Goal:
         return self.target is not None and self.merit(evaluation) >= self._sign * self.target
 
     def summary(self, evaluations: Sequence[Evaluation]) -> dict[str, Any]:
-        """Of equals, the earliest is the best.
+        """The best, and with a target the first that reaches it.
 
         The `score` serves hyperparameter searches. It is one over the epochs that it took to reach the target, and if
         none did, it is that of the best, shrunk by how far short it fell.
         """
         ordered = sorted(evaluations, key=lambda evaluation: evaluation["step"])
-        best = max(ordered, key=self.merit)
+        best = self.best_of(ordered)
         if self.target is None:
             return {"metric": self.metric, "best": best}
         first = next(filter(self.is_reached, ordered), None)
@@ -56,4 +75,4 @@ class Goal:
 
     @property
     def _sign(self) -> int:
-        return -1 if self.metric.endswith(_LOWER_IS_BETTER) else 1
+        return 1 if self.higher_is_better else -1

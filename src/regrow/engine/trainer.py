@@ -115,8 +115,10 @@ def assemble(
 
 
 def regrowth_schedule(section: SparsitySection, timeline: Timeline) -> RegrowthSchedule:
-    keys = {"every", "ratio", "until", "delay", "phase", "period"}
-    return RegrowthSchedule(timeline.total_steps, **section.model_dump(include=keys))
+    every, delay = timeline.steps(section.every), timeline.steps(section.delay)
+    return RegrowthSchedule(
+        timeline.total_steps, every, section.ratio, section.until, delay, section.phase, section.period
+    )
 
 
 def values_name(layer: str) -> str:

@@ -42,8 +42,12 @@ class Validator:
     def check_metric(self) -> None:
         """Refuse an `eval.metric` that is never scored, before the run and not after it."""
         config = self.trainer.config
-        if config.eval.metric and config.eval.metric not in self.try_out():  # a few samples may count nothing for it
-            self.goal({"val": evaluate(self.trainer.pipeline, self.batches, config)})
+        if not config.eval.metric:
+            return
+        if config.eval.metric not in (val := self.try_out()):  # a few samples may count nothing for it
+            val = evaluate(self.trainer.pipeline, self.batches, config)
+        if notice := self.goal({"val": val}).notice(config.eval):
+            log.warning("%s", notice)
 
     def goal(self, evaluation: Mapping[str, Any]) -> Goal:
         return Goal.of(self.trainer.config.eval, self.trainer.network.task._extras.score, evaluation["val"])

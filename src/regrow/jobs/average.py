@@ -17,14 +17,14 @@ from regrow.engine.holdings import share_out
 from regrow.engine.network import prepare
 from regrow.engine.pipeline import Pipeline
 from regrow.engine.statistics import recompute_statistics
-from regrow.jobs.building import computing, task_of
+from regrow.jobs.building import computing, task_of_checkpoint
 from regrow.jobs.recipes import for_another_job, stored_config
 from regrow.parallel.topology import Topology
 from regrow.parallel.world import run_alone
 from regrow.runs import durable
 from regrow.runs.averaging import average_weights, shares
 from regrow.runs.checkpoint import AVERAGES, Checkpoint, checkpoints_of, read_checkpoint, write_checkpoint
-from regrow.runs.folder import is_part_of_a_run
+from regrow.runs.folder import is_part_of_a_run, regular_steps
 
 _STATISTICS = ("running_mean", "running_var")
 
@@ -57,9 +57,12 @@ def average(
     run = Path(run).expanduser()
     if not (found := checkpoints_of(run)):
         raise InputError(f"{run} is not a run with checkpoints; give a run's own folder")
-    if last is not None and last > len(found):
-        raise InputError(f"--last is {last}, but {run} has {len(found)}; a run keeps more with checkpoint.keep")
-    steps = list(found)[-(last or 0) :]
+    newest = read_checkpoint(found[max(found)])
+    keep = newest.config.get("checkpoint", {}).get("keep")
+    steps = regular_steps(found, newest.state, keep if isinstance(keep, int) and not last else None) or list(found)
+    if last is not None and last > len(steps):
+        raise InputError(f"--last is {last}, but {run} has {len(steps)}; a run keeps more with checkpoint.keep")
+    steps = steps[-(last or 0) :]
     name = f"{'mean' if decay is None else f'decay-{decay:g}'}-{steps[0]}-to-{steps[-1]}"
     folder = Path(to).expanduser() if to else run / AVERAGES / name
     if to and os.path.lexists(folder):
@@ -67,7 +70,7 @@ def average(
     if to and is_part_of_a_run(folder):
         raise InputError(f"{folder} is among a run's own files; give another --to")
 
-    newest = read_checkpoint(found[steps[-1]])
+    newest = newest if newest.step == steps[-1] else read_checkpoint(found[steps[-1]])
     each = (read_checkpoint(found[step], optimizer=False) for step in steps)
     model = average_weights(each, shares(len(steps), decay), newest)
     if any(key.endswith(_STATISTICS) for key in model):
@@ -82,9 +85,9 @@ def average(
 
 def _with_new_statistics(config: Config, checkpoint: Checkpoint, alone: Topology) -> dict[str, Tensor]:
     with keeping_generators(), computing(config, alone) as alone:
-        task = task_of(config, checkpoint.files)
+        task = task_of_checkpoint(checkpoint, config)
         batches, timeline = training_batches(task, config)
-        network = prepare(task, config, batches, timeline, alone.device)
+        network = prepare(task, config, batches, timeline, alone.device, checkpoint.sparse)
         task.model.load_state_dict(checkpoint.model)
         pipeline = Pipeline(network, share_out(network, config, replicas=1, micro_count=1), alone)
         recompute_statistics(pipeline, batches)

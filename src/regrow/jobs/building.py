@@ -1,6 +1,7 @@
 """Making what a config describes in the same way in every job and every process."""
 
-from collections.abc import Callable, Iterator, Mapping
+import logging
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -8,13 +9,21 @@ import torch
 
 from regrow.base.errors import InputError
 from regrow.base.seeding import seed_all
+from regrow.base.wording import listed
+from regrow.config.loader import code_named
 from regrow.config.schema import Config
 from regrow.engine.compiling import compiler_set_up
 from regrow.engine.device import on_device
+from regrow.engine.provenance import code_of
 from regrow.engine.task import Task
+from regrow.jobs.recipes import NO_OBJECTS, Objects
 from regrow.parallel.topology import Topology
+from regrow.runs.checkpoint import Checkpoint
+from regrow.runs.code import changed_code
 from regrow.sparse.rules import Rule, find_rule
 from regrow.tasks.registry import import_named, make_task
+
+log = logging.getLogger("regrow")
 
 
 @contextmanager
@@ -29,20 +38,38 @@ def with_fixed_seed(config: Config) -> Config:
     return config.model_copy(update={"seed": 0}) if config.seed == "random" else config
 
 
-def task_of(config: Config, files: Mapping[str, bytes], function: Callable[[Config], Any] | None = None) -> Task:
+def task_of(config: Config, files: Mapping[str, bytes], objects: Objects = NO_OBJECTS) -> Task:
     """`config` has its seed and threads settled. `files` are a checkpoint's."""
-    if function is None and ":" in config.task:
-        import_named(config.task)  # whatever the file draws or sets when it is first run must come before the seed
+    # Whatever a file draws or sets when it is first run must come before the seed.
+    function = _find(config.task, objects) if ":" in config.task else None
     torch.set_num_threads(config.compute.threads or torch.get_num_threads())
     seed_all(config.seed, "task")
     return make_task(config, files, function)
 
 
-def rule_of(config: Config) -> Rule | None:
+def task_of_checkpoint(checkpoint: Checkpoint, config: Config) -> Task:
+    """The task as its code makes it today, which may be just what is wanted: a new metric, say."""
+    task = task_of(config, checkpoint.files)
+    before, now = checkpoint.state.get("code", {}), code_of(task, user_code(config, NO_OBJECTS, ["task"]))
+    if changed := sorted(name for name in changed_code(before, now) if name in before and name in now):
+        log.warning("%s was trained with other code (%s), and runs with today's", checkpoint.path, listed(changed))
+    return task
+
+
+def rule_of(config: Config, objects: Objects) -> Rule | None:
     """How the pattern moves. None is a static one."""
     method = config.sparsity.method if config.sparsity else "static"
     if ":" not in method:
         return find_rule(method)
-    if not isinstance(rule := import_named(method), Rule):
+    if not isinstance(rule := _find(method, objects), Rule):
         raise InputError(f"sparsity.method: {method} is a {type(rule).__name__}; give a regrow.Rule")
     return rule
+
+
+def user_code(config: Config, objects: Objects, keys: Collection[str] | None = None) -> list[object]:
+    """What the config's settings name, or those of them among `keys`."""
+    return [_find(name, objects) for key, name in code_named(config).items() if keys is None or key in keys]
+
+
+def _find(name: str, objects: Objects) -> Any:
+    return objects[name] if name in objects else import_named(name)

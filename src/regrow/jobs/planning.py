@@ -44,9 +44,9 @@ def _plan(recipe: Recipe, start: Start, alone: Topology) -> dict[str, Any]:
     count = recipe.config.layout.replicas or 1
     replicas = [Topology(replicas=Group(rank, count)) for rank in range(count)]
     config = start.settle(recipe.config, replicas[0])
-    task = task_of(config, start.checkpoint.files if start.checkpoint else {}, recipe.make_task)
+    task = task_of(config, start.checkpoint.files if start.checkpoint else {}, recipe.objects)
     batches, timeline = training_batches(task, config)
-    network = prepare(task, config, batches, timeline)
+    network = prepare(task, config, batches, timeline, stored=start.sparse_layers(config))
     micro_count = len(batches.micro_rows(0))
     shares = [replica.share(micro_count) for replica in replicas]
     holdings = share_out(network, config, count, micro_count)
@@ -67,7 +67,7 @@ def _plan(recipe: Recipe, start: Start, alone: Topology) -> dict[str, Any]:
         )
     result = {
         "out": str(start.folder),
-        "start_step": start.result["step"] if start.result else start.checkpoint.step if start.checkpoint else 0,
+        "start_step": start.step,
         "finished": bool(start.result),
         "batch": _batch(batches, timeline, replicas),
         "blocks": _blocks(network, config),
@@ -78,7 +78,7 @@ def _plan(recipe: Recipe, start: Start, alone: Topology) -> dict[str, Any]:
         "config": config.plain() | ({} if start.checkpoint or start.result else {"seed": recipe.config.seed}),
     }
     # For what they refuse. They come last, since assembling frees weights.
-    make_validator(assemble(config, network, alone, holdings, batches, timeline, rule_of(config)))
+    make_validator(assemble(config, network, alone, holdings, batches, timeline, rule_of(config, recipe.objects)))
     return result
 
 

@@ -2,47 +2,50 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, is_dataclass
+from types import MappingProxyType
 from typing import Any
 
 from regrow.base.errors import InputError
+from regrow.config.entries import CODE_KEYS, Key
 from regrow.config.layers import Layer, built_in_recipes, recipe_layer, with_bases
 from regrow.config.loader import code_named, load
 from regrow.config.schema import Config
 from regrow.tasks.registry import schema_for
 
+Objects = Mapping[str, object]
+"""The functions and rules that were given as they are, by the names that stand for them in the config."""
+NO_OBJECTS: Objects = MappingProxyType({})
+
 
 @dataclass(frozen=True)
 class Recipe:
-    """`name` goes into the default run folder's. `make_task` is the task, where it was given as a function."""
+    """`name` goes into the default run folder's."""
 
     name: str
     config: Config
-    make_task: Callable[[Config], Any] | None = None
+    objects: Objects
 
 
 def resolve(
     recipe: Config | Mapping[str, Any] | str | os.PathLike[str], overrides: Mapping[str, Any] | None = None
 ) -> Recipe:
     """A built-in recipe, a file, a mapping or a Config, with `overrides` by dotted key laid over it."""
-    flags = Layer("overrides", overrides or {})
+    objects: dict[str, object] = {}
     if isinstance(recipe, Config):
         recipe = recipe.model_dump(mode="json", exclude_unset=True, serialize_as_any=True)
-    function = None
     if isinstance(recipe, Mapping):
-        if callable(recipe.get("task")):
-            function = recipe["task"]
-            named = getattr(function, "func", function)  # a partial goes by the function that it wraps
-            recipe = {**recipe, "task": f"{named.__module__}:{getattr(named, '__qualname__', type(named).__name__)}"}
-        top = Layer("the config", recipe)
+        top = Layer("the config", _with_names(recipe, objects))
     elif isinstance(recipe, str | os.PathLike):
         top = recipe_layer(recipe)
     else:
         raise InputError(f"a recipe is a built-in name, a file, a mapping or a Config, not a {type(recipe).__name__}")
     layers = with_bases(top)
-    config = load(layers, flags, schema_for)
-    return Recipe(_name(layers, config), config, None if "task" in flags.settings else function)
+    config = load(layers, Layer("overrides", _with_names(overrides or {}, objects)), schema_for)
+    return Recipe(
+        _name(layers, config), config, {name: objects[name] for name in code_named(config).values() if name in objects}
+    )
 
 
 def stored_config(plain: Mapping[str, Any], overrides: Mapping[str, Any] | None = None, *, trust_code: bool) -> Config:
@@ -71,6 +74,20 @@ def summaries() -> dict[str, str]:
         name: path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("#").strip()
         for name, path in built_in_recipes().items()
     }
+
+
+def _with_names(settings: Mapping[str, Any], objects: dict[str, object], above: Key = ()) -> dict[str, Any]:
+    """The settings with a name in place of each function or rule, which goes into `objects`."""
+    named = dict(settings)
+    for name, value in settings.items():
+        key = (*above, *str(name).split("."))
+        if key in CODE_KEYS and (callable(value) or is_dataclass(value)):
+            code = getattr(value, "func", value)  # a partial goes by the function that it wraps
+            named[name] = f"{code.__module__}:{getattr(code, '__qualname__', type(code).__name__)}"
+            objects[named[name]] = value
+        elif isinstance(value, Mapping) and any(known[:-1] == key for known in CODE_KEYS):
+            named[name] = _with_names(value, objects, key)
+    return named
 
 
 def _name(layers: list[Layer], config: Config) -> str:

@@ -27,8 +27,8 @@ def compile_only(recipe: Recipe, topology: Topology) -> dict[str, Any]:
         torch.enable_grad(),
         computing(config, topology) as topology,
     ):
-        task = task_of(config, {}, recipe.make_task)
-        trainer = make_trainer(config, task, topology)
+        task = task_of(config, {}, recipe.objects)
+        trainer = make_trainer(config, task, topology, recipe.objects)
         batches = trainer.batches
         with trainer.network.norms.intercepted():
             for step in (0, batches.steps_per_epoch - 1):

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -23,7 +23,8 @@ from regrow.engine.network import prepare
 from regrow.engine.pipeline import Pipeline
 from regrow.engine.snapshot import load_tensors, without_tensors
 from regrow.engine.sweep import Goal
-from regrow.jobs.building import computing, task_of, with_fixed_seed
+from regrow.engine.task import Task
+from regrow.jobs.building import computing, task_of, task_of_checkpoint, with_fixed_seed
 from regrow.jobs.console import speaking
 from regrow.jobs.destination import destination, refuse_if_read
 from regrow.jobs.evaluate import Request
@@ -35,6 +36,7 @@ from regrow.runs import durable
 from regrow.runs.checkpoint import find_checkpoints, read_checkpoint
 from regrow.runs.metrics import strict_json
 from regrow.runs.state_file import Damaged
+from regrow.sparse.stored import Descriptions
 from regrow.tasks.registry import BUILT_IN_TASKS
 
 Outcome = tuple[dict[str, Any], Goal | None]
@@ -78,11 +80,12 @@ def _score_checkpoints(folders: Sequence[Path], request: Request, topology: Topo
                 outcomes.append(({"checkpoint": str(folder), "error": str(damage)}, None))
                 continue
             config = stored_config(for_another_job(checkpoint.config), request.overrides, trust_code=request.trust_code)
-            if built_for != (config, checkpoint.files):
+            if built_for != (config, checkpoint.files, checkpoint.sparse):
                 built.close()
                 _spare_the_data(request.to, config)
-                built_for, placed = (config, checkpoint.files), built.enter_context(computing(config, topology))
-                pipeline, batches = _build(config, checkpoint.files, None, placed)
+                built_for = config, checkpoint.files, checkpoint.sparse
+                placed = built.enter_context(computing(config, topology))
+                pipeline, batches = _build(config, task_of_checkpoint(checkpoint, config), checkpoint.sparse, placed)
             load_tensors(pipeline, keeper, checkpoint)
             where = {"checkpoint": str(folder), "step": checkpoint.step, "epoch": checkpoint.state["epoch"]}
             outcomes.append(_score(where, pipeline, batches, config))
@@ -101,26 +104,23 @@ def _score_pretrained(recipe: Recipe, topology: Topology) -> Outcome:
         raise InputError(f"the recipe {recipe.name} has no trained weights; give its run, or model.pretrained")
     where = {"checkpoint": str(pretrained or config.task), "step": 0, "epoch": 0.0}
     with computing(config, topology) as placed:
-        pipeline, batches = _build(config, {}, recipe.make_task, placed)
-        if untrained := pipeline.network.task._extras.untrained:
-            log.warning(
-                f"{pretrained} has no weights for {listed(untrained)} that fit this task and data, so these scores are "
-                "those of random ones; train the recipe and score its run, or give data that the model was trained for"
+        task = task_of(config, {}, recipe.objects)
+        if untrained := task._extras.untrained:
+            raise InputError(
+                f"{pretrained} has no weights for {listed(untrained)} that fit this task and data, so the scores would "
+                "be those of random ones; train the recipe and score its run, or give data that it was trained for"
             )
-        return _score(where, pipeline, batches, config)
+        return _score(where, *_build(config, task, None, placed), config)
 
 
-def _build(
-    config: Config, files: Mapping[str, bytes], function: Callable[[Config], Any] | None, topology: Topology
-) -> tuple[Pipeline, Batches]:
-    task = task_of(config, files, function)
+def _build(config: Config, task: Task, stored: Descriptions | None, topology: Topology) -> tuple[Pipeline, Batches]:
     if task.val is None:
         raise InputError(f"the task {config.task} has no validation data; give it some, as Task.val or data.val_path")
     if topology.world.size > 1:
-        data = {"val": fingerprint(task.val, "Task.val")}
+        data = {"val": fingerprint(task.val, "Task.val").digest}
         require_agreement(topology.world, "data", data, "give every host the same files")
     trial = Batches(task.val, task.collate, size=2, micro=2, purpose="val")
-    network = prepare(task, config, trial, None, topology.device)
+    network = prepare(task, config, trial, None, topology.device, stored)
     holdings = share_out(network, config, replicas=1, micro_count=1)  # replicas that only score share no state
     return Pipeline(network, holdings, topology), validation_batches(task, config)
 

@@ -20,6 +20,7 @@ from regrow.parallel.topology import Topology
 from regrow.runs.checkpoint import Checkpoint, read_checkpoint
 from regrow.runs.digests import tensor_digests, weights_sha256
 from regrow.runs.folder import RunFolder
+from regrow.sparse.stored import Descriptions
 
 _OTHER_RUN = "give another --out, and with it --from to go on from this run's weights"
 
@@ -41,6 +42,10 @@ class Start:
     result: dict[str, Any] | None
     """That of a run which has finished already."""
 
+    @property
+    def step(self) -> int:
+        return self.result["step"] if self.result else self.checkpoint.step if self.checkpoint else 0
+
     def without_tensors(self) -> "Start":
         """Small enough to give to every process."""
         return replace(self, checkpoint=self.checkpoint and without_tensors(self.checkpoint))
@@ -53,12 +58,15 @@ class Start:
             update={"seed": self.seed, "compute": self.compute, "layout": layout, "out": self.folder}
         )
 
-    def check_data(self, fingerprint: Mapping[str, Any]) -> None:
-        recorded = self.result or (self.checkpoint.state if self.checkpoint and self.resumed else {})
-        for part, digest in recorded.get("data", {}).items():
-            if digest != fingerprint.get(part):
-                what = {"train": "training", "val": "validation"}[part]
-                raise InputError(f"{self.folder} is a run on other {what} data; {_OTHER_RUN}")
+    def record(self) -> Mapping[str, Any] | None:
+        """What the run has written of its data and code, unless it starts now."""
+        return self.result or (self.checkpoint.state if self.checkpoint and self.resumed else None)
+
+    def sparse_layers(self, config: Config) -> Descriptions | None:
+        """Those of the checkpoint, unless a new recipe says for itself which layers are sparse."""
+        if self.checkpoint and (self.resumed or not (config.sparsity or self.checkpoint.config.get("sparsity"))):
+            return self.checkpoint.sparse
+        return None
 
 
 def default_out(recipe: Recipe, source: Path | None) -> Path:

@@ -21,6 +21,7 @@ def train(
     *,
     stop_at: int | None = None,
     from_checkpoint: str | os.PathLike[str] | None = None,
+    accept_changes: bool = False,
     each: str | os.PathLike[str] | None = None,
     data_only: bool = False,
     compile_only: bool = False,
@@ -33,6 +34,7 @@ def train(
         overrides: Settings to lay over it, by dotted key: `{"optimizer.lr": 0.01, "out": "runs/mine"}`.
         stop_at: Save and stop once this many steps are complete.
         from_checkpoint: A checkpoint, or a run, whose step, weights and optimiser state a new run goes on from.
+        accept_changes: Resume although the data or your code has changed since the run was saved.
         each: A folder of checkpoints. Each becomes `model.pretrained` in a run of its own, under `out`, and the results
             come back as `runs`.
         data_only: Run the input pipeline alone, for an epoch or until `stop_at`, and return its throughput.
@@ -53,7 +55,7 @@ def train(
     source = None if from_checkpoint is None else Path(from_checkpoint).expanduser()
 
     def run(recipe: Recipe) -> dict[str, Any]:
-        job = partial(_train, recipe, stop_at, source)
+        job = partial(_train, recipe, stop_at, source, accept_changes)
         if data_only or compile_only:
             job = partial(_load_only, recipe, stop_at) if data_only else partial(_compile_only, recipe)
         return run_on_layout(job, recipe.config.layout, recipe.config.compute.threads)
@@ -68,10 +70,12 @@ def train(
 # These import their work only when they run: a process that just launches others need not load PyTorch.
 
 
-def _train(recipe: Recipe, stop_at: int | None, source: Path | None, topology: "Topology") -> dict[str, Any]:
+def _train(
+    recipe: Recipe, stop_at: int | None, source: Path | None, accept_changes: bool, topology: "Topology"
+) -> dict[str, Any]:
     from regrow.jobs.training import train_here
 
-    return train_here(recipe, stop_at, source, topology)
+    return train_here(recipe, stop_at, source, accept_changes, topology)
 
 
 def _load_only(recipe: Recipe, stop_at: int | None, topology: "Topology") -> dict[str, Any]:

@@ -8,7 +8,7 @@ from torch import nn
 from regrow.base.errors import InputError
 from regrow.base.seeding import keeping_generators
 from regrow.engine.task import Task
-from regrow.jobs.building import task_of
+from regrow.jobs.building import task_of_checkpoint
 from regrow.jobs.recipes import stored_config
 from regrow.optim.precision import Precision
 from regrow.runs.checkpoint import Checkpoint
@@ -29,7 +29,7 @@ def own_task(checkpoint: Checkpoint, *, trust_code: bool) -> Task:
     config, threads = stored_config(checkpoint.config, trust_code=trust_code), torch.get_num_threads()
     try:
         with keeping_generators():
-            task = task_of(config, checkpoint.files)
+            task = task_of_checkpoint(checkpoint, config)
     finally:
         torch.set_num_threads(threads)
     model = task.model.cpu().eval()

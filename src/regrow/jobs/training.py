@@ -15,21 +15,21 @@ from regrow.base.seeding import keeping_generators
 from regrow.config.schema import Config
 from regrow.engine.batches import training_batches
 from regrow.engine.evaluation import validation_batches
-from regrow.engine.fingerprint import fingerprint
 from regrow.engine.holdings import share_out
 from regrow.engine.journal import Journal
 from regrow.engine.keeper import Keeper
 from regrow.engine.loop import train_steps
 from regrow.engine.network import prepare
 from regrow.engine.profiler import Profiler
+from regrow.engine.provenance import Provenance
 from regrow.engine.recorder import Recorder
 from regrow.engine.snapshot import load_tensors
 from regrow.engine.task import Task
 from regrow.engine.trainer import Trainer, assemble
 from regrow.engine.validator import Validator
-from regrow.jobs.building import computing, rule_of, task_of
+from regrow.jobs.building import computing, rule_of, task_of, user_code
 from regrow.jobs.console import showing_progress, speaking
-from regrow.jobs.recipes import Recipe
+from regrow.jobs.recipes import Objects, Recipe
 from regrow.jobs.start import Start, default_out, find_start, require_agreement, shared_settings, warn_of_unlike_hosts
 from regrow.jobs.summary import announce
 from regrow.parallel.signals import on_stop_signals
@@ -38,11 +38,14 @@ from regrow.runs import mlperf
 from regrow.runs.digests import tensor_digests
 from regrow.runs.folder import RunFolder, newest_step
 from regrow.runs.trackers import require_installed
+from regrow.sparse.stored import Descriptions
 
 log = logging.getLogger("regrow")
 
 
-def train_here(recipe: Recipe, stop_at: int | None, source: Path | None, topology: Topology) -> dict[str, Any]:
+def train_here(
+    recipe: Recipe, stop_at: int | None, source: Path | None, accept_changes: bool, topology: Topology
+) -> dict[str, Any]:
     world, given = topology.world, recipe.config
     settings = shared_settings(given) | {"--stop-at": stop_at, "--out": "given" if given.out else "left out"}
     require_agreement(world, "settings", settings, "give every host the same recipe and flags")
@@ -57,18 +60,20 @@ def train_here(recipe: Recipe, stop_at: int | None, source: Path | None, topolog
         if not start.result:
             keeper.does(lambda: require_installed(config.log.trackers))
             topology = stack.enter_context(computing(config, topology))
-        task = task_of(config, start.checkpoint.files if start.checkpoint else {}, recipe.make_task)
-        parts = {"train": task.train, "val": task.val}
-        data = {name: fingerprint(part, f"Task.{name}") for name, part in parts.items() if part is not None}
-        require_agreement(world, "data", data, "give every host the same files")
-        start.check_data(data)
+        task = task_of(config, start.checkpoint.files if start.checkpoint else {}, recipe.objects)
+        provenance = Provenance(task, config, topology, user_code(config, recipe.objects), start.origin)
+        require_agreement(world, "data", provenance.data, "give every host the same files")
+        require_agreement(world, "code", provenance.code, "give every host the same files")
+        if recorded := start.record():
+            provenance.resume(recorded, start.step, run=str(folder.path), accept_changes=accept_changes)
+        else:
+            provenance.begin(start.step)
         if start.result:
             log.info("%s has finished already.", folder.path)
             return start.result | {"out": str(folder.path), "finished": True}
 
-        trainer = make_trainer(config, task, topology)
-        identity = {"data": data} | ({"from": start.origin} if start.origin else {})
-        recorder = Recorder(trainer, keeper, folder, Journal(), make_validator(trainer), identity)
+        trainer = make_trainer(config, task, topology, recipe.objects, start.sparse_layers(config))
+        recorder = Recorder(trainer, keeper, folder, Journal(), make_validator(trainer), provenance)
         if recorder.validator:
             recorder.validator.check_metric()
         first = _go_to(start, recorder)
@@ -90,12 +95,14 @@ def train_here(recipe: Recipe, stop_at: int | None, source: Path | None, topolog
         return result | {"out": str(folder.path), "finished": finished}
 
 
-def make_trainer(config: Config, task: Task, topology: Topology) -> Trainer:
-    rule = rule_of(config)
+def make_trainer(
+    config: Config, task: Task, topology: Topology, objects: Objects, stored: Descriptions | None = None
+) -> Trainer:
+    rule = rule_of(config, objects)
     if config.log.mlperf:
         mlperf.library()
     batches, timeline = training_batches(task, config)
-    network = prepare(task, config, batches, timeline, topology.device)
+    network = prepare(task, config, batches, timeline, topology.device, stored)
     if topology.world.size > 1:
         mend = "have the task draw only from the global generators, which are seeded, and load the same files"
         require_agreement(topology.world, "starting weights", tensor_digests(task.model.state_dict()), mend)
@@ -130,6 +137,7 @@ def _go_to(start: Start, recorder: Recorder) -> int:
         trainer.loss_scale.load_state_dict(checkpoint.state["loss_scale"])
         if start.resumed:
             recorder.journal = Journal(**checkpoint.state["journal"])
+            recorder.saved_as_best = checkpoint.state.get("saved_as_best", [])
         log.info("%s step %d, from %s.", "Resuming at" if start.resumed else "Starting at", step, checkpoint.path)
     keeper.does(lambda: folder.rewind(step))
     keeper.does(lambda: folder.write_config(trainer.config.plain()))
@@ -154,7 +162,7 @@ def _listen(recorder: Recorder, steps: range, signals: list[int], console: Conso
     recorder.begin(step)
     shown = trainer.config.log.progress and recorder.keeper.here
     with (
-        closing(train_steps(trainer, steps)) as untimed,
+        closing(train_steps(trainer, steps, recorder.provenance)) as untimed,
         closing(profiler.timed(untimed) if trainer.config.log.profile else untimed) as records,
         showing_progress(console, steps, total, status, enabled=shown) as advance,
     ):
@@ -170,6 +178,8 @@ def _listen(recorder: Recorder, steps: range, signals: list[int], console: Conso
             stopped_by = None if complete or paused else next((numbers[0] for numbers in heard if numbers), None)
             if any(due) or stopped_by or (paused and not complete):
                 recorder.save(step)
+            else:
+                recorder.save_if_best(step)
             if complete or stopped_by:
                 break
     profiler.report()
