@@ -97,6 +97,30 @@ def test_a_sum_over_many_rows_does_not_overflow_fp16():
     torch.testing.assert_close(weight.grad, torch.tensor([[-4.0, -4.0], [4.0, 4.0]]))
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 0.02), (torch.float16, 0.003)])
+def test_with_tensor_cores_every_product_has_16_bit_factors_and_the_gradient_stays_fp32(monkeypatch, dtype, tolerance):
+    factors = []
+
+    class TensorCores(TorchDispatchMode):
+        """Gives the CPU the product of 16-bit factors into fp32 that PyTorch has only for GPUs."""
+
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            if operator.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm):
+                factors.extend(each.dtype for each in args if isinstance(each, torch.Tensor))
+            if operator is torch.ops.aten.mm.dtype:
+                return args[0].to(args[2]) @ args[1].to(args[2])
+            return operator(*args, **(kwargs or {}))
+
+    monkeypatch.setattr("regrow.tasks.language.logits._has_tensor_cores", lambda device: True, raising=False)
+    features, weight, targets = features_weight_targets()
+    with TensorCores():
+        LazyLogits(features, weight, dtype, chunks=2).cross_entropy(targets).backward()
+    [expected] = torch.autograd.grad(plain_loss(features, weight, targets), weight)
+    assert set(factors) == {dtype}
+    assert (weight.grad - expected).norm() < tolerance * expected.norm()
+    assert not weight.grad.to(dtype).float().equal(weight.grad)
+
+
 def test_no_tensor_is_larger_than_a_chunk_of_the_logits():
     sizes = []
 

@@ -11,6 +11,7 @@ from regrow.engine.objective import IGNORED
 from regrow.tasks.language.model import Head
 
 _LOGITS_IN_A_CHUNK = 2**24
+_ERROR_SCALE = 2**14  # an error is at most 1, so fp16 holds it scaled, and the small ones keep their digits
 
 
 @dataclass
@@ -63,6 +64,21 @@ def product_dtype(features: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else features.dtype
 
 
+def _add_product(total: Tensor, errors: Tensor, features: Tensor) -> None:
+    """Add `errors @ features`. It is summed in `total`'s type, since fp16 could not hold a sum over all rows."""
+    if features.dtype != total.dtype and _has_tensor_cores(features.device):
+        # Not `addmm`, which in some versions of PyTorch refuses a `total` that is wider than the factors.
+        product = torch.mm((errors * _ERROR_SCALE).to(features.dtype), features, out_dtype=total.dtype)
+        total.add_(product, alpha=1 / _ERROR_SCALE)
+    else:
+        torch.addmm(total, errors, features.to(total.dtype), out=total)
+
+
+def _has_tensor_cores(device: torch.device) -> bool:
+    """Whether PyTorch multiplies both 16-bit types into fp32 there, as it does from Ampere on."""
+    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
 class _ChunkedCrossEntropy(torch.autograd.Function):
     """Takes each chunk's gradients while its logits are at hand, so no chunk is computed twice.
 
@@ -97,8 +113,8 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
             scores.exp_().scatter_add_(1, targets[rows], scores.new_full((len(scores), 1), -1)).mul_(counted[rows])
             if to_features is not None:
                 torch.mm(scores.to(weight.dtype), weight, out=to_features[rows])
-            if to_weight is not None:  # a sum over all rows, which fp16 could not hold under any loss scale
-                torch.addmm(to_weight, scores.T, features[rows].to(wide), out=to_weight)
+            if to_weight is not None:
+                _add_product(to_weight, scores.T, features[rows])
             if to_bias is not None:
                 to_bias += scores.sum(0)
 
