@@ -21,7 +21,7 @@ from regrow.parallel.topology import Topology
 from regrow.runs.checkpoint import Checkpoint
 from regrow.runs.code import changed_code
 from regrow.sparse.rules import Rule, find_rule
-from regrow.tasks.registry import import_named, make_task
+from regrow.tasks.registry import import_named, make_task, task_files
 
 log = logging.getLogger("regrow")
 
@@ -49,7 +49,7 @@ def task_of(config: Config, files: Mapping[str, bytes], objects: Objects = NO_OB
 
 def task_of_checkpoint(checkpoint: Checkpoint, config: Config) -> Task:
     """The task as its code makes it today, which may be just what is wanted: a new metric, say."""
-    task = task_of(config, checkpoint.files)
+    task = task_of(config, task_files(checkpoint))
     before, now = checkpoint.state.get("code", {}), code_of(task, user_code(config, NO_OBJECTS, ["task"]))
     if changed := sorted(name for name in changed_code(before, now) if name in before and name in now):
         log.warning("%s was trained with other code (%s), and runs with today's", checkpoint.path, listed(changed))

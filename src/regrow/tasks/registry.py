@@ -15,6 +15,7 @@ from regrow.tasks.custom.config import CustomConfig
 
 if TYPE_CHECKING:
     from regrow.engine.task import Task
+    from regrow.runs.checkpoint import Checkpoint
 
 
 class _Home(NamedTuple):
@@ -41,6 +42,15 @@ def schema_for(task: str) -> type[Config]:
         raise InputError(f"task is {task!r}; add the function that makes it, as in {task}:make")
     mend = suggest(task.lower(), BUILT_IN_TASKS)
     raise InputError(f"task is {task!r}, neither built in nor my_file.py:function; {mend}")
+
+
+def task_files(checkpoint: "Checkpoint | None") -> Mapping[str, bytes]:
+    """What a task needs of a checkpoint to make the same model, and to split the data as it was split."""
+    if checkpoint and checkpoint.config["task"] in ("language", "bert-pretrain"):
+        from regrow.tasks.language.split import files_with_split
+
+        return files_with_split(checkpoint)
+    return checkpoint.files if checkpoint else {}
 
 
 def make_task(

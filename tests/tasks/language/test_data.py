@@ -107,6 +107,14 @@ def test_a_changed_source_replaces_its_cache(write, cache):
     assert len(list(cache.rglob("tokens"))) == 1
 
 
+def test_a_file_that_is_only_touched_is_not_tokenised_again(write, passes):
+    path = write("text.txt", prose())
+    tiny_task(path=path)
+    os.utime(path, (0, 0))
+    tiny_task(path=path)
+    assert len(passes) == 1
+
+
 def test_a_failed_preparation_leaves_nothing_behind(write, cache):
     with pytest.raises(InputError, match="not UTF-8"):
         tiny_task(path=write("text.txt", b"a " * 600_000 + b"\xff"))
@@ -125,7 +133,7 @@ def test_data_is_known_by_its_content(write, tmp_path):
     path = write("here/text.txt", prose())
     fingerprint = tiny_task(path=path.parent).train.fingerprint()
     assert tiny_task(path=shutil.move(path.parent, tmp_path / "there")).train.fingerprint() == fingerprint
-    windows = write("other.txt", prose().replace("\n", "\r\n").encode("utf-16"))
+    windows = write("other.txt", prose().replace("\n", "\r\n").encode("utf-8-sig"))
     assert tiny_task(path=windows).train.fingerprint() == fingerprint
 
 

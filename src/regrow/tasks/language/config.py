@@ -46,13 +46,13 @@ class TextSection(DataSection):
     model_config = ConfigDict(extra="forbid")
 
     tokenizer: Name = "bytes"
-    """`bytes`, `bpe` (trained on the corpus), a hub name, a hub model's folder, or a `tokenizer.json` file."""
+    """`bytes`, `bpe` (learnt from the training text), a hub name, a hub model's folder, or a `tokenizer.json` file."""
     vocab_size: Annotated[int, Field(gt=256)] | None = None
     """Tokens in the vocabulary of `bpe` (by default 8,192) or of generated data (by default 256)."""
     text_key: Name = "text"
     """The key of the text in JSON Lines."""
     holdout: Annotated[float, Field(ge=0, lt=1)] | None = None
-    """The share at the text's end that validates if there is no `val_path`. By default 5%, at most a million tokens."""
+    """The share at the text's end that validates if there is no `val_path`. By default `valid.txt` does, or else 5%."""
     lead_in: NonNegativeInt = 0
     """The first positions of a sequence that carry no loss. Sequences overlap by as many, so no token is missed."""
     generated: PositiveInt | None = None

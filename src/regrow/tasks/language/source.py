@@ -3,29 +3,28 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
 from regrow.base.cache import cache_folder, cache_key
-from regrow.base.rounding import ceil
-from regrow.config.schema import DataSection
+from regrow.base.errors import InputError
 from regrow.tasks.cached import cached
-from regrow.tasks.language.text import Piece, find_files, read_pieces
+from regrow.tasks.content import file_digests
+from regrow.tasks.language.text import JSON_SUFFIXES, Piece, after, before, characters_in, read_pieces
+from regrow.tasks.paths import has_suffix
 
-_CACHE_FORMAT = 1  # raise it when the same files would give other tokens
+_CACHE_FORMAT = 2  # raise it when the same files would give other tokens
 _WORTH_ANNOUNCING = 2**22
-_HOLDOUT = 0.05
 
 log = logging.getLogger("regrow")
 
 
 @dataclass(frozen=True)
 class Source:
-    """`place` names the corpus in the cache, and `version` changes whenever one of its files does."""
+    """`place` names the corpus in the cache, and `version` stands for what its files hold."""
 
     label: str
     files: tuple[Path, ...]
@@ -33,31 +32,33 @@ class Source:
     show_progress: bool
     place: str
     version: str
+    cut: tuple[Callable[[Iterator[Piece], int], Iterator[Piece]], int] | None = None
+    """If it is only a part of the files' text: `before` or `after`, and the place."""
 
     @classmethod
-    def find(
-        cls, paths: Sequence[Path], setting: str, text_key: str, *, show_progress: bool, apart: "Source | None" = None
-    ) -> "Source":
-        """The text at `paths`, without the files of `apart`: validation text often lies in the training folder."""
-        files = find_files(paths, setting)
-        taken = {file.resolve() for file in apart.files} if apart else set()
-        files = [file for file in files if file.resolve() not in taken] or files
-        stats = [(file.resolve(), file.stat()) for file in files]
-        return cls(
-            label=f"{setting} {', '.join(map(str, paths))}",
-            files=tuple(files),
-            text_key=text_key,
-            show_progress=show_progress,
-            place=cache_key([path.resolve() for path in paths], text_key, apart and apart.place),
-            version=cache_key(
-                _CACHE_FORMAT, [(file, at.st_size, at.st_mtime_ns, at.st_ctime_ns) for file, at in stats]
-            ),
-        )
+    def of(cls, files: Sequence[Path], label: str, place: str, text_key: str, *, show_progress: bool) -> "Source":
+        return cls(label, tuple(files), text_key, show_progress, cache_key(place, text_key), _version(files))
+
+    @property
+    def is_held_out_end(self) -> bool:
+        return self.cut is not None and self.cut[0] is after
 
     def pieces(self, purpose: str) -> Iterator[Piece]:
         """One pass over the text."""
         with self.reading(purpose) as advance:
-            yield from read_pieces(self.files, self.text_key, advance)
+            pieces = read_pieces(self.files, self.text_key, advance)
+            yield from self.cut[0](pieces, self.cut[1]) if self.cut else pieces
+
+    def characters(self) -> int:
+        def write(folder: Path) -> None:
+            (folder / "count").write_text(str(sum(characters_in(piece.text) for piece in self.pieces("Measuring"))))
+
+        return int((self.cached("characters", write) / "count").read_text())
+
+    def cut_at(self, place: int) -> tuple["Source", "Source"]:
+        """The text before the word that holds this character, and the rest."""
+        end = f"the held-out end of {self.label}"
+        return replace(self, cut=(before, place)), replace(self, cut=(after, place), label=end)
 
     @contextmanager
     def reading(self, purpose: str) -> Iterator[Callable[[int], object]]:
@@ -74,29 +75,17 @@ class Source:
 
     def cached(self, name: str, write: Callable[[Path], object]) -> Path:
         """The folder that `write` fills from this version of the text."""
-        return cached(cache_folder("text", self.place), self.version, name, write)
+
+        def write_unchanged(folder: Path) -> None:
+            write(folder)
+            if _version(self.files) != self.version:
+                raise InputError(f"{self.label} changed while it was read; start again when it is written")
+
+        if self.cut:
+            name += f"-{self.cut[0].__name__}-{self.cut[1]}"
+        return cached(cache_folder("text", self.place), self.version, name, write_unchanged)
 
 
-def sources_of(section: DataSection, text_key: str, *, show_progress: bool) -> tuple[Source, Source | None]:
-    """The text for training, and that for validation if it lies apart."""
-    find = partial(Source.find, text_key=text_key, show_progress=show_progress)
-    val = find(section.val_path, "data.val_path") if section.val_path else None
-    return find(section.path or [_help_topics()], "data.path", apart=val), val
-
-
-def held_out_of(count: int, share: float | None, usual_most: int) -> int:
-    """How many of `count` validate under `data.holdout`."""
-    return min(ceil(_HOLDOUT * count), usual_most) if share is None else ceil(share * count)
-
-
-def _help_topics() -> Path:
-    """A file of the English text that comes with Python, for runs that name no data.
-
-    Its topics quote each other at length. Each paragraph is kept once, or validation would meet the training text.
-    """
-    from pydoc_data.topics import topics
-
-    paragraphs = dict.fromkeys(paragraph for name in sorted(topics) for paragraph in topics[name].split("\n\n"))
-    text = "\n\n".join(paragraphs).encode()
-    home, name = cache_folder("text", cache_key(text)), "python-help-topics.txt"
-    return cached(home, "1", "topics", lambda folder: (folder / name).write_bytes(text)) / name
+def _version(files: Sequence[Path]) -> str:
+    """A name counts only where it says how the file is read."""
+    return cache_key(_CACHE_FORMAT, list(file_digests(files)), [has_suffix(file, JSON_SUFFIXES) for file in files])

@@ -17,8 +17,9 @@ from regrow.tasks.language.corpus import generated_corpus, text_corpus, trained_
 from regrow.tasks.language.logits import LazyHead, LazyLogits
 from regrow.tasks.language.model import Head, transformer
 from regrow.tasks.language.sequences import Sequences, Targets
-from regrow.tasks.language.source import Source, held_out_of, sources_of
-from regrow.tasks.language.tokenizer import Tokenizer, named_tokenizer, stored_tokenizer
+from regrow.tasks.language.source import Source
+from regrow.tasks.language.split import Split, held_out_of, sources_of, with_split
+from regrow.tasks.language.tokenizer import Tokenizer, holds_tokenizer, named_tokenizer, stored_tokenizer
 
 _BPE_SIZE = 8192
 _MOST_HELD_OUT = 1_000_000
@@ -26,7 +27,11 @@ _TOKENS_SHOWN = 80
 
 
 def make(config: LanguageConfig, files: Mapping[str, bytes]) -> Task:
-    tokenizer, train, val = _data(config, files)
+    return with_split(partial(_task, config, files), files)
+
+
+def _task(config: LanguageConfig, files: Mapping[str, bytes], split: Split) -> Task:
+    tokenizer, train, val = _data(config, files, split)
     model = transformer(config.model, tokenizer.size, deferred=_all_start_fresh(config.sparsity))
     return Task(
         model=model,
@@ -55,7 +60,9 @@ def _all_start_fresh(sparsity: SparsitySection | None) -> bool:
     return max([sparsity.density or 1, *sparsity.layers.values()]) < 1
 
 
-def _data(config: LanguageConfig, files: Mapping[str, bytes]) -> tuple[Tokenizer, Sequences, Sequences | None]:
+def _data(
+    config: LanguageConfig, files: Mapping[str, bytes], split: Split
+) -> tuple[Tokenizer, Sequences, Sequences | None]:
     data, context = config.data, config.model.context
     sequences = partial(Sequences, context=context, lead_in=data.lead_in)
     val = None
@@ -63,12 +70,15 @@ def _data(config: LanguageConfig, files: Mapping[str, bytes]) -> tuple[Tokenizer
         tokenizer = stored_tokenizer(files, data.vocab_size)
         label, corpus = "data.generated", generated_corpus(data.generated, tokenizer)
     else:
-        source, val_source = sources_of(data, data.text_key, show_progress=config.log.progress)
-        tokenizer = _tokenizer(data, source, files)
-        label, corpus = source.label, text_corpus(source, tokenizer)
-        if val_source:
-            val_corpus = text_corpus(val_source, tokenizer)
+        sources = sources_of(data, data.text_key, data.holdout, split, progress=config.log.progress)
+        # Nothing is learnt to make bytes, so their end can be held out once they are tokens.
+        if split is Split.APART and (data.tokenizer != "bytes" or holds_tokenizer(files)):
+            sources = sources.with_end_held_out(data.holdout)
+        label, tokenizer = sources.train.label, _tokenizer(data, sources.train, files)
+        if sources.val:
+            val_corpus = text_corpus(sources.val, tokenizer)
             val = sequences(val_corpus, range(1, len(val_corpus)))
+        corpus = text_corpus(sources.train, tokenizer)
 
     span = range(1, len(corpus))
     if held_out := 0 if val else held_out_of(len(span), data.holdout, _MOST_HELD_OUT):
@@ -83,7 +93,7 @@ def _data(config: LanguageConfig, files: Mapping[str, bytes]) -> tuple[Tokenizer
 
 
 def _tokenizer(data: TextSection, source: Source, files: Mapping[str, bytes]) -> Tokenizer:
-    if files or data.tokenizer == "bytes":
+    if holds_tokenizer(files) or data.tokenizer == "bytes":
         return stored_tokenizer(files, data.vocab_size)
     if data.tokenizer == "bpe":
         return trained_bpe(source, data.vocab_size or _BPE_SIZE)

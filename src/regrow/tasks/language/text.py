@@ -1,4 +1,4 @@
-"""Reading text as a stream of small pieces that are the same however a file is encoded, compressed or wrapped."""
+"""Reading text as a stream of small pieces that are the same however a file is compressed or wrapped."""
 
 import json
 import re
@@ -15,7 +15,16 @@ from regrow.tasks.paths import has_suffix, is_clutter
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 
 _PIECE = 8192
+_OTHER_FORMATS = {
+    b"PK\x03\x04": "a zip archive; unpack it",
+    b"\xfd7zXZ\x00": "compressed with xz; unpack it, or use gzip",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd; unpack it, or use gzip",
+    **{b"BZh%d1AY&SY" % level: "compressed with bzip2; unpack it, or use gzip" for level in range(1, 10)},
+    b"PAR1\x15": "a Parquet table; save it as JSON Lines",
+    b"%PDF-": "a PDF; save its text as a .txt file",
+}
 _UP_TO_LAST_WORD = re.compile(r".*[^\W_](?=\s)", re.DOTALL)
+_UNFINISHED_WORD = re.compile(r"\s*(?<!\S)\S{0,32}\Z")
 
 
 class Piece(NamedTuple):
@@ -60,10 +69,48 @@ def read_pieces(files: Iterable[Path], text_key: str, advance: Callable[[int], o
     for path in files:
         records = has_suffix(path, JSON_SUFFIXES)
         with opened(path, advance) as (content, report), decoded(content, path) as stream:
+            _refuse_other_formats(content.peek(16), path)
             for document in _records(stream, path, text_key) if records else [parts_of(stream, path)]:
                 for index, text in enumerate(_cut(document)):
                     yield Piece(text, index == 0, records)
                     report()
+
+
+def characters_in(text: str) -> int:
+    """White space does not count, so the layout of a text does not move a place in it."""
+    return sum(map(len, text.split()))
+
+
+def before(pieces: Iterable[Piece], place: int) -> Iterator[Piece]:
+    """The text before the word that holds the character at `place`, as `characters_in` counts them."""
+    for piece in pieces:
+        if place < (size := characters_in(piece.text)):
+            if head := piece.text[: _word_start(piece.text, place)]:
+                yield piece._replace(text=head)
+            return
+        place -= size
+        yield piece
+
+
+def after(pieces: Iterator[Piece], place: int) -> Iterator[Piece]:
+    """The text that `before` leaves. It opens a document."""
+    for piece in pieces:
+        if place < (size := characters_in(piece.text)):
+            yield piece._replace(text=piece.text[_word_start(piece.text, place) :], opens_document=True)
+            yield from pieces
+        place -= size
+
+
+def _word_start(text: str, place: int) -> int:
+    """With the white space before it. A long word, as in a script without spaces, is cut at `place` itself."""
+    index = [found.start() for found in re.finditer(r"\S", text)][place]
+    word = _UNFINISHED_WORD.search(text, 0, index)
+    return word.start() if word else index
+
+
+def _refuse_other_formats(head: bytes, path: Path) -> None:
+    if other := next((what for start, what in _OTHER_FORMATS.items() if head.startswith(start)), None):
+        raise InputError(f"{path} is not text but {other}")
 
 
 def _records(stream: TextIO, path: Path, text_key: str) -> Iterator[Iterable[str]]:

@@ -76,9 +76,13 @@ class SubwordTokenizer:
 Tokenizer = ByteTokenizer | SubwordTokenizer
 
 
+def holds_tokenizer(files: Mapping[str, bytes]) -> bool:
+    return _FILE in files
+
+
 def stored_tokenizer(files: Mapping[str, bytes], vocab_size: int | None) -> Tokenizer:
     """The tokenizer that a checkpoint's files hold. Bytes need no file."""
-    if _FILE in files:
+    if holds_tokenizer(files):
         return SubwordTokenizer(files[_FILE], f"the checkpoint's {_FILE}")
     return ByteTokenizer(vocab_size or 256)
 

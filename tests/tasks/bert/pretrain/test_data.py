@@ -71,6 +71,26 @@ def test_held_out_text_never_meets_training_text(corpus):
     assert train & val == {STOP}
 
 
+def test_no_seed_or_length_validates_on_what_another_trains_on(corpus):
+    def words(part):
+        return {token for epoch in range(10) for a, b, _ in unmasked(part, epoch) for token in a + b} - {STOP}
+
+    settings = [{"data.holdout": 0.3, "data.length": length, "seed": length} for length in (6, 16, 512)]
+    tasks = [tiny_task(corpus, each) for each in settings]
+    train, val = (set().union(*(words(getattr(task, part)) for task in tasks)) for part in ("train", "val"))
+    assert max(train) + 1 == min(val)
+
+
+def test_a_vocabulary_learns_nothing_from_the_held_out_end_or_a_test_file(tmp_path):
+    (tmp_path / "text.txt").write_text(prose(200) + "zzqq " * 60, encoding="utf-8")
+    (tmp_path / "test.txt").write_text("jjxx " * 60)
+    task = tiny_task(tmp_path, {"data.path": str(tmp_path), "data.tokenizer": None})
+    [definition] = (content for name, content in task._extras.files.items() if name.endswith("tokenizer.json"))
+    vocabulary = json.loads(definition)["model"]["vocab"]
+    assert "sparse" in vocabulary
+    assert not set("zqjx") & set("".join(vocabulary))
+
+
 def test_masking_follows_berts_shares(corpus):
     settings = {"data.path": None, "data.generated": 600, "data.length": 100, "data.holdout": 0}
     inputs, targets = everything(tiny_task(corpus, settings).train)
@@ -103,12 +123,14 @@ def test_masks_depend_on_seed_epoch_and_sample_but_not_on_the_batch(corpus):
     assert labels(task.val, [4, 1], 3) == labels(other.val, [4, 1], 4)
 
 
-def test_text_is_read_once_for_all_lengths_and_never_sent_to_a_worker(corpus, monkeypatch):
+def test_text_is_not_read_again_for_another_length_and_never_sent_to_a_worker(corpus, monkeypatch):
     reads, read = [], source.read_pieces
     monkeypatch.setattr(source, "read_pieces", lambda *arguments: reads.append(1) or read(*arguments))
     train = tiny_task(corpus).train
+    at_first = len(reads)
+    assert 0 < at_first <= 3  # to measure it, and to tokenise each side of the split
     assert len(tiny_task(corpus, {"data.length": 16}).train) > len(train)
-    assert reads == [1]
+    assert len(reads) == at_first
     sent = pickle.dumps(train)
     assert train.examples.text["tokens"].tobytes() not in sent
     assert list(unmasked(pickle.loads(sent))) == list(unmasked(train))
@@ -124,7 +146,7 @@ def test_a_damaged_cache_says_how_to_mend_it(corpus, cache):
 def test_every_form_of_the_same_documents_is_the_same_data(corpus):
     text = (corpus / "text.txt").read_text()
     forms = {
-        "windows.txt": text.replace("\n", "\r\n").encode("utf-16"),
+        "windows.txt": text.replace("\n", "\r\n").encode("utf-8-sig"),
         "spaced.txt.gz": gzip.compress(text.replace("\n\n", "\n \n\n\n").encode()),
         "paragraphs.txt": text.replace(".\nw", ". w").encode(),
         "records.jsonl": "\n".join(

@@ -4,13 +4,14 @@ import struct
 
 import pytest
 from language_cases import everything
-from pretrain_cases import bert_record, serialised, tiny_recipe, tiny_task, write_tfrecord
+from pretrain_cases import CLS, MASK, SEP, bert_record, serialised, tiny_recipe, tiny_task, unmasked, write_tfrecord
 from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import masked_crc32c
 
 import regrow
 from regrow.base.errors import InputError
 from regrow.tasks.bert.pretrain.records import Records
 from regrow.tasks.bert.pretrain.tfrecord import read_features
+from regrow.tasks.content import file_digests
 from regrow.tasks.language.source import Source
 
 
@@ -48,11 +49,13 @@ def test_every_flipped_bit_and_every_cut_is_noticed(tmp_path):
 
 
 def test_any_content_under_a_right_checksum_is_read_or_refused(corpus):
-    draw, refused = random.Random(0), 0
+    draw, paths, refused = random.Random(0), [], 0
     for trial in range(150):
         content = bytearray(serialised(bert_record()))
         content[draw.randrange(len(content))] = draw.randrange(256)
-        path = write_tfrecord(corpus / f"{trial}.tfrecord", [bytes(content)])
+        paths.append(write_tfrecord(corpus / f"{trial}.tfrecord", [bytes(content)]))
+    file_digests(paths)  # at once, since each first look at a file waits for the clock
+    for path in paths:
         try:
             [example] = examples_in(path)
         except InputError:
@@ -64,7 +67,7 @@ def test_any_content_under_a_right_checksum_is_read_or_refused(corpus):
 
 
 def examples_in(path):
-    records = Records.of(Source.find([path], "data.path", "text", show_progress=False), 32, 500)
+    records = Records.of(Source.of([path], "data.path", str(path), "text", show_progress=False), 32, 500)
     return [records.at(index, range(len(records)), random.Random()) for index in range(len(records))]
 
 
@@ -89,6 +92,38 @@ def test_records_reach_the_model_as_they_were_masked(corpus, tmp_path):
         "starts": [0, 7],
     }
     assert (targets.tokens.tolist(), targets.unrelated.tolist()) == ([8, 400, 8], [1, 0])
+
+
+def masked_copy(text, draw):
+    """A record of the 20 tokens from `text`, split and masked at random places."""
+    tokens, second = [CLS, *range(text, text + 20), SEP], draw.randrange(3, 19)
+    tokens.insert(second, SEP)
+    positions = sorted(draw.sample([at for at, token in enumerate(tokens) if token > MASK], 4))
+    return bert_record(
+        input_ids=[MASK if at in positions else token for at, token in enumerate(tokens)],
+        input_mask=[1] * 23,
+        segment_ids=[int(at > second) for at in range(23)],
+        masked_lm_positions=positions,
+        masked_lm_ids=[tokens[at] for at in positions],
+        masked_lm_weights=[1.0] * 4,
+    )
+
+
+def test_held_out_records_share_no_text_with_those_that_train(corpus):
+    draw = random.Random(0)
+    records = [masked_copy(text, draw) for text in range(10, 410, 20) for _ in range(5)]
+    draw.shuffle(records)
+    task = tiny_task(corpus, settings(write_tfrecord(corpus / "a.tfrecord", records)) | {"data.holdout": 0.2})
+    train, val = ({token for a, b, _ in unmasked(part) for token in a + b} for part in (task.train, task.val))
+    assert not train & val
+    assert (len(task.train), len(train), len(val)) == (80, 16 * 20, 4 * 20)
+
+
+def test_records_of_one_text_all_train_and_none_validates(corpus):
+    task = tiny_task(
+        corpus, settings(write_tfrecord(corpus / "a.tfrecord", [bert_record()] * 9)) | {"data.holdout": 0.2}
+    )
+    assert (len(task.train), task.val) == (9, None)
 
 
 def test_records_train_without_a_tokenizer_even_where_nothing_is_masked(corpus, tmp_path):

@@ -36,7 +36,7 @@ class PretrainDataSection(DataSection):
     text_key: Name = "text"
     """The key of the text in JSON Lines."""
     holdout: Annotated[float, Field(ge=0, lt=1)] | None = None
-    """The share of sequences, at the end, that validate if there is no `val_path`. By default 5%, at most 10,000."""
+    """The share at the data's end that validates if there is no `val_path`. By default `valid.txt` does, or else 5%."""
     generated: PositiveInt | None = None
     """Train on this many sequences of random tokens instead, to measure speed."""
 

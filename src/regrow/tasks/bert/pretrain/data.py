@@ -12,12 +12,14 @@ from regrow.base.seeding import derive_seed
 from regrow.engine.task import BatchedData
 from regrow.tasks.bert.pretrain.config import PretrainConfig, PretrainDataSection
 from regrow.tasks.bert.pretrain.examples import Examples, Generated, Masking
+from regrow.tasks.bert.pretrain.overlap import held_apart
 from regrow.tasks.bert.pretrain.pairs import Pairs
 from regrow.tasks.bert.pretrain.records import Records
 from regrow.tasks.bert.pretrain.rows import Targets, lay_out
 from regrow.tasks.bert.pretrain.sentences import tokenised
 from regrow.tasks.bert.pretrain.tfrecord import is_tfrecord
-from regrow.tasks.language.source import Source, held_out_of
+from regrow.tasks.language.source import Source
+from regrow.tasks.language.split import Sources, Split, held_out_of
 
 _MOST_HELD_OUT = 10_000
 
@@ -59,17 +61,21 @@ def holds_text(source: Source) -> bool:
 
 
 def data_sets(
-    config: PretrainConfig, source: Source | None, val_source: Source | None, tokenizer: Any, model_config: Any
+    config: PretrainConfig, sources: Sources | None, split: Split, tokenizer: Any, model_config: Any
 ) -> tuple[Sequences, Sequences | None]:
     data = config.data
     examples_of = partial(_examples, data=data, tokenizer=tokenizer, vocab_size=model_config.vocab_size)
     sequences = partial(Sequences, pad=model_config.pad_token_id or 0, pack=data.pack)
-    examples, val = examples_of(source), None
+    examples, val = examples_of(sources.train if sources else None), None
     span = range(len(examples))
-    if val_source:
-        val_examples = examples_of(val_source)
-        val = sequences(val_examples, range(len(val_examples)))
+    if sources and sources.val:
+        if val_examples := examples_of(sources.val):
+            val = sequences(val_examples, range(len(val_examples)))
     elif held_out := min(held_out_of(len(span), data.holdout, _MOST_HELD_OUT), len(span) - 1):
+        if sources and split is Split.APART and isinstance(examples, Records):
+            spare = held_out_of(len(span), data.holdout, len(span))
+            kept, last = held_apart(sources.train, examples, held_out, spare)
+            return sequences(kept, range(len(kept)), seed=config.seed), sequences(examples, last) if last else None
         span, val = span[:-held_out], sequences(examples, span[-held_out:])
     return sequences(examples, span, seed=config.seed), val
 
@@ -85,6 +91,6 @@ def _examples(source: Source | None, data: PretrainDataSection, tokenizer: Any, 
         raise InputError(f"{source.label} is text; set data.tokenizer to the one that made the TFRecord files")
     else:
         examples = Pairs.of(source, tokenised(source, tokenizer, data.split_documents), data.length, masking())
-    if not len(examples):
+    if not len(examples) and not source.is_held_out_end:  # a tiny text may end in none
         raise InputError(f"{source.label} holds no sequence of two tokens or more; give more data")
     return examples

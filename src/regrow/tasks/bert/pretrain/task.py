@@ -19,22 +19,25 @@ from regrow.tasks.bert.pretrain.rows import Targets
 from regrow.tasks.bert.pretrain.wordpiece import trained_tokenizer
 from regrow.tasks.bert.trained import KINDS
 from regrow.tasks.hub import Origin, files_of, untrained_layers
-from regrow.tasks.language.source import Source, sources_of
+from regrow.tasks.language.source import Source
+from regrow.tasks.language.split import Sources, Split, sources_of, with_split
 
 _TRAINED_VOCABULARY = 8192
 _TOKENS_SHOWN = 20
 
 
 def make(config: PretrainConfig, files: Mapping[str, bytes]) -> Task:
-    source = val_source = None
-    if not config.data.generated:
-        source, val_source = sources_of(config.data, config.data.text_key, show_progress=config.log.progress)
+    return with_split(partial(_task, config, files), files)
+
+
+def _task(config: PretrainConfig, files: Mapping[str, bytes], split: Split) -> Task:
+    sources = _sources(config, split)
     origin = origin_of(config.model, files)
-    tokenizer = _tokenizer(config, origin, source)
+    tokenizer = _tokenizer(config, origin, sources.train if sources else None)
     model = load_model(KINDS["bert-pretrain"], config.model, origin, tokenizer, config.sparsity)
     _check_fit(model, config.data.length)
     files = files or files_of(model, *([] if tokenizer is None else [tokenizer]))
-    train, val = data_sets(config, source, val_source, tokenizer, model.config)
+    train, val = data_sets(config, sources, split, tokenizer, model.config)
     return Task(
         model=model,
         train=train,
@@ -52,6 +55,14 @@ def make(config: PretrainConfig, files: Mapping[str, bytes]) -> Task:
             files=files,
         ),
     )
+
+
+def _sources(config: PretrainConfig, split: Split) -> Sources | None:
+    data = config.data
+    if data.generated:
+        return None
+    sources = sources_of(data, data.text_key, data.holdout, split, progress=config.log.progress)
+    return sources.with_end_held_out(data.holdout) if split is Split.APART and holds_text(sources.train) else sources
 
 
 def _tokenizer(config: PretrainConfig, origin: Origin | None, source: Source | None) -> Any:
