@@ -104,6 +104,28 @@ def test_a_folder_is_split_by_its_files_names_and_scoring_needs_no_training_data
     assert regrow.evaluate(recipe["out"], {"data.val_path": str(tmp_path / "dev.json")})["results"][0]["val"] == val
 
 
+def test_what_a_folder_names_for_validation_or_testing_is_never_trained_on(recipe, tmp_path):
+    (folder := tmp_path / "squad" / "test").mkdir(parents=True)
+    names = ["testimony.json", "dev-v1.1.json", "Test_1.json", "test/a.json"]
+    for name in names:
+        write_lines(folder.parent / name, [records()[0] | {"id": name}])
+
+    def trained_on(*paths, files=None):
+        config = resolve(recipe, {"data.path": [str(folder.parent / path) for path in paths]}).config
+        return {question.id for question in make(config, files or {}).train.questions}
+
+    assert trained_on(".") == {"testimony.json"}
+    assert trained_on("test", "Test_1.json") == {"test/a.json", "Test_1.json"}
+    stored = task_of(recipe)._extras.files
+    assert trained_on(".", files=stored) == {"testimony.json"}
+    of_version_0_1 = {name: content for name, content in stored.items() if name.startswith("hf/")}
+    assert trained_on(".", files=of_version_0_1) == set(names)
+    (folder.parent / "testimony.json").unlink()
+    assert task_of(recipe | {"data": {"path": str(folder.parent)}}).train is None
+    with pytest.raises(regrow.InputError, match="named for validation or testing; name the file to train on"):
+        trained_on(".")
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [({"answers": None}, 'has no "answers"'), ({"answers": ["Rome"]}, "has an answer that is not in its context")],

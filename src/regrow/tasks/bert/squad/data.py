@@ -4,6 +4,8 @@ So no question is ever split between micro-batches, and its answer does not depe
 """
 
 import hashlib
+import logging
+import re
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -14,6 +16,7 @@ import torch
 from torch import Tensor
 
 from regrow.base.errors import InputError
+from regrow.base.wording import listed
 from regrow.engine.task import BatchedData
 from regrow.tasks.bert.squad.config import QuestionsSection
 from regrow.tasks.bert.squad.questions import Question, read_questions
@@ -22,6 +25,9 @@ from regrow.tasks.language.text import JSON_SUFFIXES, find_files
 from regrow.tasks.paths import has_suffix
 
 _VALIDATING = ("dev", "val")
+_HELD_OUT = re.compile(r"(dev|val|valid|validation|test)(?![a-z])", re.IGNORECASE)
+
+log = logging.getLogger("regrow")
 
 
 class Items:
@@ -50,13 +56,15 @@ class _Questions(BatchedData):
     setting: str
     are_questions: bool
 
-    def __init__(self, paths: Sequence[Path], cutter: Cutter, apart: Sequence[Path] = ()) -> None:
-        self._paths, self._cutter, self._apart = paths, cutter, apart
+    def __init__(self, paths: Sequence[Path], cutter: Cutter) -> None:
+        self._paths, self._cutter = paths, cutter
+
+    def _own_files(self) -> list[Path]:
+        return _files(self._paths, self.setting)
 
     @cached_property
     def questions(self) -> list[Question]:
-        files, taken = _files(self._paths, self.setting), {file.resolve() for file in self._apart}
-        questions = read_questions([file for file in files if file.resolve() not in taken] or files)
+        questions = read_questions(self._own_files())
         if unlabelled := next((each for each in questions if each.answers is None), None):
             raise InputError(
                 f'{unlabelled.place} has no "answers"; give them, as [] where the context holds none, '
@@ -91,6 +99,21 @@ class _Questions(BatchedData):
 class Training(_Questions):
     setting, are_questions = "data.path", False
 
+    def __init__(self, paths: Sequence[Path], cutter: Cutter, validating: Sequence[Path], *, by_name: bool) -> None:
+        super().__init__(paths, cutter)
+        self._validating, self._by_name = validating, by_name
+
+    def _own_files(self) -> list[Path]:
+        found, taken = super()._own_files(), {file.resolve() for file in self._validating}
+        files = [file for file in found if file.resolve() not in taken] or found
+        unused = [file for file in files if self._by_name and _is_held_out(file, self._paths)]
+        names = listed([str(file) for file in unused])
+        if unused == files:
+            raise InputError(f"data.path has only {names}, named for validation or testing; name the file to train on")
+        if unused:
+            log.info("Named for validation or testing, so not trained on: %s.", names)
+        return [file for file in files if file not in unused]
+
     def _arrange(self, by_question: list[list[Window]]) -> list[list[Window]]:
         if lost := [each for each in self.questions if each.answers and each.span() is None]:
             others = f" (and so do {len(lost) - 1:,} more)" if len(lost) > 1 else ""
@@ -109,16 +132,24 @@ class Validation(_Questions):
         return sorted(by_question, key=lambda windows: windows[0].positions.stop)
 
 
-def data_sets(section: QuestionsSection, cutter: Cutter) -> tuple[Training | None, Validation | None]:
+def data_sets(section: QuestionsSection, cutter: Cutter, *, by_name: bool) -> tuple[Training | None, Validation | None]:
+    """With `by_name`, what a folder names for validation or testing is not trained on, even if it does not validate."""
     if section.val_path:
         validating = _files(section.val_path, Validation.setting)
     else:
         found = _files([path for path in section.path if path.is_dir()], Training.setting)
         validating = [file for file in found if file.name.lower().startswith(_VALIDATING)]
-        if validating and validating == _files(section.path, Training.setting):
+        others = {*_files(section.path, Training.setting)} - {*validating} if validating else set()
+        if validating and all(by_name and _is_held_out(file, section.path) for file in others):
             return None, Validation(validating, cutter)
-    train = Training(section.path, cutter, apart=validating) if section.path else None
+    train = Training(section.path, cutter, validating, by_name=by_name) if section.path else None
     return train, Validation(validating, cutter) if validating else None
+
+
+def _is_held_out(file: Path, given: Sequence[Path]) -> bool:
+    """Whether its name or a subfolder's says so, under each of the given paths that lead to it."""
+    ways = [file.relative_to(path).parts for path in given if file.is_relative_to(path)]
+    return bool(ways) and all(any(map(_HELD_OUT.match, parts)) for parts in ways)
 
 
 def _files(paths: Sequence[Path], setting: str) -> list[Path]:

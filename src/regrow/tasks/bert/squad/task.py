@@ -27,6 +27,8 @@ from regrow.tasks.hub import files_of, untrained_layers
 
 Logits = Mapping[str, Tensor]
 _SIDES = ("start_logits", "end_logits")
+_BY_NAME = "held-out-by-name"
+"""An empty file in every checkpoint but those of version 0.1, whose runs keep the training files that they had."""
 
 log = logging.getLogger("regrow")
 
@@ -50,8 +52,8 @@ def make(config: SquadConfig, files: Mapping[str, bytes]) -> Task:
     tokenizer = load_tokenizer(config.data.tokenizer, origin)
     model = load_model(KINDS["squad"], config.model, origin, tokenizer, config.sparsity)
     is_stored = origin is not None and origin.is_stored
-    files = files if is_stored else files_of(model, tokenizer)
-    train, val = data_sets(config.data, Cutter(tokenizer, model, config.data))
+    files = files if is_stored else files_of(model, tokenizer) | {_BY_NAME: b""}
+    train, val = data_sets(config.data, Cutter(tokenizer, model, config.data), by_name=_BY_NAME in files)
 
     scored_as_2 = val is not None and has_unanswerable(val.questions)
     declines = trained_to_decline(model, origin)
