@@ -7,6 +7,7 @@ import torch
 import transformers
 from image_files import QUIET, noise, task_on, write_classes
 from PIL import Image
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 import regrow
@@ -161,6 +162,15 @@ def test_scoring_on_unknown_classes_or_without_a_processor_is_refused(tmp_path, 
         task_on(None, data={"val_path": pets}, model={"pretrained": str(tmp_path / "model")})
     (tmp_path / "model/preprocessor_config.json").unlink()
     with pytest.raises(InputError, match=r"has no preprocessor_config\.json"):
+        task_on(pets, model={"pretrained": str(tmp_path / "model")})
+
+
+def test_a_model_whose_file_lacks_a_layer_of_its_body_is_refused(tmp_path, pets):
+    save(tmp_path / "model")
+    weights = load_file(file := tmp_path / "model/model.safetensors")
+    del weights["resnet.embedder.embedder.convolution.weight"]
+    save_file({name: tensor.clone() for name, tensor in weights.items()}, file)
+    with pytest.raises(InputError, match=r"embedder\.convolution"):
         task_on(pets, model={"pretrained": str(tmp_path / "model")})
 
 
