@@ -84,7 +84,7 @@ class Classifier:
 
 def trained_classifier(checkpoint: Checkpoint, config: ImageConfig) -> Classifier:
     """A checkpoint's classifier in eval mode and fp32, on the sparse kernels where it is sparse. No data is needed."""
-    start = _stored(checkpoint.files, config.model, config.seed)
+    start = _stored(checkpoint.files, config.model)
     if not (start and start.preprocessing):
         raise InputError(f"the checkpoint has no files/{_OUTLINE}, so its classes and input size are unknown")
     with keeping_generators():
@@ -93,6 +93,12 @@ def trained_classifier(checkpoint: Checkpoint, config: ImageConfig) -> Classifie
     load_weights(classifier.model, checkpoint.model)
     classifier.model.eval()
     return classifier
+
+
+def files_with_split(checkpoint: Checkpoint) -> Mapping[str, bytes]:
+    """Its files, with the one that version 0.1 did not store. That version held images out by the run's seed."""
+    former = _Split(former_seed=checkpoint.config.get("seed", 0))
+    return {_SPLIT: former.model_dump_json().encode(), **checkpoint.files}
 
 
 def start_of(section: ImageModelSection, files: Mapping[str, bytes], seed: int | str = 0) -> Start:
@@ -111,7 +117,7 @@ def start_of(section: ImageModelSection, files: Mapping[str, bytes], seed: int |
         classes = tuple(str(names[index]) for index in sorted(names))
         return Start(None, classes, preprocessing_of(processor), origin, processor)
     checkpoint = read_checkpoint(path, optimizer=False)
-    if not (theirs := _stored(checkpoint.files, section, checkpoint.config.get("seed", 0))):
+    if not (theirs := _stored(files_with_split(checkpoint), section)):
         raise InputError(f"model.pretrained {path} is a checkpoint, but not of the image task; give one that is")
     data = tuple(checkpoint.state.get("data", {}).values())
     start = Start(theirs.architecture, theirs.classes, theirs.preprocessing, former_seed=theirs.former_seed, data=data)
@@ -158,8 +164,8 @@ def build(
     return Classifier(model, classes, preprocessing, blocks, (*first, *head), untrained, files)
 
 
-def _stored(files: Mapping[str, bytes], section: ImageModelSection, seed: int | str) -> Start | None:
-    """`seed` is that of the run that the files are from."""
+def _stored(files: Mapping[str, bytes], section: ImageModelSection, seed: int | str = 0) -> Start | None:
+    """`seed` stands in for that of version 0.1's run, where the files do not name it."""
     if _OUTLINE not in files:
         return None
     try:
