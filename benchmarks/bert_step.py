@@ -1,7 +1,7 @@
 """A BERT-base fine-tuning step of the recipe `squad-sparse`, against the dense one in a plain transformers loop.
 
-Both have the same windows, micro-batches, dropout, clipping and AdamW. The sparse time holds all of the engine's own
-work, and its share of a regrowth at the recipe's interval. The dense loop is timed just before and just after it.
+Both have the same windows, micro-batches, clipping and AdamW, and our quicker dropout. The sparse time holds all of
+the engine's own work, and its share of a regrowth at the recipe's interval. The dense loop is timed before and after.
 """
 
 import argparse
@@ -20,6 +20,7 @@ from transformers.utils import logging
 
 from regrow.jobs.recipes import resolve
 from regrow.parallel.cores import default_threads
+from regrow.tasks.bert.dropout import quick_dropout
 from regrow.tasks.bert.model import SPECIAL_TOKENS
 
 RECIPE = resolve("squad-sparse").config
@@ -51,7 +52,9 @@ def dense_seconds(folder: Path, batch: int, length: int, steps: int) -> list[flo
         start = time.perf_counter()
         for rows in tokens.split(RECIPE.batch.micro_size):
             first, last = torch.randint(length, (2, len(rows)))
-            (model(rows, start_positions=first, end_positions=last).loss * len(rows) / batch).backward()
+            with quick_dropout(model, rows):
+                loss = model(rows, start_positions=first, end_positions=last).loss
+            (loss * len(rows) / batch).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), settings.clip_norm)
         optimizer.step()
         optimizer.zero_grad()

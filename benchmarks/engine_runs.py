@@ -12,7 +12,7 @@ QUIET = {"log.level": "warning", "log.progress": False, "compute.device": "cpu",
 WARM_UP = 5
 
 
-def train_quietly(recipe: str, overrides: Mapping[str, Any]) -> dict:
+def train_quietly(recipe: Mapping[str, Any] | str, overrides: Mapping[str, Any]) -> dict:
     with tempfile.TemporaryDirectory() as out:
         return regrow.train(recipe, {**QUIET, **overrides, "out": out})
 
