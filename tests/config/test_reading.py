@@ -59,17 +59,11 @@ def test_free_form_values_get_the_types_that_they_look_like(load):
     assert json.dumps(config.model.args) == json.dumps(expected)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
 def test_encodings_and_line_ends_change_nothing(load, encoding, line_end):
     config = load(f"{START}out: café\nseed:\N{NO-BREAK SPACE}3\n".replace("\n", line_end).encode(encoding))
     assert (config.task, config.out, config.seed) == ("image", Path("café"), 3)
-
-
-@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32"])
-def test_a_wide_encoding_is_refused_with_the_way_to_convert_it(load, encoding):
-    with pytest.raises(InputError, match=r"run\.yaml is not UTF-8 text.*iconv -f UTF-16"):
-        load(START.encode(encoding))
 
 
 def test_a_legacy_encoding_is_harmless_in_a_comment_and_refused_in_a_value(load):

@@ -229,7 +229,7 @@ def test_a_model_without_a_tokenizer_gets_no_made_up_one(bert, tmp_path):
 
 @pytest.mark.parametrize(
     ("encoding", "between", "after"),
-    [("utf-8", "\n", ""), ("utf-8-sig", "\r\n", "\r\n"), ("utf-8", " \n", "\n\n\n")],
+    [("utf-8", "\n", ""), ("utf-8-sig", "\r\n", "\r\n"), ("utf-16", "\r\n", "\r\n"), ("utf-8", " \n", "\n\n\n")],
 )
 def test_a_vocabulary_file_is_read_however_it_was_saved(tmp_path, encoding, between, after):
     (tmp_path / "vocab.txt").write_bytes((between.join([*VOCABULARY, "É", "B"]) + after).encode(encoding))

@@ -1,5 +1,6 @@
 """Reading YAML as people write it. Unquoted values stay text until the schema says what they stand for."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -73,7 +74,7 @@ class _Composer(yaml.BaseLoader):
 
 
 def read_recipe(path: Path) -> Table:
-    """The settings in a YAML or JSON file, in UTF-8."""
+    """The settings in a YAML or JSON file, in UTF-8, UTF-16 or UTF-32."""
     try:
         with path.open("rb") as file:
             content = file.read(_MOST_BYTES + 1)
@@ -82,9 +83,7 @@ def read_recipe(path: Path) -> Table:
     if len(content) > _MOST_BYTES:
         raise InputError(f"{path} is too large to be a recipe (over 1 MiB); give a YAML file of settings")
     # A stray byte does no harm in a comment, and is refused in a value. No-break spaces come from web pages.
-    text = content.decode("utf-8-sig", errors="replace").replace("\N{NO-BREAK SPACE}", " ")
-    if "\0" in text:
-        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8, for example with `iconv -f UTF-16 -t UTF-8`")
+    text = content.decode(json.detect_encoding(content), errors="replace").replace("\N{NO-BREAK SPACE}", " ")
     if text.lstrip().startswith("{"):
         text = text.replace("\t", " ")  # the one thing that JSON allows and YAML does not
     settings = parse(text, str(path))

@@ -36,7 +36,8 @@ class Provenance:
         self._fingerprints = {name: fingerprint(data, f"Task.{name}") for name, data in parts.items()}
         self.data = {name: found.digest for name, found in self._fingerprints.items()}
         self._accepted: list[dict[str, Any]] = []
-        self._watched, self._my_sum, self._unwatched = range(0), 0, {}
+        self._watched, self._my_sum = range(0), 0
+        self._unwatched: dict[str, str] = {}
 
     def begin(self, step: int) -> None:
         """Start the record of what is read at `step`."""

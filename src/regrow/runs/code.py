@@ -142,7 +142,8 @@ class _Walk:
         if file not in self._statements:
             linecache.checkcache(file)
             self._statements[file] = _statements_by_name("".join(linecache.getlines(file)))
-        by_name, found, waiting = self._statements[file], {}, [name]
+        by_name, waiting = self._statements[file], [name]
+        found: dict[ast.stmt, None] = {}
         while waiting:
             for statement in by_name.get(waiting.pop(), ()):
                 if statement not in found:

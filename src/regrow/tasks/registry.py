@@ -50,6 +50,10 @@ def task_files(checkpoint: "Checkpoint | None") -> Mapping[str, bytes]:
         from regrow.tasks.language.split import files_with_split
 
         return files_with_split(checkpoint)
+    if checkpoint and checkpoint.config["task"] == "image":
+        from regrow.tasks.image import classifier
+
+        return classifier.files_with_split(checkpoint)
     return checkpoint.files if checkpoint else {}
 
 

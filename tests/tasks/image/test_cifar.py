@@ -57,7 +57,7 @@ def test_files_may_have_any_letter_case_and_be_gzipped(tmp_path, dump, spell, pa
     assert [(images.classes, images.fingerprint()) for images in load(folder)] == clean
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_class_names_are_one_to_a_line_however_they_were_saved(tmp_path, encoding):
     write_cifar(folder := tmp_path / "cifar", 10)
     names = tuple(f"café {number}" for number in range(10))

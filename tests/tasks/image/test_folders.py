@@ -181,7 +181,7 @@ def test_a_file_with_nothing_to_read_is_refused_before_any_is_decoded(pets, spoi
     assert len(load(pets, skip_damaged=True).train.labels) == 5
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_class_map_gives_the_indices(pets, encoding):
     (pets / "map.json").write_text('{"cat": 0,\r\n "ant": 3, "bee": 3, "dog": 1}', encoding)
     task = task_on(pets, data={"class_map": pets / "map.json"})

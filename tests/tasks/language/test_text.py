@@ -1,4 +1,5 @@
 import bz2
+import codecs
 import gzip
 import json
 import lzma
@@ -25,16 +26,25 @@ def documents(pieces):
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
-def test_text_reads_as_the_clean_file(tmp_path, encoding, line_end, pack):
-    pieces = pieces_of(tmp_path / "saved.txt", pack(TEXT.replace("\n", line_end).encode(encoding)))
+@pytest.mark.parametrize(
+    ("mark", "encoding"),
+    [
+        (b"", "utf-8"),
+        (codecs.BOM_UTF8, "utf-8"),
+        (codecs.BOM_UTF16_LE, "utf-16-le"),
+        (codecs.BOM_UTF16_BE, "utf-16-be"),
+        (codecs.BOM_UTF32_LE, "utf-32-le"),
+    ],
+)
+def test_text_reads_as_the_clean_file(tmp_path, mark, encoding, line_end, pack):
+    pieces = pieces_of(tmp_path / "saved.txt", pack(mark + TEXT.replace("\n", line_end).encode(encoding)))
     assert documents(pieces) == [TEXT]
     assert len(pieces) > 2
     assert pieces == pieces_of(tmp_path / "clean.txt", TEXT.encode())
 
 
 @pytest.mark.parametrize(("name", "pack"), [("a.jsonl", bytes), ("A.JSON.GZ", gzip.compress)])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_json_lines_give_one_document_a_record_and_skip_empty_lines(tmp_path, name, pack, encoding):
     texts = ["one\u2028line", TEXT, "", None, "half \ud83c a pair\r\n"]
     lines = "\r\n\r\n".join(json.dumps({"id": 1, "body": text}) for text in texts) + "\r\n  \r\n"
@@ -76,14 +86,6 @@ def test_what_cannot_be_read_is_refused_by_name(tmp_path, name, content, message
         pieces_of(tmp_path / name, content)
 
 
-@pytest.mark.parametrize("name", ["a.txt", "a.jsonl"])
-@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32"])
-@pytest.mark.parametrize("text", ["plain words", "naïve 雨", "привет " * 200])
-def test_a_wide_encoding_is_never_misread_and_the_way_to_convert_it_is_named(tmp_path, name, encoding, text):
-    with pytest.raises(InputError, match=f"{name} is not .*UTF-8.*iconv -f UTF-16"):
-        pieces_of(tmp_path / name, json.dumps({"text": text}, ensure_ascii=False).encode(encoding))
-
-
 def test_a_record_may_be_as_long_as_the_limit_and_no_longer(tmp_path, monkeypatch):
     monkeypatch.setattr(decoding, "_LONGEST_LINE", len(record := b'{"text": "abc"}'))
     assert documents(pieces_of(tmp_path / "a.jsonl", record + b"\r\n" + record)) == ["abc", "abc"]
@@ -104,3 +106,10 @@ def test_a_missing_path_or_an_empty_folder_is_refused(tmp_path):
         find_files([tmp_path / "gone.txt"], "data.val_path")
     with pytest.raises(InputError, match="there are no files in"):
         find_files([tmp_path], "data.path")
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf_16_without_a_mark_is_read_or_refused_and_never_misread(tmp_path, encoding):
+    assert documents(pieces_of(tmp_path / "a.txt", f"Go {TEXT}".encode(encoding))) == [f"Go {TEXT}"]
+    with pytest.raises(InputError, match=r"a\.txt is not .*iconv"):
+        pieces_of(tmp_path / "a.txt", ("привет " * 200).encode(encoding))

@@ -1,6 +1,7 @@
 """From a file's bytes to its text, with Unix line ends."""
 
 import io
+import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,21 +15,18 @@ from regrow.tasks.opening import Binary, opened_whole
 _PART = 8192
 _LONGEST_LINE = 2**25
 _NOT_IN_TEXT = re.compile(r"[\x00-\x06]")
-_HOW_TO_CONVERT = (
-    "if it is text in another encoding, save it as UTF-8, for example with `iconv -f UTF-16 -t UTF-8` "
-    "or `iconv -f WINDOWS-1252 -t UTF-8`"
-)
+_HOW_TO_CONVERT = "if it is text, save it as UTF-8, for example with `iconv -f WINDOWS-1252 -t UTF-8`"
 
 
 @contextmanager
 def decoded(content: Binary, name: Path | str) -> Iterator[TextIO]:
-    """UTF-8 as text, with or without a byte-order mark. It never seeks, so a pipe will do."""
+    """UTF-8, UTF-16 or UTF-32 as text. It never seeks, so a pipe will do."""
     try:
-        with io.TextIOWrapper(content, "utf-8-sig") as stream:
+        with io.TextIOWrapper(content, json.detect_encoding(content.peek(4)[:4])) as stream:
             yield stream
     except UnicodeDecodeError as error:
         near = error.object[max(error.start - 20, 0) : error.end + 20]
-        raise InputError(f"{name} is not UTF-8 text near {near!r}; {_HOW_TO_CONVERT}") from None
+        raise InputError(f"{name} is not {error.encoding.upper()} text near {near!r}; {_HOW_TO_CONVERT}") from None
 
 
 def parts_of(stream: TextIO, name: Path | str) -> Iterator[str]:
@@ -62,8 +60,6 @@ def encodable(text: str) -> str:
 
 
 def _require_text(start: str, name: Path | str) -> None:
-    """An archive or UTF-16 can be valid UTF-8 too, but is then full of control characters. A stray one is harmless."""
+    """An archive can be valid UTF-8 too, but is then full of control characters. A stray one is harmless."""
     if len(_NOT_IN_TEXT.findall(start)) > max(len(start) // 100, 2):
-        raise InputError(
-            f"{name} is not text in UTF-8: it starts with {start[:12]!r}. Unpack an archive; {_HOW_TO_CONVERT}"
-        )
+        raise InputError(f"{name} is not text: it starts with {start[:12]!r}. Unpack an archive; {_HOW_TO_CONVERT}")

@@ -57,7 +57,7 @@ def test_every_question_is_decided_by_a_wide_margin(run):
     assert all(abs(each["score"]) > 2 for each in regrow.predict(run, RECORDS)["results"])
 
 
-@pytest.mark.parametrize("encoding", [None, "utf-8-sig"])
+@pytest.mark.parametrize("encoding", [None, "utf-8-sig", "utf-16"])
 def test_the_context_is_a_text_or_a_file(run, tmp_path, encoding):
     if encoding:
         (tmp_path / "homes.txt").write_bytes(CONTEXT.replace("São ", "São\r\n").encode(encoding))
@@ -82,9 +82,10 @@ def test_a_stream_is_read_no_further_than_the_answer_asked_for(run):
     assert next(waiting) == RECORDS[1]
 
 
-def test_stdin_takes_questions_and_records(run):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le"])
+def test_stdin_takes_questions_and_records(run, encoding):
     lines = f"\ufeffWhere does Eve live?\r\n\r\n{json.dumps(RECORDS[0])}\n"
-    result = command(run, "-", "--context", CONTEXT, "--json", stdin=lines.encode())
+    result = command(run, "-", "--context", CONTEXT, "--json", stdin=lines.encode(encoding))
     found = [(each["id"], each["answer"]) for each in map(json.loads, result.stdout.splitlines())]
     assert found == [("0", "New York"), ("Ann-1", "Oslo")]
 

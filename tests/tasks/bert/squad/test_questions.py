@@ -19,6 +19,8 @@ FORMS = {
     "flat under data": json.dumps({"data": RECORDS}).encode(),
     "BOM, CRLF and empty lines": LINES.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
     "joined files": LINES.replace("\n", "\n\ufeff").encode(),
+    "UTF-16": LINES.encode("utf-16"),
+    "UTF-16 without a mark": LINES.encode("utf-16-be"),
     "gzip": gzip.compress(LINES.encode()),
 }
 
@@ -82,7 +84,6 @@ def test_the_occurrence_nearest_to_the_annotation_is_meant(gold, span):
         (b"1" * 5000, "q.json, line 1"),
         (b"[" * 100_000, "nested too deeply"),
         ('{"question": "Zoë?"}'.encode("cp1252"), "q.json is not UTF-8 text"),
-        (LINES.encode("utf-16"), "q.json is not UTF-8 text"),
         (gzip.compress(LINES.encode())[:-20], "damaged gzip"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
