@@ -1,9 +1,23 @@
-from collections import namedtuple
+import json
+import math
+import pickle
+import sys
+import tempfile
+import threading
+from collections import Counter, OrderedDict, UserDict, defaultdict, namedtuple
+from dataclasses import dataclass
+from enum import IntEnum
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
+from regrow import InputError, RunError
+from regrow.base.encoding import decode
 from regrow.base.wire import pack, unpack
+from regrow.config.layout import ComputeSection
+from regrow.runs.state_file import Damaged
 
 DTYPES = [torch.bool, torch.uint8, torch.int32, torch.int64, torch.bfloat16, torch.float16, torch.float64, torch.cfloat]
 
@@ -59,3 +73,85 @@ def test_images_that_lie_channels_last_arrive_so():
     assert arrived.equal(images)
     assert arrived.stride() == images.stride()
     assert plain.is_contiguous()
+
+
+@dataclass(frozen=True, slots=True)
+class Pair:
+    left: object
+    right: object
+
+
+class Colour(IntEnum):
+    RED = 3
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        [-0.0, math.inf, math.nan, 0.1 + 0.2, 2**80, 1j, "\udc80é", ...],
+        {(1, "a"): range(1, 9, 2), None: slice(2, None), "tuple": [frozenset({1})]},
+        [OrderedDict(b=1, a=2), Counter("aab"), defaultdict(list, a=[1]), UserDict(a=1)],
+        [Pair(Colour.RED, Path("a/b")), ComputeSection(threads=3)],
+        [torch.Size([2, 3]), torch.bfloat16, torch.device("cpu"), torch.tensor([[1, 5]]).max(1)],
+        [np.float32(1.5), np.float64(2), np.arange(6).reshape(2, 3).T, np.array(["ab", "c"]), np.zeros((0, 2))],
+    ],
+    ids=["numbers", "keys", "mappings", "records", "torch", "numpy"],
+)
+def test_data_arrives_with_its_types(value):
+    assert repr(unpack(pack(value))) == repr(value)
+
+
+def test_a_section_of_the_config_remembers_what_was_given():
+    assert unpack(pack(ComputeSection(threads=3))).model_dump(exclude_unset=True) == {"threads": 3}
+
+
+def test_a_tensor_of_an_odd_size_is_not_padded_with_old_memory(monkeypatch):
+    monkeypatch.setattr(torch, "empty", lambda size, dtype: torch.full((size,), 255, dtype=dtype))
+    assert 255 not in pack(torch.ones(3, dtype=torch.uint8)).tolist()
+
+
+@pytest.mark.parametrize(
+    "error", [KeyError("k"), FileNotFoundError(2, "No such file", "x"), Damaged(Path("run"), "cut short")], ids=repr
+)
+def test_an_error_arrives_as_it_was_raised(error):
+    arrived = unpack(pack(error))
+    assert (type(arrived), str(arrived)) == (type(error), str(error))
+
+
+@pytest.mark.parametrize("value", [print, Pair, threading.Lock(), np.array([None])], ids=lambda v: type(v).__name__)
+def test_what_is_not_data_is_refused_by_the_sender(value):
+    with pytest.raises(InputError, match="cannot be sent to another process"):
+        pack({"value": value})
+
+
+def test_a_value_cannot_have_the_receiver_call_anything(tmp_path):
+    @dataclass
+    class Marking:
+        path: Path
+
+        def __reduce__(self):
+            return Path.touch, (self.path,)
+
+    assert unpack(pack(Marking(tmp_path / "mark"))) == Marking(tmp_path / "mark")
+    with pytest.raises(RunError, match="cannot be read"):
+        decode(pickle.dumps(Marking(tmp_path / "mark")))
+    assert not (tmp_path / "mark").exists()
+
+
+def test_a_message_imports_nothing_and_makes_only_classes_that_hold_data(tmp_path, monkeypatch):
+    def instance_of(module, name):
+        return decode(json.dumps({"instance": [[module, name, [], None], None, [], []]}).encode())
+
+    (tmp_path / "not_imported.py").write_text("class Data(dict): ...")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(InputError, match="a class that this one does not have"):
+        instance_of("not_imported", "Data")
+    assert "not_imported" not in sys.modules
+    with pytest.raises(RunError, match="not a class that holds data"):
+        instance_of(tempfile.__name__, "TemporaryDirectory")
+
+
+@pytest.mark.parametrize("kept", [10, 70, -3])
+def test_a_message_that_is_cut_short_is_a_clear_error(kept):
+    with pytest.raises(RunError, match="cannot be read"):
+        unpack(pack([torch.ones(100), "text"])[:kept])

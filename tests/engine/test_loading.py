@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import random
 import signal
@@ -6,6 +7,7 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from fractions import Fraction
 
 import numpy as np
 import psutil
@@ -119,7 +121,7 @@ class Awkward(Exception):
 
 @pytest.mark.parametrize(
     ("error", "kind"),
-    [(KeyError("bad item"), KeyError), (InputError("bad item"), InputError), (Awkward("bad", "item"), RunError)],
+    [(KeyError("bad item"), KeyError), (InputError("bad item"), InputError), (Awkward("bad", "item"), Awkward)],
 )
 def test_an_error_surfaces_at_its_own_step_with_the_traceback(error, kind):
     def faulty_transform(index):
@@ -133,6 +135,28 @@ def test_an_error_surfaces_at_its_own_step_with_the_traceback(error, kind):
         with pytest.raises(kind, match=r"(?s)in faulty_transform.*bad item.*item 4"):
             loader.at(2)
         assert [micro.target.item() for micro in loader.at(3)] == [6, 7]
+
+
+def test_a_batch_may_hold_any_object_and_large_tensors():
+    def collate(items):
+        return {"share": Fraction(1, 3), "pid": os.getpid(), "large": torch.arange(100_000)}, torch.zeros(len(items))
+
+    with forking(Batches(Made(float), collate, size=2, micro=2), 1) as loader:
+        inputs = loader.at(0)[0].inputs
+    assert inputs["pid"] != os.getpid()
+    assert inputs["share"] == Fraction(1, 3)
+    assert inputs["large"].equal(torch.arange(100_000))
+
+
+def test_data_cannot_tell_that_it_is_in_a_worker():
+    with forking(in_order(lambda _: torch.utils.data.get_worker_info() is None), 1) as loader:
+        assert loader.at(0)[0].inputs.item()
+
+
+def test_a_daemon_process_loads_its_own_data(monkeypatch):
+    monkeypatch.setitem(multiprocessing.current_process()._config, "daemon", True)
+    with forking(in_order(lambda _: os.getpid()), 1) as loader:
+        assert loader.at(0)[0].inputs.item() == os.getpid()
 
 
 @pytest.mark.parametrize(
@@ -161,18 +185,12 @@ def test_data_that_cannot_be_spawned_is_refused_and_leaves_no_process():
     assert [child for child in psutil.Process().children() if child not in before] == []
 
 
-UNGUARDED_SCRIPT = """
+SCRIPT = """
 import collections, os, random, signal, socket, sys
 import numpy, torch
 from regrow.engine.batches import Batches
 from regrow.engine.loading import Loader
 
-print("main runs", flush=True)
-signals = [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1]
-for number in signals:
-    signal.signal(number, lambda *_: None)
-torch.set_default_dtype(torch.float64)
-socket.setdefaulttimeout(0.001)
 Inputs = collections.namedtuple("Inputs", "draws pid")
 
 class Data:
@@ -182,29 +200,43 @@ class Data:
     def __getitem__(self, index):
         return Inputs(torch.rand(2) + numpy.random.rand() + random.random(), os.getpid()), index
 
-batches = Batches(Data(), None, size=2, micro=2)
-forked, spawned = (Loader(batches, range, range(9), workers=1, start=start) for start in ("fork", "spawn"))
-with spawned, forked:
-    for step in range(6):
-        for number in signals:  # the first time, the spawned worker is still starting
-            os.killpg(os.getpid(), number)
-        for loader in (forked, spawned):
-            inputs = loader.at(step)[0].inputs
-            assert type(inputs) is Inputs and inputs.pid[0] != os.getpid()
-            assert torch.equal(inputs.draws, batches.fetch(step, 0).inputs.draws)
-    print("loaded", flush=True)
-    sys.stdin.read()
+if __name__ == "__main__" or "unguarded" in sys.argv:
+    signals = [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1]
+    for number in signals:
+        signal.signal(number, lambda *_: None)
+    torch.set_default_dtype(torch.float64)
+    socket.setdefaulttimeout(0.001)
+    batches = Batches(Data(), None, size=2, micro=2)
+    forked, spawned = (Loader(batches, range, range(9), workers=1, start=start) for start in ("fork", "spawn"))
+    with spawned, forked:
+        for step in range(6):
+            for number in signals:  # the first time, the spawned worker is still starting
+                os.killpg(os.getpid(), number)
+            for loader in (forked, spawned):
+                inputs = loader.at(step)[0].inputs
+                assert type(inputs) is Inputs and inputs.pid[0] != os.getpid()
+                assert torch.equal(inputs.draws, batches.fetch(step, 0).inputs.draws)
+        print("loaded", flush=True)
+        sys.stdin.read()
 """
 
 
-def test_workers_of_an_unguarded_script_outlast_signals_to_the_group_but_not_their_parent(tmp_path):
-    (tmp_path / "script.py").write_text(UNGUARDED_SCRIPT)
+def test_workers_outlast_signals_to_the_group_but_not_their_parent(tmp_path):
+    (tmp_path / "script.py").write_text(SCRIPT)
     command, pipe = [sys.executable, tmp_path / "script.py"], subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, start_new_session=True) as trainer:
         try:
-            assert [trainer.stdout.readline(), trainer.stdout.readline()] == ["main runs\n", "loaded\n"]
-            workers = psutil.Process(trainer.pid).children()
+            assert trainer.stdout.readline() == "loaded\n"
+            children = psutil.Process(trainer.pid).children()
         finally:
             trainer.kill()
-    assert len(workers) == 2
-    wait_until(lambda: all(map(is_gone, workers)))
+    assert len(children) == 3  # with multiprocessing's resource tracker
+    wait_until(lambda: all(map(is_gone, children)))
+
+
+@pytest.mark.slow
+def test_a_script_that_spawns_workers_without_a_main_guard_is_told_so(tmp_path):
+    (tmp_path / "script.py").write_text(SCRIPT)
+    command = [sys.executable, tmp_path / "script.py", "unguarded"]
+    ended = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, start_new_session=True)
+    assert 'needs `if __name__ == "__main__":`' in ended.stderr

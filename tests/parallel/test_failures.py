@@ -5,6 +5,7 @@ import pytest
 
 from regrow import Interrupted, RunError
 from regrow.parallel.failures import Failure, first_cause
+from regrow.parallel.reports import read_report, write_report
 
 ECHO = RuntimeError("[gloo/transport/tcp/pair.cc:547] Connection closed by peer [127.0.0.1]:4321")
 
@@ -41,11 +42,18 @@ class TwoArgumentError(Exception):
         super().__init__(f"{what} in {where}")
 
 
-@pytest.mark.parametrize(
-    ("error", "message"),
-    [(ValueError(threading.Lock()), "ValueError"), (TwoArgumentError("a", "b"), "a in b"), (SystemExit(3), "Exit: 3")],
-)
-def test_an_error_that_cannot_be_raised_again_is_told_in_words(error, message):
-    shown = cause_among(error)
+def through_a_report(error, folder):
+    write_report(folder / "report", Failure.of_error(0, error))
+    return read_report(folder / "report").error()
+
+
+@pytest.mark.parametrize("error", [ValueError(threading.Lock()), TwoArgumentError("a", "b")], ids=["lock", "two"])
+def test_an_error_that_pickle_could_not_rebuild_keeps_its_class_and_message(error, tmp_path):
+    shown = through_a_report(error, tmp_path)
+    assert (type(shown), str(shown)) == (type(error), str(error))
+
+
+def test_a_workers_exit_is_told_in_words_and_does_not_end_the_caller(tmp_path):
+    shown = through_a_report(SystemExit(3), tmp_path)
     assert isinstance(shown, RunError)
-    assert message in str(shown)
+    assert "Exit: 3" in str(shown)

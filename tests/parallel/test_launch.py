@@ -1,5 +1,6 @@
 """Processes that regrow starts itself."""
 
+import ctypes
 import json
 import os
 import signal
@@ -207,6 +208,28 @@ def test_a_killed_rank_is_named_and_a_busy_peer_is_ended(tmp_path):
     with pytest.raises(RunError, match="rank 1 was killed by SIGKILL"):
         run_on_layout(job, TWO, threads=1)
     assert_none_remains(tmp_path)
+
+
+@pytest.mark.slow
+def test_a_silent_rank_ends_the_job_and_a_slow_one_does_not(tmp_path):
+    def job(topology):
+        announce(topology, tmp_path)
+        if topology.world.rank == 1:
+            ctypes.PyDLL(None).sleep(5)  # it holds the GIL all the while
+            (tmp_path / "slow").touch()
+            signal.raise_signal(signal.SIGSTOP)  # like a host without power, it closes no connection
+        topology.world.gather(None)
+
+    with pytest.raises(RunError, match=r"rank 1, on .*, has not answered for 3 seconds \(layout.timeout\)"):
+        run_on_layout(job, LayoutSection(replicas=2, timeout=3), threads=1)
+    assert (tmp_path / "slow").exists()
+    assert_none_remains(tmp_path)
+
+
+def test_more_processes_than_the_memory_could_hold_are_refused(monkeypatch):
+    monkeypatch.setattr("regrow.parallel.launch.supervise", lambda *_: pytest.fail("processes were started"))
+    with pytest.raises(InputError, match=r"1000000 processes.*fewer layout\.replicas"):
+        run_on_layout(print, LayoutSection(replicas=1_000_000))
 
 
 def test_all_ranks_restart_after_a_failure_but_not_after_bad_input(tmp_path, caplog):

@@ -1,4 +1,4 @@
-"""A group of processes that can pass each other any value. A process on its own is a group of one."""
+"""A group of processes that can pass each other values. A process on its own is a group of one."""
 
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -34,9 +34,9 @@ class Group:
         if self.size == 1:
             return [value]
         mine = pack(value)
-        buffers = self._gather_equal(mine.resize_(max(len(mine), _ONE_TRIP))[:_ONE_TRIP])
+        buffers = self._gather_equal(_with_length(mine, _ONE_TRIP))
         if (longest := max(map(packed_length, buffers))) > _ONE_TRIP:
-            buffers = self._gather_equal(mine.resize_(longest))
+            buffers = self._gather_equal(_with_length(mine, longest))
         return [value if rank == self.rank else unpack(buffer) for rank, buffer in enumerate(buffers)]
 
     def broadcast(self, value: T | None, root: int = 0) -> T:
@@ -45,8 +45,15 @@ class Group:
         return values[root]
 
     def _gather_equal(self, tensor: Tensor) -> list[Tensor]:
-        if dist.get_backend(self.handle) == dist.Backend.NCCL:
-            tensor = tensor.cuda()
+        # After a plain `init_process_group()` the backend's name is "undefined", and with a GPU it has no CPU side.
+        devices = [pair.partition(":")[0] for pair in dist.get_backend_config(self.handle).split(",")]
+        if "cpu" not in devices:
+            tensor = tensor.to(devices[0])
         gathered = [torch.empty_like(tensor) for _ in range(self.size)]
         dist.all_gather(gathered, tensor, group=self.handle)
         return [part.cpu() for part in gathered]
+
+
+def _with_length(buffer: Tensor, length: int) -> Tensor:
+    """Cut short, or filled up with zeros."""
+    return buffer[:length] if len(buffer) >= length else torch.constant_pad_nd(buffer, (0, length - len(buffer)))

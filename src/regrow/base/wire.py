@@ -1,20 +1,29 @@
-"""Any Python value as one buffer of bytes, for the trip between two processes of the same job.
+"""A value as one buffer of bytes, for the trip between two processes of the same job.
 
-The value's structure is pickled, as in `torch.distributed`'s own object collectives, but its tensors travel as raw
-bytes: only the elements of a view, in its standard format. They arrive on the CPU, in aligned parts of the buffer, and
-keep `requires_grad`. Nothing that is read from disk ever comes through here.
+Its structure is encoded as `base.encoding` describes, and its tensors travel as raw bytes: only the elements of
+a view, in its standard format. They arrive on the CPU, in aligned parts of the buffer, and keep `requires_grad`.
 """
 
-import io
 import math
-import pickle
+import struct
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
-import cloudpickle
+import numpy as np
 import torch
 from torch import Tensor
 
+from regrow.base.encoding import Tagged, Unsendable, decode, encode, unreadable
+
 _ALIGNMENT = 64
+_HEADER = struct.Struct("<qq48x")  # where the tensors end, and where all ends
+_CONSTANTS = {
+    str(value): value
+    for value in vars(torch).values()
+    if type(value) in (torch.dtype, torch.layout, torch.memory_format) and not str(value).startswith("torch.q")
+}
+_ARRAY_KINDS = "biufcmMSU"  # numbers, times and text, but not pointers to objects
 
 
 def aligned(size: int) -> int:
@@ -29,56 +38,109 @@ def standard_format(tensor: Tensor) -> torch.memory_format:
 
 
 def pack(value: object) -> Tensor:
-    """The bytes of `value`: where its tensors end and where all ends, the tensors, and the structure."""
-    try:
-        return _pack(value, pickle.Pickler)
-    except (pickle.PicklingError, AttributeError):  # a class that cannot be imported, as from a notebook, goes whole
-        return _pack(value, cloudpickle.Pickler)
-
-
-def _pack(value: object, pickler: Any) -> Tensor:
+    """The bytes of `value`: a header, the tensors, and the structure. What is not data raises `Unsendable`."""
     placed: list[tuple[int, Tensor]] = []
-    end = _ALIGNMENT
+    end = _HEADER.size
 
-    class Packer(pickler):  # type: ignore[misc]
-        def persistent_id(self, item: object) -> object:
-            nonlocal end
-            if not isinstance(item, Tensor) or item.layout != torch.strided or item.is_meta:
-                return None  # a sparse one pickles as its dense parts, and a meta one has no elements
-            start, end = end, end + aligned(item.nbytes)
-            channels_last = standard_format(item) == torch.channels_last
-            stored = item.detach().movedim(1, -1) if channels_last else item.detach()
-            placed.append((start, stored))
-            return start, item.dtype, tuple(stored.shape), channels_last, item.requires_grad
+    def take_apart(item: Any) -> Tagged | None:
+        nonlocal end
+        if not isinstance(item, Tensor):
+            return _parts_of_other(item)
+        if item.is_quantized or item.is_nested or item.is_mkldnn:
+            raise Unsendable("a quantised, nested or oneDNN tensor cannot be sent to another process; pass a plain one")
+        if item.layout != torch.strided:
+            return "sparse", (item.layout, item.shape, item.requires_grad, *_parts_of_sparse(item.detach()))
+        if item.is_meta:
+            return "meta", (str(item.dtype), list(item.shape), list(item.stride()), item.requires_grad)
+        start, end = end, end + aligned(item.nbytes)
+        channels_last = standard_format(item) == torch.channels_last
+        stored = item.detach().movedim(1, -1) if channels_last else item.detach()
+        placed.append((start, stored))
+        return "tensor", (start, str(item.dtype), list(stored.shape), channels_last, item.requires_grad)
 
-    structure = io.BytesIO()
-    Packer(structure).dump(value)
-    buffer = torch.empty(end + structure.tell(), dtype=torch.uint8)
-    _view(buffer, 0, torch.int64, (2,)).copy_(torch.tensor([end, len(buffer)]))
+    structure = encode(value, take_apart)
+    buffer = torch.empty(end + len(structure), dtype=torch.uint8)
+    raw = buffer.numpy()
+    _HEADER.pack_into(raw.data, 0, end, len(buffer))
     for start, tensor in placed:
         _view(buffer, start, tensor.dtype, tensor.shape).copy_(tensor)
-    buffer[end:] = torch.frombuffer(structure.getbuffer(), dtype=torch.uint8)
+        raw[start + tensor.nbytes : start + aligned(tensor.nbytes)] = 0  # or what this memory last held would be sent
+    raw.data[end:] = structure
     return buffer
 
 
 def packed_length(start: Tensor) -> int:
     """The length of what `pack` gave, from its first bytes."""
-    return int(_view(start, 8, torch.int64, ()))
+    return _HEADER.unpack_from(start.numpy().data)[1]
 
 
 def unpack(buffer: Tensor) -> Any:
     """The value that `pack` was given. Bytes after its end are ignored."""
-
-    class Unpacker(pickle.Unpickler):
-        def persistent_load(self, key: tuple[int, torch.dtype, tuple[int, ...], bool, bool]) -> Tensor:
-            start, dtype, shape, channels_last, requires_grad = key
-            stored = _view(buffer, start, dtype, shape)
-            # As views they would share a version counter, and writing to one would spoil a backward that needs another.
-            return (stored.movedim(-1, 1) if channels_last else stored).data.requires_grad_(requires_grad)
-
-    end = int(_view(buffer, 0, torch.int64, ()))
-    return Unpacker(io.BytesIO(buffer[end:].numpy().tobytes())).load()
+    raw = buffer.numpy()
+    try:
+        end, length = _HEADER.unpack_from(raw.data)
+    except struct.error as error:
+        raise unreadable(error) from error
+    return decode(raw[end:length].tobytes(), _READERS | {"tensor": partial(_tensor, buffer)})
 
 
-def _view(buffer: Tensor, start: int, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+def _parts_of_other(item: Any) -> Tagged | None:
+    if isinstance(item, torch.Size):
+        return "size", item
+    if isinstance(item, torch.device):
+        return "device", (str(item),)
+    if isinstance(item, torch.dtype | torch.layout | torch.memory_format) and str(item) in _CONSTANTS:
+        return "constant", (str(item),)
+    if (type(item) in (np.ndarray, np.memmap) or isinstance(item, np.generic)) and item.dtype.kind in _ARRAY_KINDS:
+        array = np.asarray(item)
+        order: Any = "F" if np.isfortran(array) else "C"
+        content = torch.from_numpy(np.frombuffer(bytearray(array.tobytes(order)), np.uint8))
+        return "array", (content, array.dtype.str, list(array.shape), order, isinstance(item, np.generic))
+    return None
+
+
+def _parts_of_sparse(tensor: Tensor) -> tuple[Any, ...]:
+    if tensor.layout == torch.sparse_coo:
+        return tensor._indices(), tensor._values(), tensor.is_coalesced()
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return tensor.crow_indices(), tensor.col_indices(), tensor.values()
+    return tensor.ccol_indices(), tensor.row_indices(), tensor.values()
+
+
+def _tensor(buffer: Tensor, start: int, dtype: str, shape: list[int], channels_last: bool, tracked: bool) -> Tensor:
+    stored = _view(buffer, start, _CONSTANTS[dtype], shape)
+    # As views they would share a version counter, and writing to one would spoil a backward that needs another.
+    return (stored.movedim(-1, 1) if channels_last else stored).data.requires_grad_(tracked)
+
+
+def _meta(dtype: str, shape: list[int], strides: list[int], tracked: bool) -> Tensor:
+    return torch.empty_strided(shape, strides, dtype=_CONSTANTS[dtype], device="meta", requires_grad=tracked)
+
+
+def _sparse(layout: torch.layout, shape: torch.Size, tracked: bool, *parts: Any) -> Tensor:
+    """The indices are checked, since PyTorch's kernels would follow a wrong one out of the tensor's memory."""
+    first, second, third = parts
+    if layout == torch.sparse_coo:
+        tensor = torch.sparse_coo_tensor(first, second, shape, is_coalesced=third, check_invariants=True)
+    else:
+        tensor = torch.sparse_compressed_tensor(first, second, third, shape, layout=layout, check_invariants=True)
+    return tensor.requires_grad_(tracked)
+
+
+def _array(content: Tensor, dtype: str, shape: list[int], order: Any, is_scalar: bool) -> Any:
+    array = np.frombuffer(content.numpy(), dtype).reshape(shape, order=order)  # it refuses a dtype of objects
+    return array[()] if is_scalar else array
+
+
+def _view(buffer: Tensor, start: int, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
     return buffer[start : start + math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
+
+
+_READERS: dict[str, Callable[..., Any]] = {
+    "meta": _meta,
+    "sparse": _sparse,
+    "array": _array,
+    "size": lambda *lengths: torch.Size(lengths),
+    "device": torch.device,
+    "constant": _CONSTANTS.__getitem__,
+}

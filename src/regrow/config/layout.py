@@ -3,9 +3,11 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, ByteSize, NonNegativeInt, PositiveInt, model_validator
+from pydantic import BeforeValidator, ByteSize, Field, NonNegativeInt, PositiveInt, model_validator
 
 from regrow.config.section import Names, OneOrMore, Section
+
+_MOST_STAGES = 10_000
 
 
 def readable_size(size: int) -> str:
@@ -39,7 +41,7 @@ class LayoutSection(Section):
 
     replicas: PositiveInt | None = None
     """Copies of the model that share each step's micro-batches. By default 1, or as many as a launcher has room for."""
-    stages: PositiveInt | None = None
+    stages: Annotated[PositiveInt, Field(le=_MOST_STAGES)] | None = None
     """Pipeline stages in each replica. By default 1, or as many as `split` or `placement` describes."""
     split: Annotated[tuple[PositiveInt, ...] | tuple[str, ...], OneOrMore] = ()
     """The number of blocks in each stage, or the name of the first block of each stage after the first."""
@@ -67,6 +69,8 @@ class LayoutSection(Section):
     """How workers start. By default `fork` on Linux and `spawn` elsewhere."""
     restarts: NonNegativeInt = 0
     """How many times a failed run is brought back from its last checkpoint."""
+    timeout: Annotated[float, Field(ge=1, le=86_400)] = 180
+    """Seconds that a process may be frozen or cut off before the job ends. One that is only busy does not count."""
 
     @property
     def stage_count(self) -> int:
@@ -76,6 +80,11 @@ class LayoutSection(Section):
     def stage_processes(self) -> tuple[int, ...]:
         """For each stage, which of a replica's processes runs it."""
         return self.placement or tuple(range(self.stage_count))
+
+    @property
+    def process_count(self) -> int:
+        """How many processes regrow starts, where no launcher has."""
+        return (self.replicas or 1) * len(set(self.stage_processes))
 
     def _stage_counts(self) -> dict[str, int]:
         by_name = bool(self.split) and isinstance(self.split[0], str)

@@ -1,14 +1,33 @@
-"""One replica's micro-batches, step after step: fetched on the spot, or ahead of time by worker processes."""
+"""One replica's micro-batches, step after step: fetched on the spot, or ahead of time by a `DataLoader`'s workers."""
 
+import logging
+import multiprocessing
+import signal
 import sys
-from collections import deque
-from collections.abc import Callable
-from itertools import cycle
-from typing import Self
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from multiprocessing import resource_tracker
+from typing import Any, Self
 
+import torch
+from torch.utils.data import DataLoader
+
+from regrow.base.errors import RunError
+from regrow.base.shipping import shipped
 from regrow.config.layout import LayoutSection
 from regrow.engine.batches import Batches, MicroBatch
-from regrow.engine.loader_worker import Worker, pickled_for_spawn
+from regrow.engine.fetcher import Fetcher, as_it_is, open_reply, start_worker
+from regrow.parallel.signals import stop_signals_blocked
+
+_SECONDS_TO_FINISH = 1
+_CANNOT_SHIP = (
+    "the data set or its collate cannot be sent to spawned loader workers ({}); "
+    "leave that out of its pickled state, or set layout.worker_start to fork, or layout.workers to 0"
+)
+
+log = logging.getLogger("regrow")
 
 
 class Loader:
@@ -28,62 +47,115 @@ class Loader:
         start: str | None = None,
     ) -> None:
         self._batches, self._share = batches, share
-        self._unordered = steps
-        self._ordered: deque[tuple[int, list[Worker]]] = deque()
+        self._coming = steps
         per_step = len(self._micros(0))
         self._worker_count = min(workers, per_step * len(steps))
-        self._ahead = max(prefetch, -(-workers // max(per_step, 1)))
-        self._forks = start == "fork" or (start is None and sys.platform == "linux")
-        self._workers: list[Worker] = []
+        self._micros_ahead = prefetch * per_step
+        self._start = start or ("fork" if sys.platform == "linux" else "spawn")
+        self._replies: Any = None  # the DataLoader's iterator, while there are workers
 
     @classmethod
     def on(cls, layout: LayoutSection, batches: Batches, share: Callable[[int], range], steps: range) -> Self:
         return cls(batches, share, steps, workers=layout.workers, prefetch=layout.prefetch, start=layout.worker_start)
 
     def __enter__(self) -> Self:
-        try:
-            self._start_workers()
-        except BaseException:
-            self.__exit__()
-            raise
+        if self._worker_count and multiprocessing.current_process().daemon:
+            log.warning("layout.workers has no effect in a daemon process, such as a Pool's, which may start no others")
+        elif self._worker_count:
+            try:
+                self._start_workers()
+            except BaseException:
+                self.__exit__()
+                raise
         return self
 
     def __exit__(self, *_: object) -> None:
-        while self._workers:
-            self._workers.pop().end()
+        replies, self._replies = self._replies, None
+        if replies is None:
+            return
+
+        def kill_workers() -> None:
+            for worker in replies._workers:
+                worker.kill()
+
+        # Workers finish the item that they are at. One that is stuck in a user's code does not heed SIGTERM.
+        deadline = threading.Timer(_SECONDS_TO_FINISH, kill_workers)
+        deadline.start()
+        try:
+            with _when_a_child_ends(lambda: None):
+                replies._shutdown_workers()
+        finally:
+            deadline.cancel()
+            kill_workers()
 
     def at(self, step: int) -> list[MicroBatch]:
         """This replica's micro-batches of a step. One that is asked for again is fetched in this process."""
-        while self._ordered and self._ordered[0][0] <= step:
-            ordered, workers = self._ordered.popleft()
-            self._order_ahead()
-            replies = [worker.receive() for worker in workers]  # all of them, or the next step would get the rest
-            if ordered == step:
-                return [_unless_error(reply) for reply in replies]
+        while self._replies is not None and self._coming and self._coming[0] <= step:
+            loaded, self._coming = self._coming[0], self._coming[1:]
+            replies = self._receive(len(self._micros(loaded)))  # all of them, or the next step would get the rest
+            if loaded == step:
+                return [open_reply(reply) for reply in replies]
         return self._batches.fetch_many(step, self._micros(step))
 
     def _micros(self, step: int) -> range:
         return self._share(len(self._batches.micro_rows(step)))
 
     def _start_workers(self) -> None:
-        if not self._worker_count:
-            return
-        for _ in range(self._worker_count):
-            self._workers.append(Worker.fork(self._batches) if self._forks else Worker.spawn())
-        if not self._forks:  # only now, so that they all import PyTorch at once
-            pickled = pickled_for_spawn(self._batches)
-            for worker in self._workers:
-                worker.send(pickled)
-        self._turns = cycle(self._workers)
-        self._order_ahead()
+        with ExitStack() as stack:
+            fetcher = Fetcher(self._batches)
+            if self._start == "spawn":
+                descriptor = stack.enter_context(shipped((self._batches, torch.get_default_dtype()), _CANNOT_SHIP))
+                fetcher = Fetcher(self._batches, descriptor)
+                with stop_signals_blocked():
+                    resource_tracker.ensure_running()  # starting it lifts the block, so it must not start below
+            stack.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", "This DataLoader will create")  # workers that wait on a disk need no core
+            loader = DataLoader(
+                fetcher,
+                sampler=((step, micro) for step in self._coming for micro in self._micros(step)),
+                batch_size=None,
+                collate_fn=as_it_is,
+                num_workers=self._worker_count,
+                prefetch_factor=-(-self._micros_ahead // self._worker_count),
+                worker_init_fn=start_worker,
+                multiprocessing_context=self._start,
+                generator=torch.Generator(),  # it draws the workers' seeds, which no sample depends on
+            )
+            # Workers keep the stop signals blocked, so they go on loading while the trainer finishes its step.
+            # PyTorch's handler for a worker's death is taken off again: it would raise anywhere, even during a save.
+            with stop_signals_blocked(), _when_a_child_ends(lambda: None):
+                self._replies = iter(loader)
 
-    def _order_ahead(self) -> None:
-        while self._unordered and len(self._ordered) < self._ahead:
-            step, self._unordered = self._unordered[0], self._unordered[1:]
-            self._ordered.append((step, [next(self._turns).order(step, micro) for micro in self._micros(step)]))
+    def _receive(self, count: int) -> list[Any]:
+        try:
+            with _when_a_child_ends(self._require_workers):
+                self._require_workers()
+                return [next(self._replies) for _ in range(count)]
+        except (RuntimeError, OSError, EOFError):
+            self._require_workers()
+            raise
+
+    def _require_workers(self) -> None:
+        for worker in self._replies._workers:
+            if (status := worker.exitcode) is not None:
+                how = f"exited with status {status}"
+                if status < 0:
+                    how = f"was ended by a signal ({signal.strsignal(-status)})"
+                guard = 'a script that spawns workers needs `if __name__ == "__main__":`; ' * (self._start == "spawn")
+                raise RunError(
+                    f"a loader worker (process {worker.pid}) {how}; {guard}if memory ran out, lower layout.workers or "
+                    "layout.prefetch, and otherwise look for the cause with layout.workers 0"
+                ) from None
 
 
-def _unless_error(reply: MicroBatch | Exception) -> MicroBatch:
-    if isinstance(reply, Exception):
-        raise reply
-    return reply
+@contextmanager
+def _when_a_child_ends(handle: Callable[[], None]) -> Iterator[None]:
+    """Python allows this in the main thread only. Elsewhere the `DataLoader` notices a death within seconds."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGCHLD, lambda *_: handle())
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL if before is None else before)

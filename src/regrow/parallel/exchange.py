@@ -90,7 +90,7 @@ class GradientSums(Generic[K]):
         return torch.empty_like(form, device=self._devices[key]).copy_(gradient)
 
     def _indices(self, keys: Mapping[K, object]) -> set[int]:
-        """Keys as their places in `like`, since a key need not survive pickling."""
+        """Keys as their places in `like`, since a key may be something that cannot be sent."""
         return {index for index, key in enumerate(self._forms) if key in keys}
 
     def _all_reduce(self) -> set[int]:

@@ -1,16 +1,12 @@
 """How a worker's end is told to its supervisor, and which of several failures is the cause of the others."""
 
-import pickle
 import signal
 import time
 import traceback
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Self
-
-import cloudpickle
 
 from regrow.base.errors import Interrupted, RegrowError, RunError
 from regrow.parallel.signals import STOP_SIGNALS, stopped_unsaved
@@ -38,14 +34,14 @@ class Kind(IntEnum):
 
 @dataclass(frozen=True)
 class Failure:
-    """One worker's failure. `summary` and `trace` stand in for an error that does not survive pickling."""
+    """One worker's failure. `raised` is None for what must not be raised again, such as a `SystemExit`."""
 
     kind: Kind
     when: float
     rank: int
     summary: str
     trace: str
-    pickled: bytes
+    raised: Exception | None
 
     @classmethod
     def of_error(cls, rank: int, error: BaseException) -> Self:
@@ -66,18 +62,14 @@ class Failure:
 
     @classmethod
     def _of(cls, kind: Kind, rank: int, error: BaseException) -> Self:
-        pickled = b""
-        if isinstance(error, Exception):  # a worker's SystemExit must not end the caller's interpreter
-            with suppress(Exception):
-                pickled = cloudpickle.dumps(error)
+        raised = error if isinstance(error, Exception) else None
         summary = str(error) if isinstance(error, RegrowError) else f"{type(error).__name__}: {error}"
-        return cls(kind, time.monotonic(), rank, summary, "".join(traceback.format_exception(error)), pickled)
+        return cls(kind, time.monotonic(), rank, summary, "".join(traceback.format_exception(error)), raised)
 
     def error(self) -> Exception:
         """The error to raise in the supervisor: of the same class where possible, with the worker's traceback."""
-        try:
-            error: Exception = pickle.loads(self.pickled)
-        except Exception:
+        error = self.raised
+        if error is None or type(error) is Exception:  # its class is one that this process does not have
             return RunError(f"the process of rank {self.rank} failed:\n{self.trace.rstrip()}")
         if not isinstance(error, RegrowError):
             error.add_note(f"\nIn the process of rank {self.rank}:\n{self.trace.rstrip()}")

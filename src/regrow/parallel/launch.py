@@ -7,9 +7,11 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, TypeVar
 
+import psutil
+
 from regrow.base.errors import InputError
 from regrow.base.wording import counted
-from regrow.config.layout import LayoutSection
+from regrow.config.layout import LayoutSection, readable_size
 from regrow.parallel.cores import default_threads, wait_policy
 from regrow.parallel.launchers import Launcher, find_launcher
 from regrow.parallel.orphans import ending_with
@@ -22,21 +24,35 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 log = logging.getLogger("regrow")
 
+_LEAST_PROCESS_BYTES = 100 << 20  # less than PyTorch alone takes
 
-def run_on_layout(job: Callable[["Topology"], T], layout: LayoutSection, threads: int | None = None) -> T:
+
+def run_on_layout(
+    job: Callable[["Topology"], T],
+    layout: LayoutSection,
+    threads: int | None = None,
+    check: Callable[["Topology"], None] | None = None,
+) -> T:
     """Call `job` in every process of the layout, on `threads` threads each, and return rank 0's value.
 
     The job runs in this process if that is one of a launcher's or of an initialised `torch.distributed` world, or if
-    it needs only one and no restarts. Otherwise it is pickled and runs in new processes: stop signals are passed on to
+    it needs only one and no restarts. Otherwise it is shipped to new processes: stop signals are passed on to
     them, and the first error among them is raised here. A stop signal that the job has no handler for ends it with
     `Interrupted`.
+
+    Before several processes are started, `check` runs in one and may refuse the layout. It gets a process of its own
+    because it builds the model, which takes memory and may change objects that the job shares with the caller.
     """
     threads = threads or default_threads()
     callers_world = _initialised_world()
     launcher = callers_world or find_launcher()
     if launcher is not None:
         _check_layout(layout, launcher)
-    size = launcher.size if launcher else (layout.replicas or 1) * len(set(layout.stage_processes))
+    size = launcher.size if launcher else layout.process_count
+    if launcher is None and size > 1:
+        if check is not None:
+            supervise(check, LayoutSection(restarts=layout.restarts), 1, threads)
+        _require_memory(size)
     if launcher is None and (size > 1 or layout.restarts):
         return supervise(job, layout, size, threads)
 
@@ -57,6 +73,15 @@ def _initialised_world() -> Launcher | None:
     if dist is None or not (dist.is_available() and dist.is_initialized()):
         return None
     return Launcher("torch.distributed", dist.get_rank(), dist.get_world_size(), local_size=1)
+
+
+def _require_memory(processes: int) -> None:
+    total = psutil.virtual_memory().total + psutil.swap_memory().total
+    if processes * _LEAST_PROCESS_BYTES > total:
+        raise InputError(
+            f"the layout has {processes} processes, each of which needs over {readable_size(_LEAST_PROCESS_BYTES)}, "
+            f"but this machine has {readable_size(total)}; give fewer layout.replicas or layout.stages"
+        )
 
 
 def _check_layout(layout: LayoutSection, launcher: Launcher) -> None:

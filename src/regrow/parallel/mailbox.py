@@ -14,7 +14,7 @@ from regrow.base.wire import pack, unpack
 
 
 class Mailbox:
-    """Sends any value to a member of `group` without waiting, and receives by key in any order.
+    """Sends a value to a member of `group` without waiting, and receives by key in any order.
 
     Values arrive as `base.wire` describes, except that one sent to oneself is passed as it is.
     """

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from regrow.base.errors import RunError
 from regrow.parallel.launchers import LOOPBACK, Launcher
 
-_ARRIVAL = timedelta(minutes=30)
+ARRIVAL = timedelta(minutes=30)
 _POLL_SECONDS = 0.01
 
 
@@ -22,6 +22,8 @@ def is_loopback(host: str) -> bool:
 
 def meet(launcher: Launcher, host: str, port: int) -> dist.Store:
     """A store that all processes of the job share, and that no earlier job or attempt has written to."""
+    if launcher.local_size == launcher.size and not _launcher_serves():
+        host = LOOPBACK  # a job on one host opens no port to the network
     try:
         store = _connect(host, port, serve=launcher.rank == 0 and not _launcher_serves())
         name = _hand_out_name(store, launcher.size) if launcher.rank == 0 else _ask_for_name(store, launcher.rank)
@@ -45,7 +47,7 @@ def _connect(host: str, port: int, serve: bool) -> dist.Store:
         LOOPBACK if listener else host,
         port,
         is_master=serve,
-        timeout=_ARRIVAL,
+        timeout=ARRIVAL,
         wait_for_workers=False,
         master_listen_fd=listener,
     )
@@ -57,7 +59,7 @@ def _connect(host: str, port: int, serve: bool) -> dist.Store:
 
 def _hand_out_name(store: dist.Store, size: int) -> str:
     name = f"regrow/{uuid.uuid4().hex}"
-    deadline = time.monotonic() + _ARRIVAL.total_seconds()
+    deadline = time.monotonic() + ARRIVAL.total_seconds()
     while missing := [rank for rank in range(1, size) if not store.check([f"{name}/arrived/{rank}"])]:
         if time.monotonic() > deadline:
             raise TimeoutError(f"ranks {missing} did not come")

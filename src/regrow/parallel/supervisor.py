@@ -2,7 +2,6 @@
 
 import logging
 import os
-import pickle
 import signal
 import subprocess
 import sys
@@ -14,10 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from regrow.base.errors import InputError, Interrupted
-from regrow.base.shipping import ship
+from regrow.base.shipping import shipped
 from regrow.config.layout import LayoutSection
 from regrow.parallel.cores import wait_policy
 from regrow.parallel.failures import Failure, Kind, first_cause
+from regrow.parallel.reports import read_report
 from regrow.parallel.signals import on_stop_signals, stop_signals_blocked
 
 log = logging.getLogger("regrow")
@@ -25,6 +25,10 @@ log = logging.getLogger("regrow")
 _POLL_SECONDS = 0.02
 _UNWIND_SECONDS = 3  # how long workers have after a failure, to close their files and report their own
 _EXIT_SECONDS = 10  # how long workers that have reported may take to exit
+_CANNOT_SHIP = (
+    "the job cannot be sent to other processes ({}); "
+    "make files, locks and the like inside the task's function, not outside it"
+)
 
 
 def supervise(job: Callable[[Any], Any], layout: LayoutSection, size: int, threads: int) -> Any:
@@ -33,12 +37,15 @@ def supervise(job: Callable[[Any], Any], layout: LayoutSection, size: int, threa
     path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
     environ = {**os.environ, **wait_policy(threads, size), "PYTHONPATH": path}
     signals: list[int] = []
-    with on_stop_signals(signals.append), tempfile.TemporaryDirectory(prefix="regrow-") as scratch:
-        _write_job(Path(scratch, "job"), (job, layout, threads))
+    with (
+        on_stop_signals(signals.append),
+        shipped((job, layout, threads), _CANNOT_SHIP) as descriptor,
+        tempfile.TemporaryDirectory(prefix="regrow-") as scratch,
+    ):
         attempt = 0
         while True:
             attempt += 1
-            outcome = _attempt(Path(scratch, str(attempt)), size, environ, signals)
+            outcome = _attempt(Path(scratch, str(attempt)), descriptor, size, environ, signals)
             if not isinstance(outcome, Failure):
                 return outcome
             error = outcome.error()
@@ -47,28 +54,19 @@ def supervise(job: Callable[[Any], Any], layout: LayoutSection, size: int, threa
             log.warning("%s; restart %d of %d", outcome.summary, attempt, layout.restarts)
 
 
-def _write_job(path: Path, job: object) -> None:
-    try:
-        with path.open("wb") as file:
-            ship(job, file)
-    except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
-        raise InputError(
-            f"the job cannot be sent to other processes ({error}); "
-            "make files, locks and the like inside the task's function, not outside it"
-        ) from error
-
-
 class _Worker:
     """A process in a session of its own: the terminal's Ctrl-C misses it, and its children can be ended with it."""
 
-    def __init__(self, folder: Path, rank: int, size: int, environ: Mapping[str, str]) -> None:
+    def __init__(self, folder: Path, job: int, rank: int, size: int, environ: Mapping[str, str]) -> None:
         self._rank = rank
         self._report = folder / str(rank)
-        arguments = map(str, (folder, rank, size, os.getpid()))
+        arguments = map(str, (folder, job, rank, size, os.getpid()))
         command = [sys.executable, "-P", "-m", "regrow.parallel.worker", *arguments]
         # The worker inherits the mask and lifts it, or an early Ctrl-C would crash its interpreter's start.
         with stop_signals_blocked():
-            self._process = subprocess.Popen(command, env=environ, stdin=subprocess.DEVNULL, start_new_session=True)
+            self._process = subprocess.Popen(
+                command, env=environ, stdin=subprocess.DEVNULL, start_new_session=True, pass_fds=[job]
+            )
         self.running = True
         self.reported = False
         self.outcome: Any = None
@@ -77,7 +75,7 @@ class _Worker:
         """Take the worker's value or its `Failure`, once there is one."""
         status = self._process.poll()  # before looking for the report, which is written before the exit
         if not self.reported and self._report.exists():
-            self.reported, self.outcome = True, pickle.loads(self._report.read_bytes())
+            self.reported, self.outcome = True, read_report(self._report)
         if status is not None:
             self.kill()
             if not self.reported:
@@ -95,13 +93,13 @@ class _Worker:
             self._process.wait()
 
 
-def _attempt(folder: Path, size: int, environ: Mapping[str, str], signals: list[int]) -> Any:
-    """Rank 0's value or the first `Failure`, from one set of workers, none of which is left."""
+def _attempt(folder: Path, job: int, size: int, environ: Mapping[str, str], signals: list[int]) -> Any:
+    """Rank 0's value or the first `Failure`, from one set of workers, none of which is left. `job` is a descriptor."""
     folder.mkdir()
     with ExitStack() as cleanup:
         workers = []
         for rank in range(size):
-            workers.append(_Worker(folder, rank, size, environ))
+            workers.append(_Worker(folder, job, rank, size, environ))
             cleanup.callback(workers[-1].kill)
         failures = _watch(workers, signals)
     return first_cause(failures) if failures else workers[0].outcome

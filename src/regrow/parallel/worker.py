@@ -1,21 +1,23 @@
-"""One supervised process: `python -m regrow.parallel.worker FOLDER RANK SIZE SUPERVISOR_PID`."""
+"""One supervised process: `python -m regrow.parallel.worker FOLDER JOB_DESCRIPTOR RANK SIZE SUPERVISOR_PID`."""
 
 import os
-import pickle
 import signal
 import sys
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-import cloudpickle
-
+from regrow.base.shipping import load_shipped
 from regrow.parallel.failures import Failure
 from regrow.parallel.orphans import ending_with
+from regrow.parallel.reports import write_report
 from regrow.parallel.signals import STOP_SIGNALS
 
+_reporting = threading.Lock()  # the heartbeat's thread may report too
 
-def main(folder: Path, rank: int, size: int, supervisor: int) -> None:
+
+def main(folder: Path, descriptor: int, rank: int, size: int, supervisor: int) -> None:
     # Until the job has handlers there is nothing to save, and dying of the signal works even inside a blocking call.
     _set_stop_signals(signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
@@ -27,17 +29,16 @@ def main(folder: Path, rank: int, size: int, supervisor: int) -> None:
             os._exit(1)  # threads may be waiting on peers for good
 
         try:
-            value = _run(folder, rank, size, fail)
+            value = _run(folder, descriptor, rank, size, fail)
             _report(folder / str(rank), value if rank == 0 else None)
         except BaseException as error:
             fail(error)
 
 
-def _run(folder: Path, rank: int, size: int, fail: Callable[[BaseException], NoReturn]) -> Any:
+def _run(folder: Path, descriptor: int, rank: int, size: int, fail: Callable[[BaseException], NoReturn]) -> Any:
     from regrow.parallel.world import run_as_worker  # PyTorch takes seconds to load, so the watch starts first
 
-    with (folder.parent / "job").open("rb") as file:
-        job, layout, threads = pickle.load(file)
+    job, layout, threads = load_shipped(descriptor)
 
     def watched_job(topology: object) -> Any:
         try:
@@ -48,7 +49,7 @@ def _run(folder: Path, rank: int, size: int, fail: Callable[[BaseException], NoR
         except BaseException as error:
             fail(error)  # while the connections are open, so before any echo of it
 
-    return run_as_worker(watched_job, layout, threads, folder / "store", rank, size)
+    return run_as_worker(watched_job, layout, threads, folder / "store", rank, size, on_silence=fail)
 
 
 def _set_stop_signals(action: signal.Handlers) -> None:
@@ -60,9 +61,8 @@ def _report(path: Path, outcome: object) -> None:
     """The supervisor may kill this process as soon as the file appears."""
     sys.stdout.flush()
     sys.stderr.flush()
-    partial = path.with_suffix(".partial")
-    partial.write_bytes(cloudpickle.dumps(outcome))
-    partial.rename(path)
+    with _reporting:
+        write_report(path, outcome)
 
 
 if __name__ == "__main__":

@@ -16,13 +16,14 @@ from regrow.base.errors import Interrupted
 from regrow.base.group import Group
 from regrow.config.layout import LayoutSection
 from regrow.parallel.failures import lost_contact
+from regrow.parallel.heartbeat import OnSilence, exit_at_once, heartbeats
 from regrow.parallel.launchers import Launcher, meeting_place
-from regrow.parallel.rendezvous import is_loopback, meet
+from regrow.parallel.rendezvous import ARRIVAL, is_loopback, meet
 from regrow.parallel.topology import Topology
 
 T = TypeVar("T")
 
-# A peer that dies is noticed by its closed connection, so this need not be short, and a slow peer may take hours.
+# A slow peer may take hours. One that dies closes its connections, and one that vanishes misses its heartbeats.
 _PATIENCE = timedelta(days=1)
 _INTERFACES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 _LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
@@ -34,14 +35,20 @@ def run_alone(job: Callable[[Topology], T], layout: LayoutSection, threads: int)
 
 
 def run_as_worker(
-    job: Callable[[Topology], T], layout: LayoutSection, threads: int, store: Path, rank: int, size: int
+    job: Callable[[Topology], T],
+    layout: LayoutSection,
+    threads: int,
+    store: Path,
+    rank: int,
+    size: int,
+    on_silence: OnSilence,
 ) -> T:
     """As one of the supervisor's processes, which meet through a file and listen on loopback only."""
     if size == 1:
         return run_alone(job, layout, threads)
     os.environ.update(dict.fromkeys(_INTERFACES, _LOOPBACK_INTERFACE))
     with _default_group(dist.FileStore(str(store), size), rank, size):
-        return run_in_default_group(job, layout, threads)
+        return run_in_default_group(job, layout, threads, on_silence)
 
 
 def run_under(launcher: Launcher, job: Callable[[Topology], T], layout: LayoutSection, threads: int) -> T:
@@ -56,10 +63,12 @@ def run_under(launcher: Launcher, job: Callable[[Topology], T], layout: LayoutSe
         return run_in_default_group(job, layout, threads)
 
 
-def run_in_default_group(job: Callable[[Topology], T], layout: LayoutSection, threads: int) -> T:
+def run_in_default_group(
+    job: Callable[[Topology], T], layout: LayoutSection, threads: int, on_silence: OnSilence = exit_at_once
+) -> T:
     """Among the processes of `torch.distributed`'s default group. All return rank 0's value, once all have finished."""
     try:
-        with _topology(layout) as topology, _threads(threads):
+        with _topology(layout, on_silence) as topology, _threads(threads):
             try:
                 return topology.world.broadcast(job(topology))
             except Interrupted:
@@ -74,8 +83,10 @@ def run_in_default_group(job: Callable[[Topology], T], layout: LayoutSection, th
 @contextmanager
 def _default_group(store: dist.Store, rank: int, size: int) -> Iterator[None]:
     excepthook = sys.excepthook  # PyTorch wraps it anew at each initialisation
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_PATIENCE)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=ARRIVAL)
     try:
+        if dist.group.WORLD is not None:
+            dist.group.WORLD.set_timeout(_PATIENCE)
         yield
     finally:
         dist.destroy_process_group()
@@ -83,12 +94,17 @@ def _default_group(store: dist.Store, rank: int, size: int) -> Iterator[None]:
 
 
 @contextmanager
-def _topology(layout: LayoutSection) -> Iterator[Topology]:
+def _topology(layout: LayoutSection, on_silence: OnSilence) -> Iterator[Topology]:
     """The job's own groups, since the default one may be a caller's, with another back end and a short timeout."""
     rank, size, depth = dist.get_rank(), dist.get_world_size(), len(set(layout.stage_processes))
     # Tensors on a GPU go by NCCL, which connects only when the first of them does.
     backend = "cpu:gloo,cuda:nccl" if dist.is_nccl_available() and torch.cuda.is_available() else "gloo"
     with ExitStack() as stack:
+        with _starting_patient_threads():
+            pulse = Group.of(dist.new_group(timeout=ARRIVAL, backend="gloo"))
+        stack.callback(dist.destroy_process_group, pulse.handle)
+        hosts = pulse.gather(host := socket.gethostname())
+        stack.enter_context(heartbeats(pulse, hosts, layout.timeout, on_silence))
 
         def new_group(partition: list[range]) -> Group:
             """This process's part of the world. Every process has to take part in making every group."""
@@ -105,7 +121,6 @@ def _topology(layout: LayoutSection) -> Iterator[Topology]:
         world = new_group([range(size)])
         replicas = new_group([range(process, size, depth) for process in range(depth)])
         pipeline = new_group([range(first, first + depth) for first in range(0, size, depth)])
-        hosts = world.gather(host := socket.gethostname())
         yield Topology(world, replicas, pipeline, layout.stage_processes, hosts.count(host), hosts[:rank].count(host))
 
 

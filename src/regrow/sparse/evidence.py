@@ -7,6 +7,7 @@ and output gradients while they are the smaller, and a small layer's sums once t
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -96,39 +97,42 @@ def _rows(tensor: Tensor) -> Tensor:
     return tensor.reshape(-1, tensor.shape[-1])
 
 
+@dataclass(init=False, eq=False)
 class _TileSum:
     """One replica's part of one tile's gradient. The newest micro-batch stays out of the tree: more may come of it."""
+
+    subtrees: list[Subtree[Tensor]]
 
     def __init__(self, band: range, block: int, calls: Sequence[tuple[int, Call]], device: torch.device) -> None:
         self._outputs = slice(band.start * block, band.stop * block)
         self._device = device
-        self._micro, first = calls[0]
-        self._newest = _product(first, self._outputs, device)
-        self._earlier = OrderedSum[Tensor](Tensor.add_, start=self._micro)
+        micro, first = calls[0]
+        self.subtrees = [Subtree(micro, 1, _product(first, self._outputs, device))]
         for micro, call in calls[1:]:
             self.add(micro, call)
 
     def add(self, micro: int, call: Call) -> None:
-        product = _product(call, self._outputs, self._device)
-        if micro == self._micro:
-            self._newest += product
-        else:
-            self._earlier.push(self._micro, self._newest)
-            self._micro, self._newest = micro, product
-
-    @property
-    def subtrees(self) -> list[Subtree[Tensor]]:
-        return [*self._earlier.subtrees, Subtree(self._micro, 1, self._newest)]
+        product, newest = _product(call, self._outputs, self._device), self.subtrees[-1]
+        if micro == newest.start and newest.value is not None:
+            newest.value.add_(product)
+            return
+        earlier = OrderedSum[Tensor](Tensor.add_, start=self.subtrees[0].start)
+        for subtree in self.subtrees:
+            earlier.push(subtree.start, subtree.value, subtree.size)
+        self.subtrees = [*earlier.subtrees, Subtree(micro, 1, product)]
 
 
+@dataclass(eq=False)
 class Evidence:
-    """What one replica has learnt of one layer's dense gradient in one step. It is false until there is any."""
+    """What one replica has learnt of one layer's dense gradient in one step. It is false until there is any.
 
-    def __init__(self, grid: Grid) -> None:
-        self._grid = grid
-        self._calls: list[tuple[int, Call]] = []
-        self._entries = 0
-        self._sums: dict[range, _TileSum] = {}
+    Replicas send it to each other, so all that it holds must be data, as `base.encoding` describes.
+    """
+
+    _grid: Grid
+    _calls: list[tuple[int, Call]] = field(default_factory=list)
+    _entries: int = 0
+    _sums: dict[range, _TileSum] = field(default_factory=dict)
 
     def __bool__(self) -> bool:
         return bool(self._calls or self._sums)
