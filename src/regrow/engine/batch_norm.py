@@ -64,14 +64,20 @@ class BatchNorms:
             for running, new in zip((norm.running_mean, norm.running_var), statistics, strict=True):
                 running.copy_(running.double().lerp(new, momentum or own))
 
+    def refuse_synchronised(self) -> None:
+        """For a layout of several processes."""
+        for name, norm in self.modules.items():
+            if isinstance(norm, nn.SyncBatchNorm) and norm.training:
+                raise InputError(
+                    f"{name!r} is a SyncBatchNorm, whose statistics would depend on the layout; use a plain batch "
+                    "norm, and raise batch.micro to normalise over more samples"
+                )
+
     def _before(self, name: str, norm: Any, args: tuple[Tensor, ...], kwargs: Mapping[str, Tensor]) -> None:
         if not norm.training:
             return
         if isinstance(norm, nn.SyncBatchNorm) and dist.is_initialized() and dist.get_world_size() > 1:
-            raise InputError(
-                f"{name!r} is a SyncBatchNorm, whose statistics would depend on the layout; use a plain batch norm, "
-                "and raise batch.micro to normalise over more samples"
-            )
+            self.refuse_synchronised()
         if isinstance(norm, _BatchNorm) and _values_per_channel(norm, args, kwargs) == 1:
             raise InputError(
                 f"batch norm {name!r} cannot normalise a micro-batch of one row; set batch.drop_last if that is the "

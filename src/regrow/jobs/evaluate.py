@@ -70,11 +70,17 @@ def evaluate(
             raise InputError("a pool gives each checkpoint one process; leave out --pool, or replicas and stages")
         layout = layout.model_copy(update={"replicas": pool})
     request = Request(source, overrides, given, trust_code, layout is not given.layout, to)
-    return run_on_layout(partial(_score, request), layout, given.compute.threads)
+    return run_on_layout(partial(_score, request), layout, given.compute.threads, partial(_check, request))
 
 
 def _is_recipe(path: str | os.PathLike[str]) -> bool:
     return Path(path).suffix.lower() in (".yaml", ".yml") or (path in built_in_recipes() and not Path(path).is_dir())
+
+
+def _check(request: Request, alone: "Topology") -> None:
+    from regrow.jobs.layout_check import check_scoring
+
+    check_scoring(request, alone)
 
 
 def _score(request: Request, topology: "Topology") -> dict[str, Any]:

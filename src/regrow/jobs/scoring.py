@@ -85,7 +85,9 @@ def _score_checkpoints(folders: Sequence[Path], request: Request, topology: Topo
                 _spare_the_data(request.to, config)
                 built_for = config, checkpoint.files, checkpoint.sparse
                 placed = built.enter_context(computing(config, topology))
-                pipeline, batches = _build(config, task_of_checkpoint(checkpoint, config), checkpoint.sparse, placed)
+                pipeline, batches = build_for_scoring(
+                    config, task_of_checkpoint(checkpoint, config), checkpoint.sparse, placed
+                )
             load_tensors(pipeline, keeper, checkpoint)
             where = {"checkpoint": str(folder), "step": checkpoint.step, "epoch": checkpoint.state["epoch"]}
             outcomes.append(_score(where, pipeline, batches, config))
@@ -110,10 +112,12 @@ def _score_pretrained(recipe: Recipe, topology: Topology) -> Outcome:
                 f"{pretrained} has no weights for {listed(untrained)} that fit this task and data, so the scores would "
                 "be those of random ones; train the recipe and score its run, or give data that it was trained for"
             )
-        return _score(where, *_build(config, task, None, placed), config)
+        return _score(where, *build_for_scoring(config, task, None, placed), config)
 
 
-def _build(config: Config, task: Task, stored: Descriptions | None, topology: Topology) -> tuple[Pipeline, Batches]:
+def build_for_scoring(
+    config: Config, task: Task, stored: Descriptions | None, topology: Topology
+) -> tuple[Pipeline, Batches]:
     if task.val is None:
         raise InputError(f"the task {config.task} has no validation data; give it some, as Task.val or data.val_path")
     if topology.world.size > 1:

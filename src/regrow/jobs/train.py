@@ -58,7 +58,8 @@ def train(
         job = partial(_train, recipe, stop_at, source, accept_changes)
         if data_only or compile_only:
             job = partial(_load_only, recipe, stop_at) if data_only else partial(_compile_only, recipe)
-        return run_on_layout(job, recipe.config.layout, recipe.config.compute.threads)
+        check = partial(_check, recipe, source, not (data_only or compile_only))
+        return run_on_layout(job, recipe.config.layout, recipe.config.compute.threads, check)
 
     if each is None:
         return run(resolve(config, overrides))
@@ -68,6 +69,12 @@ def train(
 
 
 # These import their work only when they run: a process that just launches others need not load PyTorch.
+
+
+def _check(recipe: Recipe, source: Path | None, writes_run: bool, alone: "Topology") -> None:
+    from regrow.jobs.layout_check import check_training
+
+    check_training(recipe, source, alone, writes_run=writes_run)
 
 
 def _train(
