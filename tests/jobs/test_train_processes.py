@@ -8,9 +8,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
-from pathlib import Path
 
-import engine_cases
 import psutil
 import pytest
 import yaml
@@ -67,7 +65,7 @@ def port():
 @contextmanager
 def running(recipe, *flags, launcher=(), out="run"):
     command = [sys.executable, *launcher, "-m", "regrow", "train", recipe, "--out", recipe.parent / out, *flags]
-    environment = os.environ | {"PYTHONPATH": str(Path(engine_cases.__file__).parent)}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(list(map(str, command)), env=environment, **pipes) as process:
         try:
