@@ -59,7 +59,8 @@ class Fetcher(Dataset[Reply]):
         return _in_spawned_worker, (reduction.DupFd(self.descriptor),)
 
 
-def as_it_is(reply: Reply) -> Reply:
+def as_it_is(reply: Any) -> Any:
+    """The `collate_fn`. The default one would look inside a reply."""
     return reply
 
 
