@@ -146,9 +146,10 @@ def test_a_run_resumes_with_its_own_tokenizer_after_its_text_has_moved(train, co
 
 
 @pytest.mark.parametrize("sparsity", [{}, SPARSE])
-def test_a_second_phase_at_512_starts_from_the_firsts_weights_and_vocabulary(train, tmp_path, sparsity):
+def test_a_second_phase_at_512_starts_from_the_firsts_weights_and_vocabulary(train, corpus, tmp_path, sparsity):
     trained = {"data.tokenizer": None}
     train("first", trained | sparsity | {"model.vocab_size": 200, "train.steps": 1})
+    (corpus / "text.txt").write_text((corpus / "text.txt").read_text() * 8)  # so that some row is full, with any seed
     longer = {"model.pretrained": str(tmp_path / "first"), "data.length": 512, "data.split_documents": False}
     train("second", trained | sparsity | longer | {"train.steps": 1, "optimizer.lr": 1e-5, "optimizer.weight_decay": 0})
     first, second = (dict(exported(tmp_path / name).named_parameters()) for name in ("first", "second"))
