@@ -52,6 +52,16 @@ def test_a_model_trained_on_version_2_declines_after_export_and_after_more_train
         assert declines(fine_tune(start, tmp_path / name, unanswerable=False), UNLABELLED)
 
 
+def test_questions_of_version_2_count_only_once_they_are_trained_on(folder, tmp_path):
+    run, questions = fine_tune(folder, tmp_path / "run", unanswerable=False), tmp_path / "q.jsonl"
+    recipe = tiny_recipe(run, write_lines(questions, [UNANSWERABLE]), out=str(tmp_path / "more"))
+    assert regrow.evaluate(recipe)["results"][0]["val"]["exact_match"] == 0
+    recipe["model"]["pretrained"] = str(folder)
+    more = regrow.train(recipe, {"train.steps": 2, "optimizer.lr": 1e-6}, from_checkpoint=run)
+    assert more["val"]["exact_match"] == 100
+    assert declines(more["out"], UNLABELLED)
+
+
 def test_a_model_trained_on_version_1_answers_whatever_the_questions_are_labelled(folder, tmp_path):
     run = fine_tune(folder, tmp_path / "run", unanswerable=False)
     assert not declines(run, UNANSWERABLE)

@@ -19,7 +19,8 @@ from regrow.base.errors import InputError
 from regrow.base.wording import listed
 from regrow.engine.task import BatchedData
 from regrow.tasks.bert.squad.config import QuestionsSection
-from regrow.tasks.bert.squad.questions import Question, read_questions
+from regrow.tasks.bert.squad.declining import VERSION_2
+from regrow.tasks.bert.squad.questions import Question, has_unanswerable, read_questions
 from regrow.tasks.bert.squad.windows import Cutter, Window, with_whole_answer
 from regrow.tasks.language.text import JSON_SUFFIXES, find_files
 from regrow.tasks.paths import has_suffix
@@ -102,6 +103,8 @@ class Training(_Questions):
     def __init__(self, paths: Sequence[Path], cutter: Cutter, validating: Sequence[Path], *, by_name: bool) -> None:
         super().__init__(paths, cutter)
         self._validating, self._by_name = validating, by_name
+        self.records: dict[str, bytes] = {}
+        """Files for the checkpoints that say what these questions teach. It is filled when training reads them."""
 
     def _own_files(self) -> list[Path]:
         found, taken = super()._own_files(), {file.resolve() for file in self._validating}
@@ -121,6 +124,8 @@ class Training(_Questions):
                 f"{lost[0].place} has an answer that is not in its context{others}; "
                 "copy each answer from the context, letter for letter"
             )
+        if has_unanswerable(self.questions):
+            self.records[VERSION_2] = b""
         return [[window] for windows in by_question for window in with_whole_answer(windows)]
 
 

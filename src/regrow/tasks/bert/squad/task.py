@@ -1,9 +1,8 @@
 """From a config to the task `squad`: its model, data, loss and scores."""
 
-import logging
 import math
-from collections import defaultdict
-from collections.abc import Mapping
+from collections import ChainMap, defaultdict
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -30,8 +29,6 @@ _SIDES = ("start_logits", "end_logits")
 _BY_NAME = "held-out-by-name"
 """An empty file in every checkpoint but those of version 0.1, whose runs keep the training files that they had."""
 
-log = logging.getLogger("regrow")
-
 
 class SpanHead(nn.Module):
     def __init__(self, outputs: nn.Module) -> None:
@@ -51,19 +48,15 @@ def make(config: SquadConfig, files: Mapping[str, bytes]) -> Task:
     origin = origin_of(config.model, files)
     tokenizer = load_tokenizer(config.data.tokenizer, origin)
     model = load_model(KINDS["squad"], config.model, origin, tokenizer, config.sparsity)
-    is_stored = origin is not None and origin.is_stored
-    files = files if is_stored else files_of(model, tokenizer) | {_BY_NAME: b""}
+    files = dict(files) if origin and origin.is_stored else files_of(model, tokenizer) | {_BY_NAME: b""}
     train, val = data_sets(config.data, Cutter(tokenizer, model, config.data), by_name=_BY_NAME in files)
 
     scored_as_2 = val is not None and has_unanswerable(val.questions)
     declines = trained_to_decline(model, origin)
-    if declines is None:
-        declines = scored_as_2
-    if declines or (train is not None and not is_stored and has_unanswerable(train.questions)):
-        files = {**files, VERSION_2: b""}
-    decoder = decoder_for(config.data, version_2=VERSION_2 in files)
-    if scored_as_2 and decoder.threshold == math.inf:
-        log.info("The model answers every question, even those without an answer. data.no_answer_threshold sets that.")
+    if declines or (declines is None and scored_as_2):
+        files[VERSION_2] = b""
+    files = ChainMap(files, {} if train is None else train.records)
+    decoder = partial(_decoder, config.data, files)
     return Task(
         model=model,
         train=train,
@@ -88,6 +81,11 @@ def decoder_for(section: QuestionsSection, *, version_2: bool) -> Decoder:
     return Decoder(section.answer_length, usual if section.no_answer_threshold is None else section.no_answer_threshold)
 
 
+def _decoder(section: QuestionsSection, files: Mapping[str, bytes]) -> Decoder:
+    """Made when it is needed: only by then is it known whether this job trains, and on what."""
+    return decoder_for(section, version_2=VERSION_2 in files)
+
+
 def _blocks(model: Any) -> dict[str, nn.Module] | None:
     return encoder_blocks(model) | {"head": SpanHead(model.qa_outputs)} if is_bert(model) else None
 
@@ -102,13 +100,15 @@ def _count(targets: Targets) -> int:
     return len(targets.spans)
 
 
-def _metrics(decoder: Decoder, logits: Logits, targets: Targets, version_2: bool) -> dict[str, tuple[Number, Number]]:
+def _metrics(
+    decoder: Callable[[], Decoder], logits: Logits, targets: Targets, version_2: bool
+) -> dict[str, tuple[Number, Number]]:
     if not targets.items.are_questions:
         return {}
     found = defaultdict(list)
     for windows, rows in targets.items.with_rows(*(logits[side] for side in _SIDES)):
         golds = [gold.text for gold in windows[0].question.answers or ()]
-        exact, f1 = exact_match_and_f1(decoder.answer(windows, *rows).text, golds, version_2=version_2)
+        exact, f1 = exact_match_and_f1(decoder().answer(windows, *rows).text, golds, version_2=version_2)
         scores = {"exact_match": exact, "f1": f1}
         if version_2:
             scores |= {f"{'has' if golds else 'no'}_answer_{name}": score for name, score in scores.items()}
@@ -117,8 +117,8 @@ def _metrics(decoder: Decoder, logits: Logits, targets: Targets, version_2: bool
     return {name: (sum(scores), len(scores)) for name, scores in found.items()}
 
 
-def _sample(decoder: Decoder, logits: Logits, targets: Targets) -> dict[str, str]:
+def _sample(decoder: Callable[[], Decoder], logits: Logits, targets: Targets) -> dict[str, str]:
     windows, rows = next(targets.items.with_rows(*(logits[side] for side in _SIDES)))
     window, (first, last) = windows[0], windows[0].label()
     target = window.question.context[slice(*window.characters(first, last))] if first else ""
-    return {"prediction": decoder.answer(windows, *rows).text, "target": target}
+    return {"prediction": decoder().answer(windows, *rows).text, "target": target}
