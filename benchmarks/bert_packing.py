@@ -35,7 +35,7 @@ def recipe(args: argparse.Namespace, length: int, pack: bool) -> dict[str, Any]:
 def padding(settings: dict[str, Any], steps: int) -> float:
     """Its share of the positions that the timed steps compute."""
     config = resolve(settings).config
-    task = task_of(config, {})
+    task = task_of(config, None)
     batches, _ = training_batches(task, config)
     rows = [batches.fetch(step, 0).inputs["input_ids"] for step in range(WARM_UP, WARM_UP + steps)]
     return sum(int((each == task.train.pad).sum()) for each in rows) / sum(each.numel() for each in rows)

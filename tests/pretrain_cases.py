@@ -48,7 +48,7 @@ def tiny_recipe(corpus):
 
 
 def tiny_task(corpus, overrides=None):
-    return task_of(resolve(tiny_recipe(corpus), overrides).config, {})
+    return task_of(resolve(tiny_recipe(corpus), overrides).config, None)
 
 
 def unmasked(sequences, epoch=0):

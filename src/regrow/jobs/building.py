@@ -1,8 +1,8 @@
 """Making what a config describes in the same way in every job and every process."""
 
 import logging
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from regrow.parallel.topology import Topology
 from regrow.runs.checkpoint import Checkpoint
 from regrow.runs.code import changed_code
 from regrow.sparse.rules import Rule, find_rule
+from regrow.tasks.drawn import without_load_report
 from regrow.tasks.registry import import_named, make_task, task_files
 
 log = logging.getLogger("regrow")
@@ -38,18 +39,19 @@ def with_fixed_seed(config: Config) -> Config:
     return config.model_copy(update={"seed": 0}) if config.seed == "random" else config
 
 
-def task_of(config: Config, files: Mapping[str, bytes], objects: Objects = NO_OBJECTS) -> Task:
-    """`config` has its seed and threads settled. `files` are a checkpoint's."""
+def task_of(config: Config, checkpoint: Checkpoint | None, objects: Objects = NO_OBJECTS) -> Task:
+    """`config` has its seed and threads settled. `checkpoint` is the one whose weights will be loaded."""
     # Whatever a file draws or sets when it is first run must come before the seed.
     function = _find(config.task, objects) if ":" in config.task else None
     torch.set_num_threads(config.compute.threads or torch.get_num_threads())
     seed_all(config.seed, "task")
-    return make_task(config, files, function)
+    with without_load_report() if checkpoint else nullcontext():
+        return make_task(config, task_files(checkpoint), function)
 
 
 def task_of_checkpoint(checkpoint: Checkpoint, config: Config) -> Task:
     """The task as its code makes it today, which may be just what is wanted: a new metric, say."""
-    task = task_of(config, task_files(checkpoint))
+    task = task_of(config, checkpoint)
     before, now = checkpoint.state.get("code", {}), code_of(task, user_code(config, NO_OBJECTS, ["task"]))
     if changed := sorted(name for name in changed_code(before, now) if name in before and name in now):
         log.warning("%s was trained with other code (%s), and runs with today's", checkpoint.path, listed(changed))

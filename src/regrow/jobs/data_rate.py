@@ -16,7 +16,7 @@ def load_only(recipe: Recipe, stop_at: int | None, topology: Topology) -> dict[s
     """Fetch the batches of the first epoch, or of `stop_at` steps, as a run would. Nothing is trained or written."""
     config, layout = with_fixed_seed(recipe.config), recipe.config.layout
     with speaking(config.log, aloud=topology.world.rank == 0) as console, keeping_generators():
-        batches, timeline = training_batches(task_of(config, {}, recipe.objects), config)
+        batches, timeline = training_batches(task_of(config, None, recipe.objects), config)
         steps = range(min(stop_at or timeline.steps_per_epoch, timeline.total_steps))
         shown = config.log.progress and topology.world.rank == 0
         mine = steps if topology.pipeline.rank == 0 else range(0)

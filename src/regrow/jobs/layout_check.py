@@ -24,7 +24,6 @@ from regrow.parallel.topology import Topology
 from regrow.runs.checkpoint import Checkpoint, find_checkpoints, read_checkpoint
 from regrow.runs.folder import RunFolder
 from regrow.runs.state_file import Damaged
-from regrow.tasks.registry import task_files
 
 
 def check_training(recipe: Recipe, source: Path | None, alone: Topology, *, writes_run: bool) -> None:
@@ -41,7 +40,7 @@ def check_training(recipe: Recipe, source: Path | None, alone: Topology, *, writ
         if not finished:  # a finished run only gives its result, on any machine
             _require_gpus(config)
             alone = stack.enter_context(computing(config, alone))
-        task = task_of(config, task_files(checkpoint), recipe.objects)
+        task = task_of(config, checkpoint, recipe.objects)
         batches, timeline = training_batches(task, config)
         network = prepare(task, config, batches, timeline, alone.device, stored)
         network.norms.refuse_synchronised()
@@ -68,7 +67,7 @@ def check_scoring(request: Request, alone: Topology) -> None:
 def _check_model(config: Config, checkpoint: Checkpoint | None, objects: Objects, alone: Topology) -> None:
     _require_gpus(config)
     with computing(config, alone) as placed:
-        task = task_of(config, task_files(checkpoint), objects)
+        task = task_of(config, checkpoint, objects)
         build_for_scoring(config, task, checkpoint.sparse if checkpoint else None, placed)
 
 

@@ -29,7 +29,6 @@ from regrow.parallel.topology import Topology
 from regrow.parallel.world import run_alone
 from regrow.runs.folder import RunFolder
 from regrow.sparse.sparsify import sparse_layers
-from regrow.tasks.registry import task_files
 
 
 def plan_here(recipe: Recipe) -> dict[str, Any]:
@@ -45,7 +44,7 @@ def _plan(recipe: Recipe, start: Start, alone: Topology) -> dict[str, Any]:
     count = recipe.config.layout.replicas or 1
     replicas = [Topology(replicas=Group(rank, count)) for rank in range(count)]
     config = start.settle(recipe.config, replicas[0])
-    task = task_of(config, task_files(start.checkpoint), recipe.objects)
+    task = task_of(config, start.checkpoint, recipe.objects)
     batches, timeline = training_batches(task, config)
     network = prepare(task, config, batches, timeline, stored=start.sparse_layers(config))
     micro_count = len(batches.micro_rows(0))

@@ -27,7 +27,7 @@ def compile_only(recipe: Recipe, topology: Topology) -> dict[str, Any]:
         torch.enable_grad(),
         computing(config, topology) as topology,
     ):
-        task = task_of(config, {}, recipe.objects)
+        task = task_of(config, None, recipe.objects)
         trainer = make_trainer(config, task, topology, recipe.objects)
         batches = trainer.batches
         with trainer.network.norms.intercepted():

@@ -106,7 +106,7 @@ def _score_pretrained(recipe: Recipe, topology: Topology) -> Outcome:
         raise InputError(f"the recipe {recipe.name} has no trained weights; give its run, or model.pretrained")
     where = {"checkpoint": str(pretrained or config.task), "step": 0, "epoch": 0.0}
     with computing(config, topology) as placed:
-        task = task_of(config, {}, recipe.objects)
+        task = task_of(config, None, recipe.objects)
         if untrained := task._extras.untrained:
             raise InputError(
                 f"{pretrained} has no weights for {listed(untrained)} that fit this task and data, so the scores would "

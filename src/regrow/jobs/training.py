@@ -39,7 +39,6 @@ from regrow.runs.digests import tensor_digests
 from regrow.runs.folder import RunFolder, newest_step
 from regrow.runs.trackers import require_installed
 from regrow.sparse.stored import Descriptions
-from regrow.tasks.registry import task_files
 
 log = logging.getLogger("regrow")
 
@@ -61,7 +60,7 @@ def train_here(
         if not start.result:
             keeper.does(lambda: require_installed(config.log.trackers))
             topology = stack.enter_context(computing(config, topology))
-        task = task_of(config, task_files(start.checkpoint), recipe.objects)
+        task = task_of(config, start.checkpoint, recipe.objects)
         provenance = Provenance(task, config, topology, user_code(config, recipe.objects), start.origin)
         require_agreement(world, "data", provenance.data, "give every host the same files")
         require_agreement(world, "code", provenance.code, "give every host the same files")
