@@ -166,6 +166,20 @@ def after_an_input_gradient(layer, x):
     return layer(x + sign)
 
 
+def with_a_gradient_penalty(layer, x):
+    (slope,) = torch.autograd.grad(layer(layer(x).tanh()).sin().sum(), x, create_graph=True)
+    return slope.square()
+
+
+def dense_weight_of(layer):
+    return layer.weight if isinstance(layer, nn.Linear | nn.Conv2d) else layer.dense_weight()
+
+
+def with_an_orthogonality_penalty(layer, x):
+    matrix = dense_weight_of(layer).flatten(1)
+    return layer(x).mean() + matrix @ matrix.T
+
+
 FORWARDS = {
     "twice": lambda layer, x: layer(layer(x).tanh()),
     "in place": lambda layer, x: layer(x).relu_(),
@@ -176,6 +190,9 @@ FORWARDS = {
     "unused output": lambda layer, x: (layer(2 * x), layer(x))[1],
     "autocast": in_place_under_autocast,
     "adversarial": after_an_input_gradient,
+    "gradient penalty": with_a_gradient_penalty,
+    "weight penalty": with_an_orthogonality_penalty,
+    "weight alone": lambda layer, x: F.linear(x, dense_weight_of(layer)),
 }
 
 
@@ -188,6 +205,17 @@ def test_a_rule_sees_the_unscaled_gradient_of_the_dense_layer(kind):
     regrow(layer, lambda: (8 * FORWARDS[kind](layer, x).sin().sum()).backward(), spy(tiles), scale=8)
     tolerance = 0.05 if kind == "autocast" else 1e-5
     torch.testing.assert_close(tiles["layer", 0], F.pad(dense.weight.grad, (0, 2, 0, 2)), atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("forward", [with_a_gradient_penalty, with_an_orthogonality_penalty])
+def test_a_rule_sees_a_penalty_on_a_convolution(forward):
+    layer, dense, tiles = SparseConv2d(6, 6, (3, 2), 2, 1, density=0.4, block=4), nn.Conv2d(6, 6, (3, 2), 2, 1), {}
+    dense.load_state_dict({"weight": layer.dense_weight(), "bias": layer.bias})
+    x = torch.randn(2, 6, 7, 5, requires_grad=True)
+    forward(dense, x).sum().backward()
+    regrow(layer, lambda: forward(layer, x).sum().backward(), spy(tiles))
+    by_tap = F.pad(dense.weight.grad.permute(0, 2, 3, 1), (0, 2)).flatten(1)
+    torch.testing.assert_close(tiles["layer", 0], F.pad(by_tap, (0, 0, 0, 2)), atol=1e-4, rtol=1e-5)
 
 
 def test_recording_changes_no_bits_and_a_copy_of_the_layer_does_not_record():

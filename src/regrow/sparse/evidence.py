@@ -8,7 +8,8 @@ and output gradients while they are the smaller, and a small layer's sums once t
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -24,7 +25,8 @@ _FOLD_LIMIT = 2**24  # entries; a larger layer never holds anything of its dense
 class Call(NamedTuple):
     """One call of a layer, as copies in at least fp32, with the features last and zeros up to whole blocks."""
 
-    inputs: Tensor
+    inputs: Tensor | None
+    """None stands for the identity matrix, so that `gradients` is the transpose of the weight's own gradient."""
     gradients: Tensor
     geometry: Geometry | None = None
     """That of a convolution, whose tensors are `[batch, height, width, channels]`."""
@@ -39,8 +41,33 @@ def recorded(
     """A layer's `output`, such that each backward pass from there to its `values` hands the call to any `recorder`."""
     if recorder is None or not output.requires_grad:
         return output
-    inputs = _features_last(inputs, values.shape[-1], geometry)
-    return output + _Listener.apply(values, inputs, output.detach(), recorder, geometry)
+    copy = partial(_features_last, block=values.shape[-1], geometry=geometry)
+
+    def record(gradient: Tensor, kept: Tensor) -> None:
+        recorder(Call(kept, copy(gradient), geometry))
+
+    def record_penalty(gradient: Tensor, kept: Tensor) -> None:
+        """The input's gradient is the transposed weight times the output's, so the two sides change places."""
+        recorder(Call(copy(gradient), kept, geometry))
+
+    def listen_to_backward(input_gradient: Tensor, gradient: Tensor) -> Tensor:
+        return _Listener.apply(values, input_gradient, record_penalty, copy(gradient))
+
+    output = output + _Listener.apply(values, output.detach(), record, copy(inputs))
+    return output + _Relay.apply(inputs, output.detach(), listen_to_backward) if inputs.requires_grad else output
+
+
+def recorded_weight(weight: Tensor, grid: Grid, values: Tensor, recorder: Recorder | None) -> Tensor:
+    """A layer's dense `weight`, such that any `recorder` gets its gradient, which `values` get only a part of."""
+    if recorder is None or not weight.requires_grad:
+        return weight
+
+    def record(gradient: Tensor) -> None:
+        matrix = grid.as_blocks(gradient).transpose(1, 2).flatten(2).flatten(0, 1)
+        recorder(Call(None, _features_last(matrix.T, grid.block, None)))
+
+    listen = torch.compiler.disable(_Listener.apply) if torch.compiler.is_dynamo_compiling() else _Listener.apply
+    return weight + listen(values, weight.detach(), record)
 
 
 class _Listener(torch.autograd.Function):
@@ -51,17 +78,35 @@ class _Listener(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(
-        ctx: Any, values: Tensor, inputs: Tensor, output: Tensor, recorder: Recorder, geometry: Geometry | None
-    ) -> Tensor:
-        ctx.save_for_backward(inputs)
-        ctx.block, ctx.recorder, ctx.geometry = values.shape[-1], recorder, geometry
-        return output.new_full((), -0.0).expand_as(output)  # adding +0 would change the bits of -0
+    def forward(ctx: Any, values: Tensor, output: Tensor, record: Callable[..., None], *kept: Tensor) -> Tensor:
+        ctx.save_for_backward(*kept)
+        ctx.record = record
+        return _zeros(output)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, ...]:
-        ctx.recorder(Call(ctx.saved_tensors[0], _features_last(gradient, ctx.block, ctx.geometry), ctx.geometry))
-        return (None,) * 5
+        ctx.record(gradient, *ctx.saved_tensors)
+        return (None,) * len(ctx.needs_input_grad)
+
+
+class _Relay(torch.autograd.Function):
+    """Zeros that seem to depend on a layer's input, so that they can add a listener to the input's gradient.
+
+    They do so under `create_graph=True`, where a gradient penalty reaches the weights through that gradient.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, output: Tensor, listen: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        ctx.like_input, ctx.listen = _zeros(inputs), listen
+        return _zeros(output)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.listen(ctx.like_input, gradient) if torch.is_grad_enabled() else None, None, None
+
+
+def _zeros(like: Tensor) -> Tensor:
+    return like.new_full((), -0.0).expand_as(like)  # adding +0 would change the bits of -0
 
 
 def _features_last(tensor: Tensor, block: int, geometry: Geometry | None) -> Tensor:
@@ -76,9 +121,11 @@ def _features_last(tensor: Tensor, block: int, geometry: Geometry | None) -> Ten
 
 def _product(call: Call, outputs: slice, device: torch.device) -> Tensor:
     """One call's part of the gradient of these rows of the matrix. A convolution is unfolded one tap at a time."""
-    inputs = call.inputs.to(device)
     # Another replica's rows are copied to reach a GPU. So are ours, since strides and alignment may decide rounding.
     gradients = _rows(call.gradients)[:, outputs].to(device, copy=True, memory_format=torch.contiguous_format).T
+    if call.inputs is None:
+        return gradients.contiguous()
+    inputs = call.inputs.to(device)
     with torch.autocast(device.type, enabled=False):
         if call.geometry is None:
             return gradients @ _rows(inputs)
@@ -144,9 +191,9 @@ class Evidence:
                 tile_sum.add(micro, call)
             return
         self._calls.append((micro, call))
-        self._entries += call.inputs.numel() + call.gradients.numel()
+        self._entries += call.gradients.numel() + (0 if call.inputs is None else call.inputs.numel())
         if self._grid.shape.numel() <= min(self._entries, _FOLD_LIMIT):
-            self._sums = {band: self._sum(band, call.inputs.device) for band in self._grid.tiles()}
+            self._sums = {band: self._sum(band, call.gradients.device) for band in self._grid.tiles()}
             self._calls = []
 
     def subtrees(self, band: range, device: torch.device) -> list[Subtree[Tensor]]:
@@ -161,7 +208,9 @@ def stacked_calls(replicas: Sequence[Evidence], grid: Grid, device: torch.device
     if grid.kernel or grid.shape.numel() <= _FOLD_LIMIT:
         return None
     calls = [call for evidence in replicas for _, call in evidence._calls]
-    inputs = torch.cat([_rows(call.inputs.to(device)) for call in calls])
+    if any(call.inputs is None for call in calls):
+        return None
+    inputs = torch.cat([_rows(cast(Tensor, call.inputs).to(device)) for call in calls])
     gradients = torch.cat([_rows(call.gradients.to(device)) for call in calls])
     return inputs[:, : grid.in_features], gradients[:, : grid.out_features]
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from regrow.base.errors import InputError
-from regrow.sparse.evidence import Recorder
+from regrow.sparse.evidence import Recorder, recorded_weight
 from regrow.sparse.kernels import Plan, cpu
 from regrow.sparse.pattern import Grid, draw_positions
 from regrow.sparse.tracing import TracedPlan, current_ticket, enrol
@@ -105,7 +105,7 @@ class SparseLayer(nn.Module):
             return self._compute(input, self._plan())
         if self._recorder is not None:  # a graph's backward cannot call it
             return torch.compiler.disable(SparseLayer.forward)(self, input)
-        ticket, shape = current_ticket(self._key, self.positions), (len(self.positions), self.block, self.block)
+        ticket, shape = current_ticket(self._key, self.values.detach()), (len(self.positions), self.block, self.block)
         return self._compute(input, cast(Plan, TracedPlan(ticket, self._grid.out_features, self._grid.width, shape)))
 
     def _compute(self, input: Tensor, plan: Plan) -> Tensor:
@@ -113,7 +113,8 @@ class SparseLayer(nn.Module):
 
     def dense_weight(self) -> Tensor:
         """The weights as a new tensor of the dense layer's shape. Gradients flow through it to `values`."""
-        return self._grid.to_dense(self.values, self.positions)
+        weight = self._grid.to_dense(self.values, self.positions)
+        return recorded_weight(weight, self._grid, self.values, self._recorder)
 
     def mask(self) -> Tensor:
         """Which entries of `dense_weight()` are connections, as booleans. A connection's weight may be 0."""

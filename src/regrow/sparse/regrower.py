@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from regrow.base.errors import InputError
 from regrow.base.group import Group
+from regrow.sparse.averages import Copies
 from regrow.sparse.pattern import is_whole
 from regrow.sparse.regrowth import Regrowth
 from regrow.sparse.rules import Rule, find_rule
@@ -73,6 +74,7 @@ class Regrower:
         self._layers = sparse_layers(model)
         if not self._layers:
             raise InputError("the model has no sparse layer; call regrow.sparsify(model, density) first")
+        self._copies = Copies(self._layers)
         self._optimizer = optimizer
         self._scaler = scaler
         self._group = Group.of(process_group)
@@ -99,6 +101,15 @@ class Regrower:
         self._begin(self._step + 1)
         return moved
 
+    def follow(self, averaged_model: nn.Module) -> None:
+        """Give a copy of the model that averages its weights, such as an `AveragedModel`, every new pattern too.
+
+        Surviving weights keep their averages, and grown ones start at 0.
+        """
+        if not isinstance(averaged_model, nn.Module):
+            raise InputError(f"follow got a {type(averaged_model).__name__}; give the module that holds the average")
+        self._copies.follow(sparse_layers(averaged_model))
+
     def state_dict(self) -> dict[str, int]:
         """The steps taken. The pattern is in the model's state, and all else follows from the arguments."""
         return {"step": self._step}
@@ -112,10 +123,12 @@ class Regrower:
         self._step = step
         self._gradients: dict[str, Tensor] | None = None
         self._loss_scale = 1.0
+        self._copies.protect_patterns()
         self._regrowth.arm(step, micro=self._group.rank)
 
     def _after_update(self, optimizer: Optimizer, *_: object) -> None:
         """Keep what `zero_grad()` and `scaler.update()` may destroy before `step()`."""
+        self._copies.protect_patterns()  # an average may be updated before `step()` too
         # GradScaler does not call an optimiser that is to skip, unless it is fused: then it sets `found_inf`.
         if not self._regrowth.due(self._step) or getattr(optimizer, "found_inf", None):
             return
@@ -132,9 +145,11 @@ class Regrower:
         if moves is None:
             log.warning("The regrowth after step %d is skipped: its scores are not finite.", self._step + 1)
             return {}
+        before = {name: self._layers[name].positions.clone() for name in moves}
         self._regrowth.apply(moves, self._slots)
         for name, move in moves.items():
             layer = self._layers[name]
+            self._copies.regrown(name, before[name])
             for key, value in initial_values(self._optimizer, layer.values).items():
                 self._slots(name)[key][torch.searchsorted(layer.positions, move.grown)] = value
         return {name: move.moved for name, move in moves.items()}

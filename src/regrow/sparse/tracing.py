@@ -15,6 +15,7 @@ class _Layer(Protocol):
 
 
 _serials = itertools.count()
+_newest = -1
 _layers: WeakValueDictionary[int, _Layer] = WeakValueDictionary()
 
 
@@ -29,18 +30,28 @@ class TracedPlan(NamedTuple):
 
 def enrol(layer: _Layer) -> Tensor:
     """A key by which a graph can ask a layer for its plan, for as long as the layer lives."""
-    serial = next(_serials)
+    global _newest
+    serial = _newest = next(_serials)
     _layers[serial] = layer
     return torch.tensor(serial, device="cpu")
 
 
-def _current_ticket(key: Tensor, positions: Tensor) -> Tensor:
-    """`positions` is not read. It tells the compiler what the result depends on."""
+def living_layers() -> list[_Layer]:
+    return list(_layers.values())
+
+
+def newest_serial() -> int:
+    """It changes whenever a sparse layer is made, copied or unpickled."""
+    return _newest
+
+
+def _current_ticket(key: Tensor, values: Tensor) -> Tensor:
+    """`values` change with the pattern, and are not read. They tell the compiler what the result depends on."""
     return _layers[int(key)]._plan().ticket.clone()
 
 
 _library = torch.library.Library("regrow", "FRAGMENT")
-_library.define("current_ticket(Tensor key, Tensor positions) -> Tensor", tags=[torch.Tag.cudagraph_unsafe])
+_library.define("current_ticket(Tensor key, Tensor values) -> Tensor", tags=[torch.Tag.cudagraph_unsafe])
 _library.impl("current_ticket", _current_ticket, "CompositeExplicitAutograd")
 current_ticket = torch.ops.regrow.current_ticket.default
-torch.library.register_fake(current_ticket, lambda key, positions: torch.empty_like(key), lib=_library)
+torch.library.register_fake(current_ticket, lambda key, values: torch.empty_like(key), lib=_library)
