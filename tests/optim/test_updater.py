@@ -1,6 +1,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from regrow.base.errors import InputError
 from regrow.config.optimizer import OptimizerSection
@@ -266,3 +267,36 @@ def test_a_bf16_second_moment_decays_at_its_true_rate_even_when_weights_round_to
         updater.step({"w": torch.full((2000,), 1e-6 * (step == 0))}, step, 0.0)
     expected = 0.001 * 1e-12 * 0.999**300
     assert updater.slots("w")["exp_avg_sq"].double().mean().item() / expected == pytest.approx(1, abs=0.005)
+
+
+@every_optimizer
+@pytest.mark.parametrize(("dtype", "storage"), [(torch.bfloat16, NARROW), (torch.float16, {"first_moment": "fp16"})])
+def test_the_large_batches_of_a_gpu_give_the_bits_of_a_cpus_pieces(keys, dtype, storage, monkeypatch):
+    def after_two_steps():
+        model = make_model(dtype)
+        model["long"] = torch.randn(2 * WINDOW + 5).to(dtype)
+        model["wide"] = torch.randn(3, WINDOW // 2).to(dtype)
+        return train(model, make_updater(model, keys, storage), steps=range(2))
+
+    expected = after_two_steps()
+    monkeypatch.setattr("regrow.optim.updater._CPU_BATCH", 2 * WINDOW)
+    assert_same(after_two_steps(), expected)
+
+
+class Launches(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.count += not (function.is_view or "empty" in function.__name__)
+        return function(*args, **kwargs or {})
+
+
+def test_off_the_cpu_a_16_bit_update_takes_few_launches():
+    shapes = 4 * [(1024, 1024)] + 2 * [(4096, 1024)] + 10 * [(1024,)]  # a layer of BERT-large
+    model = holding(**{f"p{n}": torch.empty(shape, device="meta") for n, shape in enumerate(shapes)}).bfloat16()
+    updater = make_updater(model, {"name": "adamw"})
+    for step in range(2):  # the first also makes the state
+        gradients = {name: torch.empty_like(weight, dtype=torch.float32) for name, weight in model.items()}
+        with Launches() as launches:
+            updater.step(gradients, step, 0.1)
+    assert launches.count <= 20

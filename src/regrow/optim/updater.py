@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,11 +15,24 @@ from regrow.config.optimizer import OptimizerSection
 from regrow.config.precision import PrecisionSection
 from regrow.optim.algorithms import Operands, Step, is_elementwise, slot_moments, update
 from regrow.optim.precision import DTYPES
-from regrow.optim.rounding import WINDOW, round_into
+from regrow.optim.rounding import WINDOW, round_into, round_together
 from regrow.optim.settings import ParameterSettings
 from regrow.optim.vectors import flat
 
 log = logging.getLogger("regrow")
+
+# How many weights are widened at a time. A CPU wants them in its cache, and a GPU wants few launches.
+_CPU_BATCH = WINDOW
+_GPU_BATCH = 64 * WINDOW
+
+
+class _Piece(NamedTuple):
+    """A run of one parameter's entries: its gradient, and the weight and slots as they are stored."""
+
+    name: str
+    start: int
+    gradient: Tensor
+    stored: dict[str, Tensor]
 
 
 def bytes_per_weight(section: OptimizerSection, precision: PrecisionSection) -> int:
@@ -87,6 +101,7 @@ class Updater:
 
     def _step(self, gradients: Mapping[str, Tensor], step: int, lr: float) -> None:
         alike: dict[tuple[ParameterSettings, int, torch.dtype], Operands] = {}
+        narrow: dict[tuple[ParameterSettings, int, torch.dtype], list[_Piece]] = {}
         for name, gradient in gradients.items():
             weight = self._parameters[name]
             if gradient.stride() != weight.stride():  # the fused kernels walk memory, and would be silently wrong
@@ -94,16 +109,19 @@ class Updater:
             if name not in self._slots:
                 self._slots[name] = self._new_slots(weight)
             number = self._updates[name] = self._updates.get(name, 0) + 1
-            if self._has_narrow_slots or weight.dtype.itemsize == 2:
-                self._update_widened(name, gradient, step, self._numbers(self._settings[name], number, lr))
-                continue
             key = (self._settings[name], number, weight.dtype)
+            if self._has_narrow_slots or weight.dtype.itemsize == 2:
+                narrow.setdefault(key, []).extend(self._pieces(name, gradient))
+                continue
             operands = alike.get(key) or alike.setdefault(key, Operands([], [], []))
             operands.weights.append(weight)
             operands.gradients.append(gradient)
             operands.slots.append(self._slots[name])
         for (settings, number, _), operands in alike.items():
             update(self._section, operands, self._numbers(settings, number, lr))
+        for (settings, number, _), pieces in narrow.items():
+            for batch in _batches(pieces):
+                self._update_widened(batch, step, self._numbers(settings, number, lr))
 
     def slots(self, name: str) -> dict[str, Tensor]:
         """A parameter's live per-weight state, in its shape. Empty before its first update, or if it is not held."""
@@ -148,26 +166,63 @@ class Updater:
         decays = (0.0, settings.weight_decay) if decoupled else (settings.weight_decay, 0.0)
         return Step(number, lr * settings.lr_scale, *decays, settings.l2, settings.trusted)
 
-    def _update_widened(self, name: str, gradient: Tensor, step: int, numbers: Step) -> None:
-        """Update a piece at a time in full precision, so that the wide copies stay small and in the cache."""
+    def _pieces(self, name: str, gradient: Tensor) -> Iterator[_Piece]:
         gradient = flat(gradient)
         whole = {key: flat(tensor) for key, tensor in {"weight": self._parameters[name], **self._slots[name]}.items()}
         size = gradient.numel()
-        length = WINDOW if is_elementwise(self._section) else max(size, 1)
+        length = _batch_size(gradient) if is_elementwise(self._section) else max(size, 1)
         for start in range(0, size, length):
             stored = {key: _piece(tensor, start, length) for key, tensor in whole.items()}
-            wide = {key: piece.to(gradient.dtype) for key, piece in stored.items()}
-            update(self._section, Operands([wide["weight"]], [_piece(gradient, start, length)], [wide]), numbers)
-            for key, piece in stored.items():
-                if piece.dtype == gradient.dtype:
-                    continue
-                # Moments always round at random: to nearest, a bf16 mean that decays by 0.1% a step would never move.
-                if key == "weight" and not self._rounds_weights_at_random:
-                    piece.copy_(wide[key])
-                    continue
-                for offset in range(0, piece.numel(), WINDOW):
-                    draw = derive_seed(self._seed, "rounding", step, name, key, start + offset)
-                    round_into(_piece(piece, offset, WINDOW), _piece(wide[key], offset, WINDOW).float(), draw)
+            yield _Piece(name, start, _piece(gradient, start, length), stored)
+
+    def _update_widened(self, batch: list[_Piece], step: int, numbers: Step) -> None:
+        """Update in full precision and round back. Each `WINDOW` of a parameter draws its own noise, in any batch."""
+        gradients = [piece.gradient for piece in batch]
+        stored = {key: [piece.stored[key] for piece in batch] for key in batch[0].stored}
+        narrow = [key for key, tensors in stored.items() if tensors[0].dtype != gradients[0].dtype]
+        wide = stored | {key: [torch.empty_like(gradient) for gradient in gradients] for key in narrow}
+        for key in narrow:
+            torch._foreach_copy_(wide[key], stored[key])
+        slots: list[Mapping[str, Tensor]] = [
+            {key: tensors[index] for key, tensors in wide.items()} for index in range(len(batch))
+        ]
+        update(self._section, Operands(wide["weight"], gradients, slots), numbers)
+
+        for key in narrow:
+            # Moments always round at random: to nearest, a bf16 mean that decays by 0.1% a step would never move.
+            if key == "weight" and not self._rounds_weights_at_random:
+                torch._foreach_copy_(stored[key], wide[key])
+                continue
+            draws = [
+                derive_seed(self._seed, "rounding", step, piece.name, key, piece.start + offset)
+                for piece in batch
+                for offset in range(0, piece.gradient.numel(), WINDOW)
+            ]
+            if _batch_size(gradients[0]) > WINDOW:
+                round_together(stored[key], wide[key], draws)
+                continue
+            (target,), (exact,) = stored[key], wide[key]
+            for offset, draw in zip(range(0, len(target), WINDOW), draws, strict=True):
+                round_into(_piece(target, offset, WINDOW), _piece(exact, offset, WINDOW).float(), draw)
+
+
+def _batch_size(gradient: Tensor) -> int:
+    return _CPU_BATCH if gradient.is_cpu else _GPU_BATCH
+
+
+def _batches(pieces: list[_Piece]) -> Iterator[list[_Piece]]:
+    """Runs of pieces to update together. A CPU has no launches to save, and takes each on its own."""
+    batch: list[_Piece] = []
+    entries = 0
+    for piece in pieces:
+        limit, size = _batch_size(piece.gradient), piece.gradient.numel()
+        if batch and (limit == WINDOW or entries + size > limit):
+            yield batch
+            batch, entries = [], 0
+        batch.append(piece)
+        entries += size
+    if batch:
+        yield batch
 
 
 def _piece(vector: Tensor, start: int, length: int) -> Tensor:
