@@ -63,10 +63,9 @@ def _prepare_compiler():
 
 
 def call(function, arguments, **settings):
-    """Call a function of the back end, with these names of its table changed. `expands` is given as its answer."""
-    if "expands" in settings:
-        answer = settings["expands"]
-        settings["expands"] = lambda *_: answer
+    """Call a function of the back end, with these names of its table changed. A function is given as its answer."""
+    for name in settings.keys() & {"expands", "dot_precision"}:
+        settings[name] = lambda *_, answer=settings[name]: answer
     with mock.patch.dict(vars(table), settings):
         return getattr(gpu, function)(*arguments)
 

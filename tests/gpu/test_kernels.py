@@ -1,11 +1,13 @@
 """The Triton kernels on a real card, through the public layer, against dense float64 on the CPU."""
 
+import copy
 import itertools
 
 import pytest
 import torch
 from kernel_problems import LONG_SIDES, Problem, assert_matches_dense, dense_weight, random_problem
 from rigl_scores import rigl_scores
+from sparse.kernels import test_conv as conv_cases
 
 from regrow import SparseLinear
 from regrow.sparse.kernels import Plan, gpu, sparse_linear
@@ -117,6 +119,26 @@ def test_a_non_finite_number_reaches_what_it_does_on_the_cpu(route, block, poiso
     torch.testing.assert_close(on_device(problem), list(problem.sparse()), rtol=0, atol=3e-4, equal_nan=True)
 
 
+@pytest.mark.parametrize("block", [1, 4])
+@pytest.mark.parametrize("name", ["3x3", "everything"])
+def test_a_convolution_keeps_a_nan_to_what_it_is_connected_to(name, block):
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        conv_cases.assert_poison_reaches_only_its_connections(conv_cases.GEOMETRIES[name], block, device=DEVICE)
+
+
+def test_cuda_graphs_follow_a_new_pattern():
+    model = torch.nn.Sequential(SparseLinear(64, 64, 0.1), torch.nn.Tanh(), SparseLinear(64, 64, 0.1)).to(DEVICE)
+    compiled, x = torch.compile(model, mode="reduce-overhead"), torch.randn(32, 64, device=DEVICE)
+    for step in range(6):  # a graph is recorded in the second, and replayed from the third
+        if step == 4:
+            model[0].reset_parameters()
+        model.zero_grad()
+        eager = copy.deepcopy(model)
+        eager(x).sum().backward()
+        compiled(x).sum().backward()
+        torch.testing.assert_close(model[0].values.grad, eager[0].values.grad, rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.parametrize("block", [4, 32])
 def test_values_past_the_edge_are_ignored_even_if_not_finite(route, block):
     problem = random_problem(21, 37, 21, block, density=1.0)
@@ -138,7 +160,8 @@ def test_fp32_obeys_pytorchs_tf32_setting(route, block):
     problem = random_problem(272, 320, 576, block)
     torch.backends.cuda.matmul.fp32_precision = "tf32"
     for got, expected in zip(on_device(problem)[:3], problem.dense()[:3], strict=True):
-        assert 1e-5 < (got - expected).norm() / expected.norm() < 2e-3
+        assert 1e-5 < (got - expected).norm() / expected.norm() < 5e-4
+        assert abs((got * expected).sum() / expected.square().sum() - 1) < 5e-5  # truncating would lose 7e-4
 
 
 @pytest.mark.parametrize("block", [1, 64])

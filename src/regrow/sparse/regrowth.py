@@ -233,7 +233,7 @@ class Regrowth:
 
 
 def _on_triton(layer: SparseLayer) -> bool:
-    return layer.values.is_cuda and layer.values.dtype in gpu.DTYPES and gpu.available()
+    return gpu.takes(layer.values)
 
 
 def _checked(scores: object, shape: torch.Size, role: str, layer: str) -> Tensor:

@@ -164,6 +164,35 @@ def test_a_dense_or_narrow_layer_runs_as_a_dense_convolution(channels, density, 
     assert (variant not in plan.forms) == expanded
 
 
+def assert_poison_reaches_only_its_connections(geometry, block, images=(2, 9, 11), out_channels=21, device="cpu"):
+    plan, (x, values, bias) = problem(geometry, block, images=images, out_channels=out_channels, density=0.15)
+    clean = dense_conv2d(x, values, bias, plan, geometry)
+    grad = torch.randn(clean.shape, generator=torch.Generator().manual_seed(1))
+    bad_x, bad_grad = torch.zeros_like(x, requires_grad=True), torch.zeros_like(grad)
+    bad_x.data[-1, -1, :2, 4:6] = bad_grad[-1, -1, 1, 1] = 1
+    reached = dense_conv2d(bad_x, torch.ones_like(values), None, plan, geometry)
+    expected = [
+        clean.masked_fill(reached > 0, torch.nan),
+        torch.autograd.grad(clean, x, grad)[0].masked_fill(
+            torch.autograd.grad(reached, bad_x, bad_grad)[0] > 0, torch.nan
+        ),
+    ]
+
+    x, values, bias = (each.to(device) for each in (x.masked_fill(bad_x > 0, torch.nan), values, bias))
+    plan = Plan(plan.positions.to(device), plan.out_features, plan.in_features, block)
+    y = sparse_conv2d(x, values, bias, plan, geometry)
+    (grad_x,) = torch.autograd.grad(y, x, grad.masked_fill(bad_grad > 0, torch.nan).to(device))
+    assert grad_x.isnan().any()
+    torch.testing.assert_close([y.cpu(), grad_x.cpu()], expected, rtol=1e-5, atol=3e-4, equal_nan=True)
+
+
+@pytest.mark.parametrize("block", [1, 4])
+@pytest.mark.parametrize("name", ["3x3", "stem", "uneven", "everything"])
+def test_the_dense_path_keeps_a_nan_to_what_it_is_connected_to(name, block, backend, monkeypatch):
+    monkeypatch.setattr(conv, "_dense_is_faster", lambda *_: True)
+    assert_poison_reaches_only_its_connections(GEOMETRIES[name], block)
+
+
 @pytest.mark.parametrize("change", [{"input": 8}, {"output": 10}, {"kernel": 2}, {"stride": 0}, {"padding": -1}])
 def test_the_kernels_refuse_a_geometry_that_is_not_that_of_their_arrays(change, variant):
     plan, leaves = problem(GEOMETRIES["3x3"], 4, images=(2, 9, 9))

@@ -4,6 +4,8 @@ import importlib.util
 import shutil
 import subprocess
 import sys
+import sysconfig
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -19,12 +21,15 @@ def test_the_back_end_imports_without_triton():
 
 
 @pytest.fixture
-def machine(monkeypatch):
+def machine(monkeypatch, tmp_path):
     """Seems to have all that the kernels need."""
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (8, 0))
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: object())
     monkeypatch.setattr(shutil, "which", lambda name: name)
+    monkeypatch.setitem(sys.modules, "triton", SimpleNamespace(__version__="3.10.0+git1234"))
+    monkeypatch.setattr(sysconfig, "get_path", lambda *_: tmp_path)
+    (tmp_path / "Python.h").touch()
     monkeypatch.delenv("CC", raising=False)
     gpu.available.cache_clear()
     yield
@@ -42,12 +47,24 @@ def test_a_recent_card_with_triton_and_a_compiler_will_do(machine, caplog):
         (torch.cuda, "get_device_capability", (7, 5), "compute capability 8.0"),
         (importlib.util, "find_spec", None, "regrow[gpu]"),
         (shutil, "which", None, "C compiler"),
+        (sysconfig, "get_path", "no such folder", "Python.h"),
     ],
 )
 def test_what_is_missing_is_named(machine, monkeypatch, caplog, module, name, answer, advice):
     monkeypatch.setattr(module, name, lambda *_: answer)
     assert not gpu.available()
     assert advice in caplog.text
+
+
+def test_a_triton_that_is_too_old_is_named(machine, caplog):
+    sys.modules["triton"].__version__ = "3.5.1"
+    assert not gpu.available()
+    assert "Triton 3.6 or later, not 3.5.1" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["sparse_linear", "sparse_linear_backward", "sparse_conv2d", "sparse_conv2d_backward"])
+def test_the_compiler_keeps_an_operator_that_reads_a_pattern_out_of_cuda_graphs(name):
+    assert torch.Tag.cudagraph_unsafe in getattr(torch.ops.regrow, name).default.tags
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import pytest
 import torch
 import triton_workers
 from kernel_problems import random_problem
+from sparse.kernels import test_conv as conv_cases
 
 from regrow.sparse.pattern import BLOCKS
 from regrow.sparse.rules import POOLINGS
@@ -95,6 +96,18 @@ def test_growth_scores_fit(compile_calls, capability, arithmetic, block, pooling
     problem = aligned_problem(arithmetic, block)
     binaries = compile_calls(capability, arithmetic, [("growth_scores", (problem.x, problem.grad, block, pooling), {})])
     assert [binary.name for binary in binaries] == ["scores_kernel"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("capability", "arithmetic", "block"), [(80, "fp32", 1), (90, "bf16", 16)])
+def test_the_repair_of_a_convolution_fits(compile_calls, capability, arithmetic, block):
+    geometry = conv_cases.GEOMETRIES["3x3"]
+    plan, leaves = conv_cases.problem(geometry, block, DTYPES[arithmetic])
+    x, values, bias = (leaf.detach() for leaf in leaves)
+    y = x.new_empty(len(x), plan.out_features, *x.shape[2:])
+    passes = (x, values, bias, y, plan, geometry.window, False), (y, values, None, x, plan, geometry.window, True)
+    binaries = compile_calls(capability, arithmetic, [("repair_convolution", each, {}) for each in passes])
+    assert [binary.name for binary in binaries] == 2 * ["repair_kernel"]
 
 
 @pytest.mark.slow

@@ -12,9 +12,10 @@ import triton_workers
 from kernel_problems import LONG_SIDES, assert_matches_dense, random_problem
 from rigl_scores import rigl_scores
 from sparse.kernels import test_arithmetic as cpu_cases
+from sparse.kernels import test_conv as conv_cases
 
 from regrow import Regrower, SparseLinear
-from regrow.sparse.kernels import Plan, reference
+from regrow.sparse.kernels import Plan, gpu, reference
 from regrow.sparse.kernels.gpu import table
 from regrow.sparse.pattern import BLOCKS
 from regrow.sparse.rules import POOLINGS
@@ -117,6 +118,39 @@ def test_the_zeros_of_an_expansion_do_not_spread_an_infinity(backend, block):
     for got, expected in zip(problem.sparse()[:2], clean[:2], strict=True):
         expected[17, block:] = torch.inf
         torch.testing.assert_close(got, expected)
+
+
+@pytest.mark.parametrize(("name", "block"), [("uneven", 1), ("everything", 4)])
+def test_the_zeros_of_a_convolution_do_not_spread_a_nan(interpret, use_backend, monkeypatch, name, block):
+    def repair(x, values, bias, y, *rest, transposed):
+        shared = y.detach().clone().share_memory_()
+        interpret("repair_convolution", x, values, bias, shared, *rest, transposed)
+        y.copy_(shared)
+
+    use_backend("reference")
+    monkeypatch.setattr(gpu, "takes", lambda tensor: True)
+    monkeypatch.setattr(gpu, "repair_convolution", repair)
+    conv_cases.assert_poison_reaches_only_its_connections(conv_cases.GEOMETRIES[name], block, (2, 6, 7), out_channels=6)
+
+
+@sparse_route
+@pytest.mark.parametrize("settings", [{"dot_precision": "tf32"}])
+def test_tf32_rounds_its_operands_to_the_nearest(backend, interpret, settings):
+    """The interpreter multiplies in fp32, so its result shows what it was given."""
+
+    def nearest(tensor):
+        fraction, exponent = tensor.double().frexp()
+        return (fraction.sign() * (fraction.abs() * 2**11 + 0.5).floor() / 2**11).ldexp(exponent).float()
+
+    problem = random_problem(19, 20, 37, 16, 0.5)
+    rounded = replace(problem, **{name: nearest(getattr(problem, name)) for name in ("x", "values", "grad")})
+    scores = interpret("growth_scores", problem.x, problem.grad, 16, "max", **settings)
+    results = zip([*problem.sparse()[:3], scores], [*rounded.dense()[:3], rigl_scores(rounded, "max")], strict=True)
+    for got, expected in results:
+        assert (got - expected).norm() / expected.norm() < 2e-6  # unrounded, it is 3e-4
+
+    problem.x.view(torch.int32)[0] = 0x7FFF_FFFF  # the NaN that a GPU makes
+    assert problem.sparse()[0][0].isnan().any()
 
 
 @pytest.mark.parametrize("block", [8, 32])

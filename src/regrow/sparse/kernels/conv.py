@@ -15,10 +15,11 @@ from torch.utils.flop_counter import register_flop_formula
 
 from regrow.base.errors import InputError
 from regrow.base.wire import standard_format
-from regrow.sparse.kernels import cpu
+from regrow.sparse.kernels import cpu, gpu, ops
 from regrow.sparse.kernels.autograd import Operators, apply
 from regrow.sparse.kernels.plan import Gradients, Plan, plan_of
 from regrow.sparse.pattern import Grid
+from regrow.sparse.selection import all_finite
 
 _MOST_EXPANDED = 2**24  # entries; on the CPU, a larger layer never holds anything of its dense size
 
@@ -36,6 +37,11 @@ class Geometry(NamedTuple):
     def reach(self) -> list[int]:
         """The pixels from the kernel's first tap to its last."""
         return [gap * (size - 1) + 1 for gap, size in zip(self.dilation, self.kernel, strict=True)]
+
+    @property
+    def window(self) -> tuple[int, ...]:
+        left, _, top, _ = self.padding
+        return *self.kernel, *self.stride, top, left, *self.dilation
 
     def output_size(self, height: int, width: int) -> list[int]:
         left, right, top, bottom = self.padding
@@ -61,11 +67,13 @@ def sparse_conv2d(x: Tensor, values: Tensor, bias: Tensor | None, plan: Plan, ge
 _GEOMETRY = "int in_channels, int[2] kernel, int[2] stride, int[4] padding, int[2] dilation"
 _library = torch.library.Library("regrow", "FRAGMENT")
 _library.define(
-    f"sparse_conv2d(Tensor x, Tensor values, Tensor? bias, Tensor ticket, int out_channels, {_GEOMETRY}) -> Tensor"
+    f"sparse_conv2d(Tensor x, Tensor values, Tensor? bias, Tensor ticket, int out_channels, {_GEOMETRY}) -> Tensor",
+    tags=ops.TAGS,
 )
 _library.define(
     f"sparse_conv2d_backward(Tensor grad, Tensor x, Tensor values, Tensor ticket, bool[3] needed, {_GEOMETRY})"
-    " -> (Tensor?, Tensor?, Tensor?)"
+    " -> (Tensor?, Tensor?, Tensor?)",
+    tags=ops.TAGS,
 )
 forward = torch.ops.regrow.sparse_conv2d.default
 backward = torch.ops.regrow.sparse_conv2d_backward.default
@@ -151,12 +159,22 @@ def _backward_flops(
 
 
 def _expanded_forward(x: Tensor, values: Tensor, bias: Tensor | None, plan: Plan, geometry: Geometry) -> Tensor:
-    """For any device and dtype: the dense convolution, on a weight that lives only during the call."""
+    """For any device and dtype: the dense convolution, on a weight that lives only during the call.
+
+    Its zeros would carry an infinity or NaN to outputs that it has no connection to. Triton computes those again
+    without the host having to look, and elsewhere such an input takes a slower way.
+    """
+    on_triton = gpu.takes(x)
+    if not on_triton and x.numel() and not all_finite(x):
+        return _unfolded_forward(x, values, bias, plan, geometry)
     weight = _grid(plan, geometry).to_dense(values, plan.positions)
     images, padding = _evenly_padded(x, geometry)
     with torch.autocast(x.device.type, enabled=False):
         y = F.conv2d(images, weight, bias, geometry.stride, padding, geometry.dilation)
-    return y.contiguous(memory_format=standard_format(x))
+    y = y.contiguous(memory_format=standard_format(x))
+    if on_triton:
+        gpu.repair_convolution(x, values, bias, y, plan, geometry.window, transposed=False)
+    return y
 
 
 def _expanded_backward(
@@ -168,11 +186,42 @@ def _expanded_backward(
     grad_x, grad_weight, grad_bias = torch.ops.aten.convolution_backward(
         grad, images, weight, [plan.out_features], geometry.stride, padding, geometry.dilation, False, [0, 0], 1, needed
     )
+    if needed[0]:
+        grad_x = grad_x[..., : x.shape[2], : x.shape[3]].contiguous(memory_format=standard_format(x))
+        if gpu.takes(x):
+            gpu.repair_convolution(grad, values, None, grad_x, plan, geometry.window, transposed=True)
+        elif grad_x.numel() and not all_finite(grad_x):
+            _unfolded_backward(grad, values, grad_x, plan, geometry)
     return (
-        grad_x[..., : x.shape[2], : x.shape[3]].contiguous(memory_format=standard_format(x)) if needed[0] else None,
+        grad_x if needed[0] else None,
         grid.take(grad_weight, plan.positions) if needed[1] else None,
         grad_bias if needed[2] else None,
     )
+
+
+def _unfolded_forward(x: Tensor, values: Tensor, bias: Tensor | None, plan: Plan, geometry: Geometry) -> Tensor:
+    """The convolution as a sparse linear layer on each image's windows."""
+    values = _grid(plan, geometry).clip(values, plan.positions)
+    y = _forward_shape(x, values, bias, plan.ticket, plan.out_features, *geometry)
+    for image, output in zip(x, y, strict=True):
+        padded = F.pad(image, (*geometry.padding, 0, -geometry.in_channels % plan.block))
+        windows = F.unfold(padded, tuple(geometry.kernel), tuple(geometry.dilation), 0, tuple(geometry.stride))
+        rows = windows.unflatten(0, (len(padded), -1)).permute(2, 1, 0).flatten(1)
+        output.copy_(ops.forward(rows, values, bias, plan.ticket, plan.out_features).T.reshape(output.shape))
+    return y
+
+
+def _unfolded_backward(grad: Tensor, values: Tensor, grad_x: Tensor, plan: Plan, geometry: Geometry) -> None:
+    """Write the input's gradient of `_unfolded_forward`."""
+    left, right, top, bottom = geometry.padding
+    channels, height, width = grad_x.shape[1:]
+    window = tuple(geometry.kernel), tuple(geometry.dilation), 0, tuple(geometry.stride)
+    unread = grad.new_zeros(math.prod(grad.shape[2:]), plan.in_features)
+    for of_output, of_image in zip(grad, grad_x, strict=True):
+        rows, _, _ = ops.backward(of_output.flatten(1).T, unread, values, plan.ticket, (True, False, False))
+        windows = rows.unflatten(1, (math.prod(geometry.kernel), -1)).permute(2, 1, 0).flatten(0, 1)
+        padded = F.fold(windows, (top + height + bottom, left + width + right), *window)
+        of_image.copy_(padded[:channels, top : top + height, left : left + width])
 
 
 def _grid(plan: Plan, geometry: Geometry) -> Grid:

@@ -11,12 +11,18 @@ from torch.utils.flop_counter import register_flop_formula
 from regrow.sparse.kernels import cpu, gpu, reference
 from regrow.sparse.kernels.plan import Gradients, plan_of
 
+# A CUDA graph would go on replaying the indices of the pattern that it captured, which a regrowth frees.
+TAGS = (torch.Tag.cudagraph_unsafe,)
+
 # torch.library.custom_op would be shorter, but its wrappers cost more than the arithmetic of a small layer.
 _library = torch.library.Library("regrow", "DEF")
-_library.define("sparse_linear(Tensor x, Tensor values, Tensor? bias, Tensor ticket, int out_features) -> Tensor")
+_library.define(
+    "sparse_linear(Tensor x, Tensor values, Tensor? bias, Tensor ticket, int out_features) -> Tensor", tags=TAGS
+)
 _library.define(
     "sparse_linear_backward(Tensor grad, Tensor x, Tensor values, Tensor ticket, bool[3] needed)"
-    " -> (Tensor?, Tensor?, Tensor?)"
+    " -> (Tensor?, Tensor?, Tensor?)",
+    tags=TAGS,
 )
 forward = torch.ops.regrow.sparse_linear.default
 backward = torch.ops.regrow.sparse_linear_backward.default

@@ -7,11 +7,14 @@ import importlib.util
 import logging
 import os
 import shutil
+import sysconfig
 from collections.abc import Sequence
 from functools import cache
+from pathlib import Path
 
 import torch
 from torch import Tensor
+from torch.torch_version import TorchVersion
 
 from regrow.sparse.kernels.plan import Gradients, Plan
 
@@ -27,12 +30,20 @@ def available() -> bool:
         missing = "an NVIDIA GPU of compute capability 8.0 or later"
     elif importlib.util.find_spec("triton") is None:
         missing = "Triton: pip install 'regrow[gpu]'"
+    elif (version := TorchVersion(importlib.import_module("triton").__version__)) < (3, 6):
+        missing = f"Triton 3.6 or later, not {version}: pip install 'regrow[gpu]'"
     elif not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
         missing = "a C compiler for Triton: install gcc, or set CC"
+    elif not Path(sysconfig.get_path("include", "posix_prefix"), "Python.h").exists():
+        missing = "Python.h, with which Triton builds its launcher: install Python's headers, such as python3-dev"
     else:
         return True
     logging.getLogger("regrow").warning("Sparse layers run slowly on this GPU. Their kernels need %s.", missing)
     return False
+
+
+def takes(tensor: Tensor) -> bool:
+    return tensor.is_cuda and tensor.dtype in DTYPES and available()
 
 
 def forward(x: Tensor, values: Tensor, bias: Tensor | None, plan: Plan) -> Tensor:
@@ -47,6 +58,20 @@ def backward(grad: Tensor, x: Tensor, values: Tensor, plan: Plan, needed: Sequen
 
     with torch.cuda.device_of(x):
         return layer.backward(grad, x, values, plan, needed)
+
+
+def repair_convolution(
+    x: Tensor, values: Tensor, bias: Tensor | None, y: Tensor, plan: Plan, window: Sequence[int], transposed: bool
+) -> None:
+    """Compute again, from the connections alone, the entries of a dense convolution's result `y` that are not finite.
+
+    `window` is the kernel's size, stride, leading padding and dilation, each down and across.
+    If `transposed`, `x` is the output's gradient and `y` is the input's.
+    """
+    from regrow.sparse.kernels.gpu import convolution
+
+    with torch.cuda.device_of(x):
+        convolution.repair(x, values, bias, y, plan, window, transposed)
 
 
 def growth_scores(inputs: Tensor, gradients: Tensor, block: int, pooling: str) -> Tensor:

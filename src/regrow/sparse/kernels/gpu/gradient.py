@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from regrow.sparse.kernels.gpu import forms, table
-from regrow.sparse.kernels.gpu.matrices import arguments, ceil_div, load, locate
+from regrow.sparse.kernels.gpu.matrices import arguments, ceil_div, dot, load, locate
 from regrow.sparse.kernels.plan import Plan
 
 
@@ -64,7 +64,7 @@ def dot_gradient_kernel(
         errors = load(
             grad, grad_rows, grad_features, grad_row_stride, grad_feature_stride, row[:, None], target, lane < BLOCK
         )
-        sums = tl.dot(picked, errors, sums, input_precision=PRECISION)
+        sums = dot(picked, errors, sums, PRECISION)
 
     sums = tl.where((feature < x_features) & (target < grad_features), sums, 0.0)  # 0 times infinity is not 0
     offsets = (part * count + entry) * (BLOCK * BLOCK) + lane * BLOCK + step % BLOCK

@@ -36,6 +36,20 @@ def store(matrix, rows, features, row_stride, feature_stride, row, feature, tile
 
 
 @triton.jit
+def dot(left, right, sums, PRECISION: tl.constexpr):
+    """`sums + left @ right`. Tensor cores truncate fp32 to TF32, which would shrink every product, so round first."""
+    if PRECISION == "tf32":
+        left, right = _nearest_tf32(left), _nearest_tf32(right)
+    return tl.dot(left, right, sums, input_precision=PRECISION)
+
+
+@triton.jit
+def _nearest_tf32(tile):
+    rounded = ((tile.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
+    return tl.where(tile == tile, rounded, tile)  # the carry would turn a NaN into a number
+
+
+@triton.jit
 def locate(inner):
     """This program's place in a grid whose first side is `inner`. A real second side would end at 65,535."""
     return tl.program_id(0) % inner, (tl.program_id(0) // inner).to(tl.int64)

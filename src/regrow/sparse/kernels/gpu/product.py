@@ -7,7 +7,7 @@ from torch import Tensor
 
 from regrow.sparse.kernels.gpu import table
 from regrow.sparse.kernels.gpu.forms import Lines
-from regrow.sparse.kernels.gpu.matrices import arguments, ceil_div, load, locate, store
+from regrow.sparse.kernels.gpu.matrices import arguments, ceil_div, dot, load, locate, store
 
 
 def multiply(x: Tensor, values: Tensor, bias: Tensor | None, lines: Lines, y: Tensor) -> None:
@@ -73,7 +73,7 @@ def dot_kernel(
         picked = load(x, x_rows, x_features, x_row_stride, x_feature_stride, row, feature[None, :], live[None, :])
         places = weight_addresses(values, slots, entry[:, None], live[:, None], lane, step[:, None] % BLOCK, BLOCK)
         weights = tl.load(places, mask=(live & (feature < x_features))[:, None] & (lane < BLOCK), other=0.0)
-        sums = tl.dot(picked, weights, sums, input_precision=PRECISION)
+        sums = dot(picked, weights, sums, PRECISION)
 
     target = line * BLOCK + lane
     if bias is not None:

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from regrow.sparse.kernels.gpu import table
-from regrow.sparse.kernels.gpu.matrices import arguments, ceil_div, load, locate, store
+from regrow.sparse.kernels.gpu.matrices import arguments, ceil_div, dot, load, locate, store
 
 
 def pooled_magnitudes(x: Tensor, grad: Tensor, block: int, pooling: str) -> Tensor:
@@ -40,7 +40,7 @@ def scores_kernel(
         row = start + tl.arange(0, ROWS)
         errors = load(grad, grad_rows, grad_features, grad_row_stride, grad_feature_stride, row[None, :], target)
         inputs = load(x, x_rows, x_features, x_row_stride, x_feature_stride, row[:, None], feature)
-        sums = tl.dot(errors, inputs, sums, input_precision=PRECISION)
+        sums = dot(errors, inputs, sums, PRECISION)
 
     # Past the matrix's edge the sums are 0, or NaN beside an entry of the same block that is not finite either.
     SIDE: tl.constexpr = TILE // BLOCK

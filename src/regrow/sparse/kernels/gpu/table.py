@@ -60,6 +60,7 @@ TABLE = {
     ("fp32", 64): Entry(1 / 2, False, Tiling(64, 64, 8, 3), Tiling(16, 128, 8, 3)),
 }
 COPY = Tiling(64, 64, 4, 1)
+REPAIR = Tiling(128, 16, 4, 1)
 SCORES = {"half": Tiling(64, 128, 8, 3), "tf32": Tiling(32, 128, 8, 3), "fp32": Tiling(16, 64, 4, 3)}
 
 
