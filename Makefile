@@ -12,9 +12,21 @@ INSTALL := $(BIN)/python $(PIP)
 # SparseProp's setup.py runs whichever pip and python3 are on the PATH.
 BENCH_INSTALL := PATH="$(CURDIR)/$(BENCH_VENV)/bin:$$PATH" $(BENCH_VENV)/bin/python $(PIP)
 TORCH := $(shell grep '^torch==' constraints.txt)
+# For a GPU machine without a package index: its Python, and the large packages that it must have already.
+GPU_PYTHON ?= 3.12
+GPU_HAS ?= torch numpy scikit-learn transformers tokenizers pyarrow
+GPU_PLATFORMS := $(foreach tag,manylinux2014 manylinux_2_17 manylinux_2_27 manylinux_2_28,--platform $(tag)_x86_64)
+GPU_INSTALL := $(GPU_VENV)/bin/python -m pip install --quiet --disable-pip-version-check \
+	$(if $(wildcard wheels),--no-index --find-links wheels)
+# Prints what gpu-check needs to build and to run, but for the packages given as arguments.
+GPU_REQUIREMENTS := $(PYTHON) -c 'import re, sys, tomllib; \
+	settings = tomllib.load(open("pyproject.toml", "rb")); extras = settings["project"]["optional-dependencies"]; \
+	needs = settings["build-system"]["requires"] + settings["project"]["dependencies"] + extras["hub"]; \
+	needs += [need for need in extras["dev"] if need.startswith("pytest")]; \
+	print(*(need for need in needs if re.match(r"[\w.-]+", need)[0] not in sys.argv), sep="\n")'
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc)
 
-.PHONY: run test test-all lint docs bench gpu-check setup clean
+.PHONY: run test test-all lint docs bench gpu-check gpu-wheels setup clean
 
 # Trains a sparse language model for about a minute, beside the dense one.
 run: $(VENV)/.package
@@ -46,10 +58,17 @@ gpu-check: $(GPU_VENV)/.package
 	OMP_NUM_THREADS=1 REGROW_TEST_GPU=1 $(GPU_VENV)/bin/python -m pytest -n 8 tests/gpu
 	$(GPU_VENV)/bin/python benchmarks/gpu_kernels.py
 
+# Fills wheels/, from which gpu-check then installs instead of an index.
+gpu-wheels:
+	rm -rf wheels && mkdir wheels
+	$(GPU_REQUIREMENTS) $(GPU_HAS) > wheels/requirements.txt
+	$(PYTHON) -m pip download --quiet --disable-pip-version-check --requirement wheels/requirements.txt --dest wheels \
+		--only-binary :all: --python-version $(GPU_PYTHON) $(GPU_PLATFORMS)
+
 setup: $(VENV)/.package
 
 clean:
-	rm -rf $(VENV) $(GPU_VENV) $(BENCH_VENV) build
+	rm -rf $(VENV) $(GPU_VENV) $(BENCH_VENV) build wheels
 
 # PyTorch goes in first and on its own, so that no other package's range decides which build is fetched.
 $(VENV)/.torch: constraints.txt
@@ -76,9 +95,11 @@ $(BENCH_VENV)/.package: constraints.txt $(BUILD_INPUTS)
 	-$(BENCH_INSTALL) --no-build-isolation sparseprop==0.1.14
 	@touch $@
 
+# It sees the packages of $(PYTHON), pip among them, even if that is a virtual environment too.
 $(GPU_VENV)/.package: $(BUILD_INPUTS)
-	$(PYTHON) -m venv $(GPU_VENV)
-	$(PYTHON) -c 'import pathlib, torch; print(pathlib.Path(torch.__file__).parents[1])' \
-		> $$(echo $(GPU_VENV)/lib/python*/site-packages)/torch.pth
-	$(GPU_VENV)/bin/python -m pip install --quiet --editable '.[hub]' pytest pytest-timeout pytest-xdist
+	$(PYTHON) -m venv --without-pip $(GPU_VENV)
+	$(PYTHON) -c 'import sys; print(*sys.path[1:], sep="\n")' > $$(echo $(GPU_VENV)/lib/python*/site-packages)/outer.pth
+	$(GPU_REQUIREMENTS) $(if $(wildcard wheels),$(GPU_HAS)) > $(GPU_VENV)/requirements.txt
+	$(GPU_INSTALL) --requirement $(GPU_VENV)/requirements.txt
+	$(GPU_INSTALL) --no-deps --no-build-isolation --editable .
 	@touch $@
