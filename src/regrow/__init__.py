@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from regrow.sparse.linear import SparseLinear as SparseLinear
     from regrow.sparse.regrower import Regrower as Regrower
     from regrow.sparse.rules import Rule as Rule
+    from regrow.sparse.sparsify import densify as densify
     from regrow.sparse.sparsify import sparsify as sparsify
 
 # Names are imported on first use, so that the command line answers without waiting for PyTorch.
@@ -37,6 +38,7 @@ _HOMES = {
     "Task": "engine.task",
     "average": "jobs.average",
     "compare": "jobs.compare",
+    "densify": "sparse.sparsify",
     "evaluate": "jobs.evaluate",
     "export": "jobs.export",
     "load": "jobs.load",

@@ -5,9 +5,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import regrow
 from regrow import InputError, SparseLinear, sparsify
 from regrow.sparse import pattern
-from regrow.sparse.sparsify import sparse_layers
+from regrow.sparse.sparsify import pruned_layers, sparse_layers
 
 
 @pytest.fixture(autouse=True)
@@ -139,10 +140,152 @@ def test_a_shared_layer_is_excluded_by_either_name():
     assert counts(model) == {"1": 32}
 
 
-def test_layers_that_are_already_sparse_stay_as_they_are():
-    sparsify(model := mlp(), layers={"head": 0.5})
+def test_a_second_call_prunes_further_and_adds_no_connection():
+    sparsify(model := mlp(), layers={"head": 0.5, "body.0": 0.05})
     sparsify(model, 0.1)
-    assert counts(model) == {"body.0": 200, "body.2": 250, "head": 50}
+    assert counts(model) == {"body.0": 100, "body.2": 250, "head": 10}
+
+
+@pytest.mark.parametrize("make", [lambda: nn.Linear(70, 45), lambda: nn.Conv2d(10, 15, 3)])
+@pytest.mark.parametrize("block", [1, 4])
+@pytest.mark.parametrize("again", [{"density": 0.1}, {"layers": {"0": 0.1}}])
+def test_two_rounds_keep_what_one_would(make, block, again):
+    once = copy.deepcopy(twice := nn.Sequential(make()))
+    sparsify(once, 0.1, block=block)
+    sparsify(twice, 0.5, block=block)
+    sparsify(twice, **again)
+    torch.testing.assert_close(twice.state_dict(), once.state_dict(), rtol=0, atol=0)
+
+
+def test_a_layer_that_shrank_goes_on_training_while_an_earlier_graph_lives():
+    sparsify(layer := nn.Linear(8, 8), 0.5)
+    optimizer, x = torch.optim.SGD(layer.parameters(), lr=1), torch.randn(8)
+    earlier = layer(x).sum()
+    earlier.backward()
+    sparsify(layer, 0.25)
+    before = layer.values.detach().clone()
+    layer(x).sum().backward()
+    optimizer.step()
+    torch.testing.assert_close((before - layer.values).flatten(), 2 * x[layer.positions % 8])
+
+
+def test_a_sparse_layer_does_not_change_its_block():
+    sparsify(model := mlp(), 0.5)
+    with pytest.raises(InputError, match=r"'body\.0' has blocks of 1.*densify"):
+        sparsify(model, 0.1, block=4)
+
+
+def pruned(density=0.1, block=1):
+    """Its body has zeros, as pruning leaves them, and its head has none."""
+    model = mlp()
+    sparsify(model, density, block=block, exclude="head")
+    regrow.densify(model)
+    return model
+
+
+@pytest.mark.parametrize(("density", "block"), [(0.1, 1), (0.9, 1), (0.3, 4)])
+def test_nonzero_keeps_the_stored_zeros_and_leaves_the_other_layers_dense(density, block, caplog):
+    twin = copy.deepcopy(model := pruned(density, block))
+    assert pruned_layers(model) == ["body.0", "body.2"]
+    sparsify(model, init="nonzero", block=block)
+    assert list(counts(model)) == ["body.0", "body.2"]
+    for name, layer in sparse_layers(model).items():
+        assert torch.equal(layer.dense_weight(), twin.get_submodule(name).weight)
+        assert torch.equal(layer.mask(), twin.get_submodule(name).weight != 0)
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"density": 0.5}, {"body.0": 200, "body.2": 250, "head": 50}),
+        ({"density": 0.5, "init": "nonzero"}, {"body.0": 200, "body.2": 250, "head": 50}),
+        ({"density": 0.02, "init": "nonzero"}, {"body.0": 40, "body.2": 50, "head": 2}),
+        ({"init": "nonzero", "exclude": "body.0"}, {"body.2": 250}),
+    ],
+)
+def test_a_stored_zero_never_becomes_a_connection(options, expected):
+    sparsify(model := pruned(), **options)
+    assert counts(model) == expected
+
+
+def test_nonzero_refuses_blocks_that_would_fill_in():
+    with pytest.raises(InputError, match="smaller block"):
+        sparsify(pruned(), init="nonzero", block=4)
+
+
+@pytest.mark.parametrize("fill", [nn.init.zeros_, nn.init.eye_, lambda w: w.data.normal_(std=2).round_()])
+def test_the_zeros_of_initialisation_and_quantisation_are_not_taken_for_pruning(fill):
+    fill((model := mlp()).body[2].weight)
+    assert pruned_layers(model) == []
+
+
+def test_a_layer_that_starts_at_zero_has_connections_to_all_its_outputs():
+    nn.init.zeros_((layer := nn.Linear(100, 10)).weight)
+    sparsify(layer, 0.3)
+    assert layer.nonzeros == 300
+    assert layer.mask().any(1).all()
+
+
+class Spelt(nn.Linear):
+    def forward(self, x):
+        return x @ self.weight.T + self.bias
+
+
+def gpt2_layer():
+    return pytest.importorskip("transformers.pytorch_utils").Conv1D(nf=10, nx=6)
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: nn.Linear(6, 10, bias=False), lambda: Spelt(6, 10), gpt2_layer, lambda: nn.Conv2d(3, 5, 3, 2, 1)]
+)
+def test_densify_gives_back_the_layer_that_was_there(make):
+    model, x = nn.Sequential(make()).double().requires_grad_(False), torch.randn(2, 3, 6, 6).double()
+    twin = masked_twin(model, 0.5, block=4)
+    assert counts(model)
+    torch.testing.assert_close(model(x), twin(x))
+    regrow.densify(model)
+    assert type(model[0]) is type(twin[0])
+    assert list(model.state_dict()) == list(twin.state_dict())
+    torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(model(x), twin(x))
+    assert not model[0].weight.requires_grad
+
+
+def test_layers_that_were_never_dense_become_those_of_pytorch():
+    model = nn.Sequential(regrow.SparseConv2d(3, 5, 2, padding=1, density=0.5), SparseLinear(7, 4, density=0.5))
+    expected = model(x := torch.randn(2, 3, 6, 6))
+    regrow.densify(model)
+    assert repr(model) == repr(nn.Sequential(nn.Conv2d(3, 5, 2, padding=1), nn.Linear(7, 4)))
+    torch.testing.assert_close(model(x), expected)
+
+
+def test_densify_does_not_drop_a_forward():
+    class Negated(SparseLinear):
+        def forward(self, x):
+            return -super().forward(x)
+
+    model = nn.Sequential(SparseLinear(4, 4, density=0.5), Negated(4, 4, density=0.5))
+    with pytest.raises(InputError, match="forward or parametrisation of 1"):
+        regrow.densify(model)
+    assert len(counts(model)) == 2
+
+
+def test_a_frozen_teacher_is_left_alone_unless_it_is_asked_for(caplog):
+    model = nn.ModuleDict({"student": nn.Linear(10, 10), "teacher": mlp().requires_grad_(False)})
+    sparsify(model, 0.1)
+    assert counts(model) == {"student": 10}
+    assert "teacher.body.0, teacher.body.2, teacher.head (frozen" in caplog.text
+    sparsify(model, layers={"teacher.head": 0.5})
+    assert counts(model) == {"student": 10, "teacher.head": 50}
+
+
+def test_every_matrix_outside_a_layer_is_named_and_can_be_excluded(caplog):
+    experts = nn.ParameterDict({f"stack{index}": torch.ones(4, 8, 8) for index in range(6)})
+    model = nn.ModuleDict({"experts": experts, "table": nn.Embedding(8, 8), "plain": nn.Linear(8, 8)})
+    sparsify(model, 0.5, exclude="experts.stack5")
+    (message,) = caplog.messages
+    assert message.startswith(f"Left dense: {', '.join(f'experts.stack{index}' for index in range(5))} (a bare")
 
 
 @pytest.mark.parametrize("exclude", [(), "layers.0"])
@@ -177,6 +320,16 @@ class Doubling(nn.Linear):
         return 2 * super().forward(x)
 
 
+class Backwards(nn.Linear):
+    def forward(self, x):
+        return x @ self.weight + self.bias
+
+
+class Dropping(nn.Linear):
+    def forward(self, x):
+        return F.linear(F.dropout(x, training=self.training), self.weight, self.bias)
+
+
 class Standardised(nn.Conv2d):
     def _conv_forward(self, x, weight, bias):
         return super()._conv_forward(x, weight / weight.std(), bias)
@@ -198,6 +351,8 @@ def tied(share):
     ("make", "reason"),
     [
         (lambda: Doubling(8, 8), "forward of its own"),
+        (lambda: Backwards(8, 8), "forward of its own"),
+        (lambda: Dropping(8, 8).eval(), "forward of its own"),
         (patched, "forward of its own"),
         (lambda: nn.utils.parametrizations.weight_norm(nn.Linear(8, 8)), "parametrisation"),
         (lambda: nn.utils.spectral_norm(nn.Linear(8, 8)), "parametrisation"),

@@ -1,7 +1,8 @@
-"""Which dense layers can become sparse, and turning one into a sparse layer where it stands."""
+"""Which dense layers can become sparse, and turning one into a sparse layer and back where it stands."""
 
 from collections import defaultdict
-from typing import cast
+from types import SimpleNamespace
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,8 @@ from regrow.sparse.conv import SparseConv2d
 from regrow.sparse.layer import SparseLayer
 from regrow.sparse.linear import SparseLinear
 from regrow.sparse.pattern import Grid
+
+_PRODUCT_NAMES = {"weight", "bias", "T", "t", "torch", "nn", "functional", "F", "linear", "matmul"}
 
 
 def module_names(model: nn.Module) -> dict[nn.Module, list[str]]:
@@ -58,7 +61,9 @@ def obstacles(model: nn.Module) -> dict[nn.Module, str]:
             found[module] = "a sparse convolution pads only with zeros"
         elif (weight := module._parameters.get("weight")) is None or "bias" not in module._parameters:
             found[module] = "the weight or bias is computed, by a parametrisation or a hook"
-        elif any(_overrides(module, kind, method) for method in ("forward", "_conv_forward")):
+        elif _overrides(module, kind, "_conv_forward") or (
+            _overrides(module, kind, "forward") and not (kind is nn.Linear and _spells_out_linear(module))
+        ):
             found[module] = "a forward of its own would be lost"
         elif nn.parameter.is_lazy(weight) or not weight.numel():
             found[module] = "the weight has no size yet"
@@ -69,7 +74,31 @@ def obstacles(model: nn.Module) -> dict[nn.Module, str]:
     return found
 
 
-def convert(module: nn.Module, grid: Grid, positions: Tensor, values: Tensor, fresh_bias: Tensor | None) -> None:
+def bare_matrices(model: nn.Module) -> dict[str, nn.Module]:
+    """The weight matrices that belong to no layer, such as stacked experts, by name and with the module of each.
+
+    Embedding tables are not among them, nor is a parameter with a batch dimension of 1, which is added to its input.
+    """
+    blocked, found = obstacles(model), {}
+    known = {
+        parameter
+        for module in model.modules()
+        if module in blocked
+        or has_sparse_form(module)
+        or isinstance(module, SparseLayer | nn.Embedding | nn.EmbeddingBag | nn.LayerNorm)
+        for parameter in module.parameters()
+    }
+    for name, parameter in model.named_parameters():
+        if parameter in known or nn.parameter.is_lazy(parameter):
+            continue
+        if sum(size > 1 for size in parameter.shape) > 1 and len(parameter) > 1:
+            found[name] = model.get_submodule(name.rpartition(".")[0])
+    return found
+
+
+def convert(
+    module: nn.Module, name: str, grid: Grid, positions: Tensor, values: Tensor, fresh_bias: Tensor | None
+) -> None:
     """Make a layer sparse. One on the meta device comes to the CPU, and takes `fresh_bias`.
 
     The object stays, and changes its class. So it keeps its hooks and its mode, it may be the model itself, and every
@@ -82,11 +111,35 @@ def convert(module: nn.Module, grid: Grid, positions: Tensor, values: Tensor, fr
     device = torch.device("cpu") if weight.is_meta else weight.device
     if bias is not None and bias.is_meta and fresh_bias is not None:
         bias = nn.Parameter(fresh_bias.to(device, bias.dtype), bias.requires_grad)
-    if not isinstance(module, SparseLayer):
-        module.__class__ = SparseConv2d if grid.kernel else SparseLinear
     layer = cast(SparseLayer, module)
+    if not isinstance(module, SparseLayer):
+        layer._dense_class = type(module)
+        module.__class__ = SparseConv2d if grid.kernel else SparseLinear
     layer._hold(grid, positions.to(device), nn.Parameter(values.to(device, weight.dtype), weight.requires_grad), bias)
-    layer._transposed = transposed
+    layer._transposed, layer._name = transposed, name
+
+
+def can_revert(layer: SparseLayer) -> bool:
+    """Whether a dense layer can do all that this one does."""
+    return "values" in layer._parameters and type(layer).forward is SparseLayer.forward
+
+
+def revert(layer: SparseLayer) -> None:
+    """Undo `convert`, with zeros for the missing connections. A layer that was never dense becomes PyTorch's."""
+    with torch.no_grad():
+        weight, trains = layer.dense_weight(), layer.values.requires_grad
+    dense: nn.Module = layer
+    kind = layer._dense_class
+    if kind is None and isinstance(layer, SparseConv2d):
+        sizes: Any = (layer.kernel_size, layer.stride, layer.padding, layer.dilation)
+        plain = nn.Conv2d(layer.in_channels, layer.out_channels, *sizes, device="meta")
+        vars(dense).update(vars(plain) | vars(dense))
+    del layer.values, layer.positions
+    for key in ("block", "_grid", "_key", "_planned", "_recorder", "_transposed", "_dense_class", "_name"):
+        vars(dense).pop(key, None)
+    dense.__class__ = kind or (nn.Conv2d if isinstance(layer, SparseConv2d) else nn.Linear)
+    weight = weight.T.contiguous() if is_transposed(dense) else weight
+    dense._parameters = {"weight": nn.Parameter(weight, trains), **dense._parameters}
 
 
 def keep_inputs_padded(model: nn.Module) -> None:
@@ -97,11 +150,33 @@ def keep_inputs_padded(model: nn.Module) -> None:
 
 
 def _dense_class(module: nn.Module) -> type[nn.Module] | None:
+    if isinstance(module, SparseLayer):
+        return None
     return next((cls for cls in (nn.Linear, nn.Conv2d) if isinstance(module, cls)), None) or _conv1d_class(module)
 
 
 def _overrides(module: nn.Module, kind: type[nn.Module], method: str) -> bool:
     return hasattr(kind, method) and getattr(getattr(module, method), "__func__", None) is not getattr(kind, method)
+
+
+def _spells_out_linear(module: nn.Module) -> bool:
+    """Whether a `forward` of its own is only `x @ weight.T + bias` written out, as Falcon's is.
+
+    A trial alone would miss dropout, a clamp or a switch that is off now, so its code may name nothing else either.
+    """
+    forward: Any = getattr(module.forward, "__func__", None)
+    code = getattr(forward, "__code__", None)
+    if code is None or code.co_argcount + code.co_kwonlyargcount != 2 or code.co_freevars:
+        return False
+    if not (set(code.co_names) <= _PRODUCT_NAMES and set(code.co_consts) <= {None, forward.__doc__}):
+        return False
+    numbers = torch.arange(-9, 11, dtype=torch.float64, device="cpu")
+    x, weight, bias = numbers[:12].view(2, 2, 3), numbers[12:18].view(2, 3), numbers[18:]
+    trial = SimpleNamespace(weight=weight, bias=None if module.bias is None else bias)
+    try:
+        return torch.equal(forward(trial, x), nn.functional.linear(x, weight, trial.bias))
+    except (AttributeError, RuntimeError, TypeError):
+        return False
 
 
 def _conv1d_class(module: nn.Module) -> type[nn.Module] | None:

@@ -15,6 +15,7 @@ from regrow.sparse.evidence import Recorder, recorded_weight
 from regrow.sparse.kernels import Plan, cpu
 from regrow.sparse.pattern import Grid, draw_positions
 from regrow.sparse.tracing import TracedPlan, current_ticket, enrol
+from regrow.sparse.zeros import occupied
 
 _NO_WEIGHT = (
     "a sparse layer has no dense `weight`; call the layer, read `.dense_weight()` for a copy, change `.values`, "
@@ -35,6 +36,8 @@ class SparseLayer(nn.Module):
     bias: nn.Parameter | None
     positions: Tensor
     _transposed = False  # whether the dense layer that this one replaced stored its weight as [in, out]
+    _dense_class: type[nn.Module] | None = None  # of that layer, for `densify`
+    _name = ""  # in the model that was made sparse, for messages
     _recorder: Recorder | None = None
     _planned: Plan | None = None
     _compared: "_Stamp | None" = None
@@ -62,7 +65,7 @@ class SparseLayer(nn.Module):
             if isinstance(given, Tensor) and given.shape != shape:
                 raise InputError(f"{name} has shape {list(given.shape)}, but the mask needs {list(shape)}")
         grid = Grid.of(mask.shape, block)
-        positions = grid.as_blocks(mask != 0).any((2, 3)).flatten().nonzero()[:, 0].to(grid.index_dtype)
+        positions = occupied(grid, mask != 0)
         if not len(positions):
             raise InputError("mask is all zeros; a layer needs at least one weight")
         if not torch.equal(grid.take(mask != 0, positions), grid.inside(positions)):
@@ -99,6 +102,21 @@ class SparseLayer(nn.Module):
         self.values.copy_(fresh_values(self._grid, positions, None, self.values.dtype))
         if self.bias is not None:
             self.bias.copy_(fresh_bias(self._grid, None, self.bias.dtype))
+
+    @torch.no_grad()
+    def _shrink(self, kept: Tensor) -> None:
+        """Keep only the blocks at these rising indices into `values`, which stays the same parameter.
+
+        Whoever holds state for each weight, as an optimiser does, must index it by `kept` too.
+        """
+        values, grad = self.values[kept], self.values.grad
+        self.values.grad = None
+        # While an earlier graph lives, autograd expects gradients of the old shape. A change of dtype makes it forget.
+        self.values.data = values.new_empty(0, dtype=torch.float32 if values.dtype == torch.float64 else torch.float64)
+        self.values.data = values
+        self.values.grad = None if grad is None else grad[kept]
+        self.positions = self.positions[kept]
+        self._planned = None
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.compiler.is_dynamo_compiling():

@@ -58,18 +58,18 @@ def restore(model: nn.Module, descriptions: Descriptions) -> None:
             elif (shape := _shape(module)) != list(grid.shape):
                 fault = f"its shape is {list(grid.shape)} and the model's is {shape}"
             else:
-                changes[module] = grid, count
+                changes[module] = name, grid, count
                 continue
             raise InputError(
                 f"{alias!r} is stored as a sparse layer, but {fault}; load it into the model that saved it"
             )
 
-    for module, (grid, count) in changes.items():
+    for module, (name, grid, count) in changes.items():
         values = torch.zeros(count, grid.block, grid.block, device="cpu")
         if isinstance(module, SparseLayer) and module.values.shape == values.shape and not module.values.is_meta:
             continue
         positions = torch.arange(count, dtype=grid.index_dtype, device="cpu")
-        convert(module, grid, positions, values, values.new_zeros(grid.out_features))
+        convert(module, name, grid, positions, values, values.new_zeros(grid.out_features))
     keep_inputs_padded(model)
 
 
