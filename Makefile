@@ -14,7 +14,7 @@ BENCH_INSTALL := PATH="$(CURDIR)/$(BENCH_VENV)/bin:$$PATH" $(BENCH_VENV)/bin/pyt
 TORCH := $(shell grep '^torch==' constraints.txt)
 # For a GPU machine without a package index: its Python, and the large packages that it must have already.
 GPU_PYTHON ?= 3.12
-GPU_HAS ?= torch numpy scikit-learn transformers tokenizers pyarrow
+GPU_HAS ?= torch numpy scikit-learn transformers tokenizers
 GPU_PLATFORMS := $(foreach tag,manylinux2014 manylinux_2_17 manylinux_2_27 manylinux_2_28,--platform $(tag)_x86_64)
 GPU_INSTALL := $(GPU_VENV)/bin/python -m pip install --quiet --disable-pip-version-check \
 	$(if $(wildcard wheels),--no-index --find-links wheels)

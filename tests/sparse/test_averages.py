@@ -111,6 +111,17 @@ def test_an_average_that_is_not_followed_refuses_the_update_that_would_spoil_it(
     loop.run(4, update)
 
 
+@pytest.mark.parametrize("moved", [False, True])
+def test_an_average_of_the_whole_state_keeps_a_static_pattern(moved):
+    torch.manual_seed(0)
+    layer = SparseLinear(300, 300, density=0.01)
+    average = copy.deepcopy(layer)
+    if moved:
+        average.to_empty(device="cpu").load_state_dict(layer.state_dict())
+    whole_state(average, layer)
+    assert average.positions.equal(layer.positions)
+
+
 def test_an_average_may_start_once_the_pattern_is_fixed():
     loop, seen = Loop(until=0.05), []
     average = AveragedModel(loop.model)

@@ -5,9 +5,8 @@ moved to each new pattern. Any other copy may be a teacher or the best model so 
 pattern, and its `values` refuse to be averaged with those of another.
 """
 
-import copy
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -15,8 +14,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from regrow.base.errors import InputError
+from regrow.sparse.copied import SavedPlain, protect
 from regrow.sparse.layer import SparseLayer
-from regrow.sparse.tracing import living_layers, newest_serial
+from regrow.sparse.tracing import living_layers
 
 # The names of PyTorch's functions, without underscores or `foreach`. Every way to average has one of the first kind.
 _MIXING = {"add", "iadd", "radd", "lerp", "isub"}
@@ -35,7 +35,6 @@ class Copies:
     def __init__(self, layers: Mapping[str, SparseLayer]) -> None:
         self._layers = layers
         self._followers: weakref.WeakKeyDictionary[SparseLayer, str] = weakref.WeakKeyDictionary()
-        self._newest = -1
 
     def follow(self, followers: Mapping[str, SparseLayer]) -> None:
         """Pair these layers with the model's in order, as an averaging update does. The model may hold them too."""
@@ -55,29 +54,22 @@ class Copies:
             self._followers[follower] = name
             _move(follower, self._layers[name].positions)
 
-    def protect_patterns(self) -> None:
-        """Keep the `positions` of new copies from being averaged. It costs nothing while there are no new layers."""
-        if self._newest != (newest := newest_serial()):
-            self._newest = newest
-            for layer in self._layers.values():
-                for each in self._copies(layer, layer.positions):
-                    each.positions.__class__ = _Positions
-
-    def regrown(self, name: str, before: Tensor) -> None:
-        """Deal with the copies of a layer whose pattern was `before` until now."""
-        layer = self._layers[name]
-        for follower, followed in self._followers.items():
-            if followed == name:
-                _move(follower, layer.positions)
-        for each in self._copies(layer, before):
-            if each.values.grad is None and type(each.values) is nn.Parameter:
-                _outdate(each.values, _Copy(weakref.ref(each), before, weakref.ref(layer), name))
-
-    def _copies(self, layer: SparseLayer, positions: Tensor) -> Iterator[SparseLayer]:
-        own = {each for each in self._layers.values() if each.values.requires_grad} | {layer}
-        for each in cast(list[SparseLayer], living_layers()):
-            if each not in own and _alike(each, layer) and each.positions.to(positions.device).equal(positions):
-                yield each
+    def regrown(self, patterns: Mapping[str, Tensor]) -> None:
+        """Deal with the copies of the layers that have just left these patterns."""
+        for follower, name in self._followers.items():
+            if name in patterns and _alike(follower, self._layers[name]):
+                _move(follower, self._layers[name].positions)
+        moving = {*self._followers, *(self._layers[name] for name in patterns)}
+        for other in living_layers():
+            if not isinstance(other, SparseLayer) or other in moving:
+                continue
+            if type(other.values) is not nn.Parameter or other.values.grad is not None:
+                continue  # left behind already, or in training
+            for name, pattern in patterns.items():
+                layer = self._layers[name]
+                if _alike(other, layer) and other.positions.equal(pattern.to(other.positions.device)):
+                    _outdate(other.values, _Copy(weakref.ref(other), pattern, weakref.ref(layer), name))
+                    break
 
 
 def _alike(one: SparseLayer, other: SparseLayer) -> bool:
@@ -91,34 +83,7 @@ def _move(follower: SparseLayer, positions: Tensor) -> None:
     _release(follower.values)
     positions = positions.to(follower.positions.device)
     follower.values.copy_(realigned(follower.values, follower.positions, positions))
-    follower.positions.copy_(positions).__class__ = _Positions
-
-
-class _SavedPlain(Tensor):
-    """A tensor whose copies and pickles are ordinary ones."""
-
-    def _plain(self) -> Tensor:
-        with torch._C.DisableTorchFunctionSubclass():
-            data = Tensor.detach(self)
-        return nn.Parameter(data, self.requires_grad) if isinstance(self, nn.Parameter) else data
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return copy.deepcopy(self._plain(), memo)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._plain().__reduce_ex__(protocol)
-
-
-class _Positions(_SavedPlain):
-    """A pattern that ignores an average of itself. In floats, `0.99 * p + 0.01 * p` often truncates to `p - 1`."""
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    def detach(self) -> Tensor:
-        return super().detach().as_subclass(_Positions)
-
-    def copy_(self, other: Tensor, non_blocking: bool = False) -> Tensor:
-        return self if other.is_floating_point() else super().copy_(other, non_blocking)
+    protect(follower.positions.copy_(positions))
 
 
 class _Copy(NamedTuple):
@@ -130,7 +95,7 @@ class _Copy(NamedTuple):
     name: str
 
 
-class _Outdated(_SavedPlain):
+class _Outdated(SavedPlain):
     """The values of such a layer, or a view or multiple of them. Training or overwriting it makes it ordinary again."""
 
     _of: _Copy

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from regrow.base.errors import InputError
+from regrow.sparse.copied import CopiedPositions, protect
 from regrow.sparse.evidence import Recorder, recorded_weight
 from regrow.sparse.kernels import Plan, cpu
 from regrow.sparse.pattern import Grid, draw_positions
@@ -187,6 +188,14 @@ class SparseLayer(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._key = enrol(self)
+        protect(self.positions)
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Self:
+        copied = isinstance(self.positions, CopiedPositions)
+        super()._apply(fn, recurse)
+        if copied:  # a move to another device makes a new tensor
+            protect(self.positions)
+        return self
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":

@@ -123,12 +123,10 @@ class Regrower:
         self._step = step
         self._gradients: dict[str, Tensor] | None = None
         self._loss_scale = 1.0
-        self._copies.protect_patterns()
         self._regrowth.arm(step, micro=self._group.rank)
 
     def _after_update(self, optimizer: Optimizer, *_: object) -> None:
         """Keep what `zero_grad()` and `scaler.update()` may destroy before `step()`."""
-        self._copies.protect_patterns()  # an average may be updated before `step()` too
         # GradScaler does not call an optimiser that is to skip, unless it is fused: then it sets `found_inf`.
         if not self._regrowth.due(self._step) or getattr(optimizer, "found_inf", None):
             return
@@ -147,9 +145,9 @@ class Regrower:
             return {}
         before = {name: self._layers[name].positions.clone() for name in moves}
         self._regrowth.apply(moves, self._slots)
+        self._copies.regrown(before)
         for name, move in moves.items():
             layer = self._layers[name]
-            self._copies.regrown(name, before[name])
             for key, value in initial_values(self._optimizer, layer.values).items():
                 self._slots(name)[key][torch.searchsorted(layer.positions, move.grown)] = value
         return {name: move.moved for name, move in moves.items()}

@@ -15,7 +15,6 @@ class _Layer(Protocol):
 
 
 _serials = itertools.count()
-_newest = -1
 _layers: WeakValueDictionary[int, _Layer] = WeakValueDictionary()
 
 
@@ -30,19 +29,13 @@ class TracedPlan(NamedTuple):
 
 def enrol(layer: _Layer) -> Tensor:
     """A key by which a graph can ask a layer for its plan, for as long as the layer lives."""
-    global _newest
-    serial = _newest = next(_serials)
+    serial = next(_serials)
     _layers[serial] = layer
     return torch.tensor(serial, device="cpu")
 
 
 def living_layers() -> list[_Layer]:
     return list(_layers.values())
-
-
-def newest_serial() -> int:
-    """It changes whenever a sparse layer is made, copied or unpickled."""
-    return _newest
 
 
 def _current_ticket(key: Tensor, values: Tensor) -> Tensor:
