@@ -1,6 +1,7 @@
 import multiprocessing
 import os
 import random
+import resource
 import signal
 import subprocess
 import sys
@@ -146,6 +147,18 @@ def test_a_batch_may_hold_any_object_and_large_tensors():
     assert inputs["pid"] != os.getpid()
     assert inputs["share"] == Fraction(1, 3)
     assert inputs["large"].equal(torch.arange(100_000))
+    assert inputs["large"].data_ptr() % 64 == 0
+
+
+def test_a_step_may_have_more_micro_batches_than_a_process_may_have_open_files():
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    count = psutil.Process().num_fds() + 150
+    resource.setrlimit(resource.RLIMIT_NOFILE, (count, limits[1]))
+    try:
+        with forking(in_order(lambda _: torch.zeros(70_000), length=count, size=count), 1) as loader:
+            assert [micro.target.item() for micro in loader.at(0)] == list(range(count))
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
 def test_data_cannot_tell_that_it_is_in_a_worker():

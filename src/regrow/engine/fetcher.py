@@ -41,6 +41,7 @@ class Fetcher(Dataset[Reply]):
     """`descriptor` holds the batches for spawned workers, since a plain pickle cannot carry a task file's classes."""
 
     batches: Batches
+    shares_memory: bool
     descriptor: int = -1
 
     def __getitem__(self, address: tuple[int, int]) -> Reply:
@@ -50,13 +51,13 @@ class Fetcher(Dataset[Reply]):
         except Exception as error:
             error.add_note(f"\nIn a loader worker:\n{''.join(traceback.format_exception(error)).rstrip()}")
             packed = pack(error)
-        if len(packed) >= _WORTH_SHARING:
+        if self.shares_memory and len(packed) >= _WORTH_SHARING:
             with suppress(RuntimeError):  # a container may have little shared memory
                 return packed.share_memory_()
         return packed.numpy().tobytes()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _in_spawned_worker, (reduction.DupFd(self.descriptor),)
+        return _in_spawned_worker, (reduction.DupFd(self.descriptor), self.shares_memory)
 
 
 def as_it_is(reply: Any) -> Any:
@@ -65,9 +66,9 @@ def as_it_is(reply: Any) -> Any:
 
 
 def open_reply(reply: Reply) -> MicroBatch:
-    """In the trainer. The copy is aligned, and frees the shared memory."""
-    packed = reply if isinstance(reply, Tensor) else torch.frombuffer(bytearray(reply), dtype=torch.uint8)
-    outcome = unpack(packed.clone())
+    """In the trainer. Shared memory is aligned as PyTorch's own is, and bytes are copied to be so."""
+    packed = reply if isinstance(reply, Tensor) else torch.frombuffer(bytearray(reply), dtype=torch.uint8).clone()
+    outcome = unpack(packed)
     if isinstance(outcome, Exception):
         raise outcome
     structure, tensors = outcome
@@ -116,10 +117,10 @@ def _pack_with(pickler: Any, batch: MicroBatch) -> Tensor:
     return pack((np.frombuffer(structure.getbuffer(), np.uint8), tensors))
 
 
-def _in_spawned_worker(inherited: Any) -> Fetcher:
+def _in_spawned_worker(inherited: Any, shares_memory: bool) -> Fetcher:
     batches, dtype = load_shipped(inherited.detach())
     torch.set_default_dtype(dtype)
-    return Fetcher(batches)
+    return Fetcher(batches, shares_memory)
 
 
 def _exit_with(parent: int) -> NoReturn:

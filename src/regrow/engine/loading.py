@@ -22,6 +22,7 @@ from regrow.engine.fetcher import Fetcher, as_it_is, open_reply, start_worker
 from regrow.parallel.signals import stop_signals_blocked
 
 _SECONDS_TO_FINISH = 1
+_MOST_SHARED = 128  # each micro-batch in shared memory holds a file open, and a process may have only so many
 _CANNOT_SHIP = (
     "the data set or its collate cannot be sent to spawned loader workers ({}); "
     "leave that out of its pickled state, or set layout.worker_start to fork, or layout.workers to 0"
@@ -102,10 +103,11 @@ class Loader:
 
     def _start_workers(self) -> None:
         with ExitStack() as stack:
-            fetcher = Fetcher(self._batches)
+            shares_memory = self._micros_ahead + self._worker_count <= _MOST_SHARED
+            fetcher = Fetcher(self._batches, shares_memory)
             if self._start == "spawn":
                 descriptor = stack.enter_context(shipped((self._batches, torch.get_default_dtype()), _CANNOT_SHIP))
-                fetcher = Fetcher(self._batches, descriptor)
+                fetcher = Fetcher(self._batches, shares_memory, descriptor)
                 with stop_signals_blocked():
                     resource_tracker.ensure_running()  # starting it lifts the block, so it must not start below
             stack.enter_context(warnings.catch_warnings())
