@@ -157,7 +157,7 @@ def test_the_scores_never_replace_the_data(recipe, tmp_path):
     (data := tmp_path / "dev.json").write_text("mine")
     recipe["data"] = {"val_path": str(data)}
     for source in (recipe, train(recipe, tmp_path / "run", {"train.steps": 1})["out"]):
-        with pytest.raises(regrow.InputError, match="is also an input"):
+        with pytest.raises(regrow.InputError, match="not a file that regrow wrote"):
             regrow.evaluate(source, QUIET, to=data, trust_code=True)
     assert data.read_text() == "mine"
 

@@ -1,5 +1,7 @@
 import json
+import logging.handlers
 import os
+import shutil
 
 import numpy as np
 import pytest
@@ -102,6 +104,11 @@ def make(config):
     model = Mine.from_pretrained(config.model.pretrained)
     return regrow.Task(model, [{"input_ids": row, "labels": row} for row in torch.randint(8, (4, 6))])
 
+def make_classifier(config):
+    model = transformers.GPT2ForSequenceClassification.from_pretrained(config.model.pretrained, pad_token_id=0)
+    rows = [{"input_ids": row, "labels": torch.tensor(1)} for row in torch.randint(1, 8, (4, 6))]
+    return regrow.Task(model, rows, rows)
+
 def make_plain(config):
     return regrow.Task(torch.nn.Linear(2, 2), [(torch.ones(2), 0)], loss=torch.nn.functional.cross_entropy)
 """
@@ -142,6 +149,50 @@ def test_transformers_loads_a_users_own_sparse_model_with_its_tokenizer(gpt2_run
     sparse = regrow.load(gpt2_run, trust_code=True)
     torch.testing.assert_close(model(tokens).logits, sparse(tokens).logits)
     assert len({file.stat().st_mode for file in folder.iterdir()}) == 1
+
+
+def test_a_trained_head_is_not_called_newly_initialized(gpt2_run, tmp_path, monkeypatch):
+    heard = logging.handlers.BufferingHandler(1000)
+    monkeypatch.setattr(transformers.utils.logging.get_logger(), "handlers", [heard])
+    run = train_own(tmp_path, "make_classifier", model={"pretrained": str(gpt2_run.parent / "start")})
+    assert any("score.weight" in record.getMessage() for record in heard.buffer)  # it is true before training
+    heard.flush()
+    export(run, tmp_path / "hf", format="hf", trust_code=True)
+    regrow.evaluate(run, trust_code=True)
+    assert not any("score.weight" in record.getMessage() for record in heard.buffer)
+
+
+def test_a_folder_holds_no_path_of_this_machine(gpt2_run, tmp_path):
+    start = shutil.copytree(gpt2_run.parent / "start", tmp_path / "start")
+    noted = {"name_or_path": str(start), "special_tokens_map_file": str(start / "special_tokens_map.json")}
+    file = start / "tokenizer_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | noted))  # as transformers 4 saved them
+    run = train_own(tmp_path, "make", model={"pretrained": str(start)})
+    folder = export(run, tmp_path / "hf", format="hf", trust_code=True)
+    assert [file.name for file in folder.iterdir() if bytes(tmp_path) in file.read_bytes()] == []
+    assert AutoTokenizer.from_pretrained(folder)("c a")["input_ids"] == [2, 7, 5, 3]
+
+
+def test_a_module_is_exported_and_stays_sparse(tmp_path):
+    sparse, dense = plain_model(), plain_model()
+    sparsify(sparse, 0.4, exclude=["4"])
+    dense.load_state_dict(load_file(export(sparse, tmp_path)), strict=True)
+    torch.testing.assert_close(dense(torch.arange(9)), sparse(torch.arange(9)))
+    assert isinstance(sparse[1], regrow.SparseLinear)
+    for source, format, reason in [
+        (sparse, "hf", "not a transformers"),
+        (sparse, "onnx", "example="),
+        ({}, None, "dict"),
+    ]:
+        with pytest.raises(InputError, match=reason):
+            export(source, tmp_path / "other", format=format)
+
+
+def test_transformers_loads_an_exported_module(gpt2_run, tmp_path):
+    sparse, tokens = GPT2LMHeadModel.from_pretrained(gpt2_run.parent / "start"), torch.tensor([[2, 7, 5]])
+    sparsify(sparse, 0.5)
+    dense = AutoModelForCausalLM.from_pretrained(export(sparse, tmp_path, format="hf"))
+    torch.testing.assert_close(dense(tokens).logits, sparse(tokens).logits)
 
 
 def test_a_folder_is_filled_only_if_it_is_empty_but_for_hidden_files(gpt2_run, tmp_path):

@@ -169,6 +169,8 @@ def odd(forward):
     return lambda config: regrow.Task(model, [(row, 0) for row in torch.randn(8, 8, 4)], loss=loss)
 
 by_length = odd(lambda x: x if x.shape[1] % 2 else -x)
+by_long_length = odd(lambda x: -x if x.shape[1] > 100 else x)
+by_batch = odd(lambda x: x if x.shape[0] > 1 else -x)
 by_value = odd(lambda x: x if x.sum() > 0 else -x)
 two_faced = odd(lambda x: x * (1.01 if torch.compiler.is_exporting() else 1))
 """
@@ -202,22 +204,55 @@ def test_a_users_transformers_model_needs_no_labels(own):
     assert_gives(session, {"input_ids": tokens}, {"logits": regrow.load("run", trust_code=True)(tokens).logits})
 
 
-def test_an_axis_that_the_model_branches_on_is_fixed(own, caplog):
-    session = exported(own("by_length"), trust_code=True)
+@pytest.mark.parametrize("function", ["by_length", "by_long_length"])
+def test_an_axis_that_the_model_branches_on_is_fixed(own, caplog, function):
+    session = exported(own(function), trust_code=True)
     assert shapes(session.get_inputs()) == {"input": ["batch", 8, 4]}
     assert "takes only one length" in caplog.text
 
 
 @pytest.mark.parametrize(
     ("function", "reason"),
-    [("by_value", "does not trace"), ("two_faced", "differs from"), ("listed", "the same tensors")],
+    [
+        ("by_value", "does not trace"),
+        ("two_faced", "differs from"),
+        ("listed", "the same tensors"),
+        ("by_batch", "differs from PyTorch's at a batch of 1"),
+    ],
 )
 def test_a_file_that_would_be_wrong_is_not_kept(own, tmp_path, function, reason):
-    (tmp_path / "model.onnx").write_text("earlier")
+    (tmp_path / "model.onnx").touch()
     with pytest.raises(regrow.InputError, match=reason):
         exported(own(function), trust_code=True)
-    assert (tmp_path / "model.onnx").read_text() == "earlier"
+    assert (tmp_path / "model.onnx").read_bytes() == b""
     assert not list(tmp_path.glob(".*"))
+
+
+class Gated(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.dropout = torch.nn.Linear(4, 6), torch.nn.Dropout()
+
+    def forward(self, steps, gate):
+        return self.dropout(self.linear(steps)).mean(1) * gate
+
+
+def test_a_module_is_traced_on_its_example_and_left_as_it_is(tmp_path):
+    model, steps, gate = Gated(), torch.randn(5, 20, 4), torch.randn(5, 6)
+    regrow.sparsify(model, 0.5)
+    for example, names in [((steps[:1], gate[:1]), ["input_0", "input_1"]), ({"steps": steps, "gate": gate}, None)]:
+        session = session_of(regrow.export(model, "model.onnx", example=example))  # the second replaces the first
+        assert model.training
+        assert isinstance(model.linear, regrow.SparseLinear)
+        inputs = dict(zip(names or example, (steps[:, :7].contiguous(), gate), strict=True))
+        assert_gives(session, inputs, {"output": model.linear(steps[:, :7]).mean(1) * gate})
+    with pytest.raises(regrow.InputError, match=r"fails on .* example .*gate"):
+        regrow.export(model, "model.onnx", example=steps)
+
+    (file := tmp_path / "model.onnx").write_bytes(theirs := file.read_bytes().replace(b"regrow", b"theirs"))
+    with pytest.raises(regrow.InputError, match="not a file that regrow wrote"):
+        regrow.export(model, file, example=(steps, gate))
+    assert file.read_bytes() == theirs
 
 
 def test_a_missing_extra_is_named(monkeypatch):

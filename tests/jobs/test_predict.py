@@ -5,6 +5,7 @@ import sys
 from dataclasses import replace
 
 import pytest
+import torch
 from click.testing import CliRunner
 from language_cases import tiny_recipe
 from PIL import Image
@@ -134,12 +135,37 @@ def test_a_file_that_is_read_through_stdin_is_not_replaced(reader, tmp_path, std
     assert questions.read_bytes() == content
 
 
-def test_an_open_file_of_inputs_is_not_replaced_and_an_earlier_output_is(reader, tmp_path):
+def test_an_open_file_of_inputs_is_not_replaced(reader, tmp_path):
     content = (questions := write_lines(tmp_path / "questions.jsonl", records())).read_bytes()
-    (earlier := tmp_path / "answers.json").write_text("{}")
-    with questions.open(encoding="utf-8") as lines:
-        with pytest.raises(regrow.InputError, match="is also an input"):
-            regrow.predict(reader, lines, to=questions)
-        regrow.predict(reader, lines, to=earlier)
+    with questions.open(encoding="utf-8") as lines, pytest.raises(regrow.InputError, match="is also an input"):
+        regrow.predict(reader, lines, to=questions)
     assert questions.read_bytes() == content
-    assert list(json.loads(earlier.read_text())) == [record["id"] for record in records()]
+
+
+@pytest.mark.parametrize(("name", "output"), [("answers.json", None), ("vectors.safetensors", "encoder")])
+def test_an_earlier_output_is_replaced_and_no_other_file(reader, tmp_path, name, output):
+    file, (first, second, *_) = tmp_path / name, records()
+    with pytest.raises(regrow.InputError, match=f"would hold {file.suffix[1:]}, not csv"):
+        regrow.predict(reader, first, output=output, to=tmp_path / "out.csv")
+    for record in first, second:
+        regrow.predict(reader, record, output=output, to=file)
+        assert f'"{record["id"]}'.encode() in file.read_bytes()
+    file.write_text(theirs := json.dumps({first["id"]: "another model's answer"}, indent=2) + "\n")
+    with pytest.raises(regrow.InputError, match="not a file that regrow wrote"):
+        regrow.predict(reader, first, output=output, to=file)
+    assert file.read_text() == theirs
+
+
+@pytest.mark.parametrize("tf32", [False, True])
+def test_a_gpu_rounds_as_it_does_in_eval_and_the_settings_are_put_back(reader, tmp_path, monkeypatch, tf32):
+    def settings():
+        return torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision
+
+    monkeypatch.setattr("regrow.engine.device.uses_gpu", lambda compute: True)
+    monkeypatch.setattr("regrow.engine.placement.first_device", lambda compute: torch.device("cpu"))
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    path, seen, before = changed(reader, tmp_path, precision={"tf32": tf32}), set(), settings()
+    with torch.nn.modules.module.register_module_forward_hook(lambda *_: seen.add(settings())):
+        regrow.predict(path, records()[:2])
+    assert seen == {("tf32", "tf32") if tf32 else ("ieee", "ieee")}
+    assert settings() == before

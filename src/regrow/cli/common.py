@@ -9,6 +9,7 @@ from regrow.parallel.launchers import find_launcher
 
 PATH = click.Path(path_type=Path, readable=False)
 JSON = click.option("--json", is_flag=True, help="Print the result as JSON.")
+BEST = click.option("--best", is_flag=True, help="Take the checkpoint with the run's best score.")
 TRUST = click.option("--trust-code", is_flag=True, help="Import the Python code that a checkpoint names.")
 
 

@@ -7,7 +7,7 @@ import click
 
 from regrow.base.errors import RegrowError
 from regrow.base.plain_text import as_csv, as_table, printable
-from regrow.cli.common import JSON, PATH, TRUST, show
+from regrow.cli.common import BEST, JSON, PATH, TRUST, show
 from regrow.cli.flags import SettingsCommand
 from regrow.cli.output import as_json, comparison, score_rows
 from regrow.cli.predict import predict
@@ -95,6 +95,7 @@ def plan(recipe: str, json: bool, overrides: dict[str, Any]) -> None:
 @JSON
 @click.option("--csv", is_flag=True, help="Print the result as CSV.")
 @click.option("--to", type=PATH, metavar="FILE", help="Also write the result to this file, as JSON.")
+@BEST
 @click.option("--pool", type=int, default=1, metavar="N", help="Score this many checkpoints at a time.")
 @TRUST
 def evaluate(path: str, json: bool, csv: bool, overrides: dict[str, Any], **options: Any) -> None:
@@ -150,11 +151,12 @@ def compare(first: Path, second: Path, json: bool) -> None:
     help="One dense state dict (the default), an ONNX file (the default for DEST.onnx), or a folder for transformers.",
 )
 @click.option("--to", required=True, metavar="DEST", help="The file or folder to write.")
+@BEST
 @TRUST
 def export(path: Path, to: str, **options: Any) -> None:
     """Write a model that needs no regrow to run.
 
-    PATH is a checkpoint, or a run, which means its last checkpoint.
+    PATH is a checkpoint, or a run, which means its last checkpoint, or with --best its best.
     """
     from regrow.jobs.export import export
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from regrow.cli.common import JSON, PATH, show
+from regrow.cli.common import BEST, JSON, PATH, show
 from regrow.cli.output import as_json
 
 
@@ -46,8 +46,9 @@ from regrow.cli.output import as_json
     flag_value=True,
     help="On a GPU, keep the embedding tables in host memory.",
 )
+@BEST
 @JSON
-def predict(path: Path, inputs: tuple[str, ...], json: bool, **options: Any) -> None:
+def predict(path: Path, inputs: tuple[str, ...], best: bool, json: bool, **options: Any) -> None:
     """Run a trained model on new inputs, and report its speed.
 
     PATH is a checkpoint; a run, which means its last checkpoint; or the hub name or folder of a transformers model
@@ -62,17 +63,17 @@ def predict(path: Path, inputs: tuple[str, ...], json: bool, **options: Any) -> 
     With `-` as the only INPUT, each line of stdin is one, and is answered as soon as it comes.
     """
     from regrow.cli.predict_view import json_line, plain, render, speed
-    from regrow.jobs.predict import start_predicting
+    from regrow.jobs.predict import predicting
     from regrow.tasks.latency import Stopwatch
 
     stopwatch, streaming = Stopwatch(), inputs == ("-",)
     given, stream = (_lines_of_stdin(), sys.stdin) if streaming else (inputs, None)
-    task, results = start_predicting(path, given, options, stopwatch, stream)
-    if json and not streaming:
-        show(as_json({"results": list(map(plain, results)), **stopwatch.report()}))
-        return
-    for text in map(json_line, results) if json else render("vectors" if options["output"] else task, results):
-        show(text)
+    with predicting(path, given, options, stopwatch, best=best, stream=stream) as (task, results):
+        if json and not streaming:
+            show(as_json({"results": list(map(plain, results)), **stopwatch.report()}))
+            return
+        for text in map(json_line, results) if json else render("vectors" if options["output"] else task, results):
+            show(text)
     click.echo(speed(stopwatch.report()), err=True)
 
 

@@ -59,6 +59,15 @@ def on_device(config: Config, topology: Topology) -> Iterator[Topology]:
         yield replace(topology, device=device)
 
 
+@contextmanager
+def gpu_arithmetic(config: Config) -> Iterator[None]:
+    """For a job without a layout: a GPU rounds as it does under `on_device`. PyTorch's default has TF32 in cuDNN."""
+    with ExitStack() as stack:
+        if uses_gpu(config.compute):
+            _set_arithmetic(config, stack)
+        yield
+
+
 def peak_device_memory(device: torch.device) -> int:
     return _gpus().max_memory_allocated(device)
 

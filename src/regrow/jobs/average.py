@@ -18,13 +18,15 @@ from regrow.engine.network import prepare
 from regrow.engine.pipeline import Pipeline
 from regrow.engine.statistics import recompute_statistics
 from regrow.jobs.building import computing, task_of_checkpoint
+from regrow.jobs.destination import folder_destination, require_writable
 from regrow.jobs.recipes import for_another_job, stored_config
+from regrow.jobs.trained import without_load_reports
 from regrow.parallel.topology import Topology
 from regrow.parallel.world import run_alone
 from regrow.runs import durable
 from regrow.runs.averaging import average_weights, shares
 from regrow.runs.checkpoint import AVERAGES, Checkpoint, checkpoints_of, read_checkpoint, write_checkpoint
-from regrow.runs.folder import is_part_of_a_run, regular_steps
+from regrow.runs.folder import regular_steps
 
 _STATISTICS = ("running_mean", "running_var")
 
@@ -64,11 +66,10 @@ def average(
         raise InputError(f"--last is {last}, but {run} has {len(steps)}; a run keeps more with checkpoint.keep")
     steps = steps[-(last or 0) :]
     name = f"{'mean' if decay is None else f'decay-{decay:g}'}-{steps[0]}-to-{steps[-1]}"
-    folder = Path(to).expanduser() if to else run / AVERAGES / name
+    folder = folder_destination(to) if to else run / AVERAGES / name
     if to and os.path.lexists(folder):
         raise InputError(f"{folder} exists already; give a new folder as --to")
-    if to and is_part_of_a_run(folder):
-        raise InputError(f"{folder} is among a run's own files; give another --to")
+    require_writable(folder)
 
     newest = newest if newest.step == steps[-1] else read_checkpoint(found[steps[-1]])
     each = (read_checkpoint(found[step], optimizer=False) for step in steps)
@@ -84,7 +85,7 @@ def average(
 
 
 def _with_new_statistics(config: Config, checkpoint: Checkpoint, alone: Topology) -> dict[str, Tensor]:
-    with keeping_generators(), computing(config, alone) as alone:
+    with keeping_generators(), without_load_reports(), computing(config, alone) as alone:
         task = task_of_checkpoint(checkpoint, config)
         batches, timeline = training_batches(task, config)
         network = prepare(task, config, batches, timeline, alone.device, checkpoint.sparse)

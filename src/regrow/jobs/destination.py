@@ -1,33 +1,69 @@
-"""The file that `--to` names, checked before the work that fills it."""
+"""The file or folder that `--to` names, checked before the work that fills it."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
 from regrow.base.errors import InputError
 from regrow.runs.folder import is_part_of_a_run
+from regrow.runs.outputs import is_output
+
+_SUFFIX = re.compile(r"\.[a-z][a-z0-9]*")  # not the end of `lr-0.1`
+_SYNONYMS = {".htm": ".html"}
+# A folder's name may have a dot in it, as `bert.large` does, so only these are taken to ask for a file.
+_OF_A_FILE = re.compile(r"\.(safetensors|onnx|pt|pth|bin|ckpt|gguf|h5|npz|pkl|json|csv|html|zip|tar|t?gz)")
 
 
-def destination(to: str | os.PathLike[str], default_name: str | None = None) -> Path:
-    """An ordinary file, new or not, that is none of a run's own.
+def destination(to: str | os.PathLike[str], suffix: str, default_stem: str | None = None) -> Path:
+    """A file for content of the kind that `suffix` stands for. It is new or empty, or regrow wrote it.
 
-    With a `default_name`, `to` may be a folder to put that file in, and missing folders are made.
+    With a `default_stem`, `to` may be a folder to put the file of that name in, and missing folders are made.
     """
-    file = Path(os.path.expanduser(to))  # noqa: PTH111 (Path.expanduser raises on a name such as ~draft)
+    file = _expanded(to)
     try:
-        if default_name and (file.is_dir() or str(to).endswith(os.sep)):
-            file /= default_name
+        if default_stem and (file.is_dir() or str(to).endswith(os.sep)):
+            file /= default_stem + suffix
         if is_part_of_a_run(file):
             raise InputError(f"{file} is among a run's own files; give another --to")
         if file.exists() and not file.is_file():
             raise InputError(f"{file} is not an ordinary file; give another --to")
-        if default_name:
+        if _SUFFIX.fullmatch(given := file.suffix.lower()) and _SYNONYMS.get(given, given) != suffix:
+            better = file.with_suffix(suffix)
+            raise InputError(f"--to {file} would hold {suffix[1:]}, not {given[1:]}; give a name such as {better}")
+        if file.exists() and file.stat().st_size and not is_output(file):
+            raise InputError(f"{file} exists, and is not a file that regrow wrote; move it, or give another --to")
+        if file.is_symlink():  # the link is the user's, and stays
+            file = file.resolve()
+        if default_stem:
             file.parent.mkdir(parents=True, exist_ok=True)
         elif not file.parent.is_dir():
             raise InputError(f"--to {file}: there is no folder {file.parent}; make it first")
+        require_writable(file.parent)
     except OSError as error:
         raise InputError(f"cannot write {file}: {error.strerror}; give another --to") from None
     return file
+
+
+def folder_destination(to: str | os.PathLike[str]) -> Path:
+    """A folder, which need not exist yet. The caller decides whether one that exists will do."""
+    folder = _expanded(to)
+    try:
+        if is_part_of_a_run(folder):
+            raise InputError(f"{folder} is among a run's own files; give another --to")
+        if _OF_A_FILE.fullmatch(folder.suffix.lower()) and not folder.exists():
+            raise InputError(f"--to {folder} would be a folder; give a name that does not end in {folder.suffix}")
+        require_writable(folder)
+    except OSError as error:
+        raise InputError(f"cannot write {folder}: {error.strerror}; give another --to") from None
+    return folder
+
+
+def require_writable(folder: Path) -> None:
+    """Refuse a folder that could not be written to, or made."""
+    nearest = next(each for each in (folder, *folder.parents) if each.exists())
+    if not os.access(nearest, os.W_OK):
+        raise InputError(f"the folder {nearest} is read-only; allow writing to it, or give a --to elsewhere")
 
 
 def refuse_if_read(file: str | os.PathLike[str], *inputs: Any) -> None:
@@ -40,3 +76,7 @@ def refuse_if_read(file: str | os.PathLike[str], *inputs: Any) -> None:
             continue
         if is_same:
             raise InputError(f"--to {file} is also an input, and would be lost; give the name of another file")
+
+
+def _expanded(to: str | os.PathLike[str]) -> Path:
+    return Path(os.path.expanduser(to))  # noqa: PTH111 (Path.expanduser raises on a name such as ~draft)

@@ -28,6 +28,7 @@ class Request:
     given: Config
     trust_code: bool
     pooled: bool
+    best: bool
     to: str | os.PathLike[str] | None
 
 
@@ -35,6 +36,7 @@ def evaluate(
     path: str | os.PathLike[str] | Config | Mapping[str, Any],
     overrides: Mapping[str, Any] | None = None,
     *,
+    best: bool = False,
     pool: int = 1,
     to: str | os.PathLike[str] | None = None,
     trust_code: bool = False,
@@ -45,8 +47,9 @@ def evaluate(
         path: The checkpoint, run or tree; or a recipe, in any form that `train` takes.
         overrides: Settings to lay over each checkpoint's own, by dotted key: `{"layout.replicas": 2}`. The layout that
             it was trained on plays no part.
+        best: Score only the checkpoint that each run names as its best.
         pool: How many processes score checkpoints side by side, each on its own.
-        to: A file to write the result to, as JSON.
+        to: A file to write the result to, as JSON. It is replaced only if regrow wrote it.
         trust_code: Allow a checkpoint to name Python code, which is then run.
 
     Returns:
@@ -59,6 +62,8 @@ def evaluate(
         # The processes start before any checkpoint is read, since only one of them may have it. Any task will do here.
         own = {key: value for key, value in overrides.items() if key.partition(".")[0] in _OWN_SECTIONS}
         source, given = Path(path).expanduser(), resolve({"task": "any:task"}, own).config
+    elif best:
+        raise InputError("--best chooses among a run's checkpoints, and a recipe has none; give the run's folder")
     else:
         source = resolve(path, overrides)
         given = source.config
@@ -69,7 +74,7 @@ def evaluate(
         if (layout.replicas or 1) * layout.stage_count > 1:
             raise InputError("a pool gives each checkpoint one process; leave out --pool, or replicas and stages")
         layout = layout.model_copy(update={"replicas": pool})
-    request = Request(source, overrides, given, trust_code, layout is not given.layout, to)
+    request = Request(source, overrides, given, trust_code, layout is not given.layout, best, to)
     return run_on_layout(partial(_score, request), layout, given.compute.threads, partial(_check, request))
 
 

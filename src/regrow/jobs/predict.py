@@ -3,11 +3,13 @@
 import inspect
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 from typing import IO, Any
 
 from regrow.base.errors import InputError
+from regrow.engine.device import gpu_arithmetic
 from regrow.jobs.destination import destination, refuse_if_read
 from regrow.jobs.recipes import for_another_job, resolve, stored_config
 from regrow.runs.checkpoint import read_checkpoint
@@ -24,8 +26,8 @@ _PREDICTORS = {
 _PLACING = {"device": "compute.device", "host_embedding": "layout.host_embedding"}
 
 
-def predict(path: str | os.PathLike[str], inputs: Iterable[Any], **options: Any) -> dict[str, Any]:
-    """Run the model of a checkpoint, or of a run's last checkpoint, on `inputs`. Nothing else is needed.
+def predict(path: str | os.PathLike[str], inputs: Any, *, best: bool = False, **options: Any) -> dict[str, Any]:
+    """Run the model of a checkpoint, or of a run's last or `best` checkpoint, on `inputs`. Nothing else is needed.
 
     `path` may also be the hub name or the folder of a transformers model that answers questions, or with `output`
     of any text encoder. What an input is, and which `options` there are, depends on the model's task:
@@ -43,24 +45,28 @@ def predict(path: str | os.PathLike[str], inputs: Iterable[Any], **options: Any)
         p99.9 of the time that a request took.
     """
     stopwatch = Stopwatch()
-    _, results = start_predicting(path, inputs, options, stopwatch)
-    return {"results": list(results), **stopwatch.report()}
+    with predicting(path, inputs, options, stopwatch, best=best) as (_, results):
+        return {"results": list(results), **stopwatch.report()}
 
 
-def start_predicting(
+@contextmanager
+def predicting(
     path: str | os.PathLike[str],
-    inputs: Iterable[Any],
+    inputs: Any,
     options: Mapping[str, Any],
     stopwatch: Stopwatch,
+    *,
+    best: bool,
     stream: IO[Any] | None = None,
-) -> tuple[str, Iterator[dict[str, Any]]]:
+) -> Iterator[tuple[str, Iterator[dict[str, Any]]]]:
     """The model's task, and its results, each made when it is asked for. An option that is None is not given.
 
     An iterator of inputs is read no further than the result that is asked for needs. `stream` is what it reads.
     """
     given = {name: value for name, value in options.items() if value is not None}
     placing = {key: given.pop(option) for option, key in _PLACING.items() if option in given}
-    checkpoint = None if _is_pretrained(Path(path).expanduser()) else read_checkpoint(Path(path), optimizer=False)
+    is_pretrained = not best and _is_pretrained(Path(path).expanduser())
+    checkpoint = None if is_pretrained else read_checkpoint(Path(path), optimizer=False, best=best)
     task = str(checkpoint.config.get("task")) if checkpoint else _task_of_pretrained(str(path), given)
     if task not in _PREDICTORS:
         raise InputError(
@@ -74,13 +80,16 @@ def start_predicting(
     else:
         config = resolve({"task": task, "model": {"pretrained": str(path)}}, placing).config
     if not isinstance(inputs, Iterator):
-        inputs = [inputs] if isinstance(inputs, str | os.PathLike | Mapping) else list(inputs)
+        is_one = isinstance(inputs, str | bytes | Mapping) or not isinstance(inputs, Iterable)
+        inputs = [inputs] if is_one else list(inputs)
     if "to" in given:
-        given["to"] = file = destination(given["to"])
-        refuse_if_read(file, given.get("context"), stream, inputs)
-        checked = _other_than(file, inputs)
+        refuse_if_read(given["to"], given.get("context"), stream, inputs)
+        checked = _other_than(given["to"], inputs)
         inputs = checked if isinstance(inputs, Iterator) else list(checked)
-    return task, predictor(checkpoint, config, inputs, stopwatch, **given)
+        gives_vectors = "output" in given or task == "bert-pretrain"
+        given["to"] = destination(given["to"], ".safetensors" if gives_vectors else ".json")
+    with gpu_arithmetic(config):
+        yield task, predictor(checkpoint, config, inputs, stopwatch, **given)
 
 
 def _is_pretrained(path: Path) -> bool:
@@ -108,7 +117,7 @@ def _check_options(given: Collection[str], predictor: Callable[..., Any], subjec
         raise InputError(f"{subject}, which does not take {_flags(foreign)}; its options are {_flags(taken)}")
 
 
-def _other_than(file: Path, inputs: Iterable[Any]) -> Iterator[Any]:
+def _other_than(file: str | os.PathLike[str], inputs: Iterable[Any]) -> Iterator[Any]:
     for each in inputs:
         refuse_if_read(file, each)
         yield each

@@ -1,7 +1,6 @@
 """An evaluation as each of its processes goes through it."""
 
 import logging
-import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -26,14 +25,16 @@ from regrow.engine.sweep import Goal
 from regrow.engine.task import Task
 from regrow.jobs.building import computing, task_of, task_of_checkpoint, with_fixed_seed
 from regrow.jobs.console import speaking
-from regrow.jobs.destination import destination, refuse_if_read
+from regrow.jobs.destination import destination
 from regrow.jobs.evaluate import Request
 from regrow.jobs.recipes import Recipe, for_another_job, stored_config
 from regrow.jobs.start import require_agreement
+from regrow.jobs.trained import without_load_reports
 from regrow.parallel.cores import advice
 from regrow.parallel.topology import Topology
 from regrow.runs import durable
-from regrow.runs.checkpoint import find_checkpoints, read_checkpoint
+from regrow.runs.checkpoint import find_checkpoints, find_folders, read_checkpoint
+from regrow.runs.folder import is_run
 from regrow.runs.metrics import strict_json
 from regrow.runs.state_file import Damaged
 from regrow.sparse.stored import Descriptions
@@ -49,14 +50,16 @@ def evaluate_here(request: Request, topology: Topology) -> dict[str, Any]:
     source, to, world = request.source, request.to, topology.world
     keeper = Keeper.elect(world, isinstance(source, Path) and source.exists())
     with speaking(request.given.log, aloud=keeper.here), keeping_generators(), torch.enable_grad():
-        file = None if to is None else Path(keeper.does(lambda: str(destination(to))))
+        file = None if to is None else Path(keeper.does(lambda: str(destination(to, ".json"))))
         if isinstance(source, Recipe):
-            _spare_the_data(to, source.config)
             outcomes = [_score_pretrained(source, topology)]
         elif not request.pooled:
-            outcomes = _score_checkpoints(keeper.does(lambda: find_checkpoints(source)), request, topology, keeper)
+            outcomes = _score_checkpoints(keeper.does(lambda: _chosen(source, request.best)), request, topology, keeper)
         else:
-            folders, alone = keeper.does(lambda: find_checkpoints(source)), Topology(local_rank=topology.local_rank)
+            folders, alone = (
+                keeper.does(lambda: _chosen(source, request.best)),
+                Topology(local_rank=topology.local_rank),
+            )
             mine = [folders[index] for index in topology.share(len(folders))]  # neighbours, which share a model
             parts = world.gather(_score_checkpoints(mine, request, alone, Keeper(alone.world, 0)))
             outcomes = [outcome for part in parts for outcome in part]
@@ -66,6 +69,13 @@ def evaluate_here(request: Request, topology: Topology) -> dict[str, Any]:
         if file:
             keeper.does(lambda: durable.write_text(file, strict_json(result, indent=2)))
     return result
+
+
+def _chosen(source: Path, best: bool) -> list[Path]:
+    if not best:
+        return find_checkpoints(source)
+    runs = find_folders(source, is_run) or [source]
+    return [path for run in runs if (path := read_checkpoint(run, optimizer=False, best=True).path)]
 
 
 def _score_checkpoints(folders: Sequence[Path], request: Request, topology: Topology, keeper: Keeper) -> list[Outcome]:
@@ -82,21 +92,15 @@ def _score_checkpoints(folders: Sequence[Path], request: Request, topology: Topo
             config = stored_config(for_another_job(checkpoint.config), request.overrides, trust_code=request.trust_code)
             if built_for != (config, checkpoint.files, checkpoint.sparse):
                 built.close()
-                _spare_the_data(request.to, config)
                 built_for = config, checkpoint.files, checkpoint.sparse
                 placed = built.enter_context(computing(config, topology))
-                pipeline, batches = build_for_scoring(
-                    config, task_of_checkpoint(checkpoint, config), checkpoint.sparse, placed
-                )
+                with without_load_reports():
+                    task = task_of_checkpoint(checkpoint, config)
+                pipeline, batches = build_for_scoring(config, task, checkpoint.sparse, placed)
             load_tensors(pipeline, keeper, checkpoint)
             where = {"checkpoint": str(folder), "step": checkpoint.step, "epoch": checkpoint.state["epoch"]}
             outcomes.append(_score(where, pipeline, batches, config))
     return outcomes
-
-
-def _spare_the_data(to: str | os.PathLike[str] | None, config: Config) -> None:
-    if to is not None:
-        refuse_if_read(to, *config.data.path, *config.data.val_path)
 
 
 def _score_pretrained(recipe: Recipe, topology: Topology) -> Outcome:

@@ -1,7 +1,8 @@
 """How a trained model is called: its inputs, their names, and the axes whose size is free."""
 
+import copy
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
@@ -17,6 +18,7 @@ from regrow.base.seeding import generator_at
 from regrow.engine.batches import Batches, count_samples
 from regrow.engine.task import Task
 from regrow.jobs.trained import own_task, trained_module
+from regrow.optim.precision import Precision
 from regrow.runs.checkpoint import Checkpoint
 from regrow.tasks.registry import BUILT_IN_TASKS
 
@@ -29,10 +31,14 @@ Axes = Mapping[tuple[int, int], str]
 
 
 class Flat(nn.Module):
-    """A chain of modules as a function from tensors to tensors. They take the places of those in the nest `like`."""
+    """A chain of modules as a function from tensors to tensors. They take the places of those in the nest `like`.
 
-    def __init__(self, chain: Sequence[nn.Module], like: Any) -> None:
+    A mapping holds the first module's keywords. With `unpack`, a tuple holds its arguments.
+    """
+
+    def __init__(self, chain: Sequence[nn.Module], like: Any, *, unpack: bool = False) -> None:
         super().__init__()
+        self._unpack = unpack and isinstance(like, tuple)
         self.chain = nn.ModuleList(chain).eval()
         self._form = map_tensors(lambda _: torch.empty(0), like)
 
@@ -40,7 +46,7 @@ class Flat(nn.Module):
         """The output as the model gives it."""
         given, (first, *rest) = iter(tensors), self.chain
         value = map_tensors(lambda _: next(given).clone(), self._form)  # a model may write to its input
-        value = first(**value) if isinstance(value, Mapping) else first(value)
+        value = first(**value) if isinstance(value, Mapping) else first(*value) if self._unpack else first(value)
         for module in rest:
             value = module(value)
         return value
@@ -60,17 +66,55 @@ class Signature:
     example: list[Tensor]
     other: list[Tensor]
 
+    def trials(self, name: str, sizes: Iterable[int]) -> Iterator[tuple[int, list[Tensor], Sequence[Tensor]]]:
+        """For each of these sizes of a free axis that the model takes: the size, inputs, and the model's outputs."""
+        for size in sizes:
+            tensors = list(self.example)
+            for index, axis in (place for place in self.axes if self.axes[place] == name):
+                tensors[index] = _resized(tensors[index], axis, size)
+            try:
+                outputs = self.model(*tensors)
+            except Exception:  # a model may refuse its input in any way
+                continue
+            yield size, tensors, outputs
 
-def signatures(checkpoint: Checkpoint, *, trust_code: bool) -> list[Signature]:
-    """The freest first: with every axis along which the model takes another size, then with the data's own alone."""
+
+def signatures_of_checkpoint(checkpoint: Checkpoint, *, trust_code: bool) -> list[Signature]:
     task = checkpoint.config.get("task")
-    if task in BUILT_IN_TASKS:
-        module = trained_module(checkpoint)
-        example, other = map(_made_up(checkpoint, module), _ROWS)
-        model, lone = Flat([module], example), ("pixels" if task == "image" else "input_ids", "logits")
-    else:
-        model, example, other = _from_data(own_task(checkpoint, trust_code=trust_code))
-        lone = "input", "output"
+    if task not in BUILT_IN_TASKS:
+        return _signatures(*_from_data(own_task(checkpoint, trust_code=trust_code)))
+    module = trained_module(checkpoint)
+    example, other = map(_made_up(checkpoint, module), _ROWS)
+    lone = "pixels" if task == "image" else "input_ids", "logits"
+    return _signatures(Flat([module], example), example, other, lone)
+
+
+def signatures_of_module(module: nn.Module, given: Any) -> list[Signature]:
+    """Those of a copy in fp32 on the CPU. The first axis of the first tensor in `given` is the batch."""
+    tensors = tensors_in(given)
+    if not tensors or not tensors[0].ndim or not tensors[0].numel():
+        raise InputError("example holds no batch; give a tensor, a tuple of tensors, or a mapping of keywords")
+    module = copy.deepcopy(module).cpu()
+    Precision(torch.float32, torch.float32).cast_model(module)
+
+    def with_rows(rows: int, tensor: Tensor) -> Tensor:
+        tensor = _as_taken(module, tensor.detach().cpu())
+        return _resized(tensor, 0, rows) if tensor.shape[:1] == tensors[0].shape[:1] else tensor
+
+    example, other = (map_tensors(partial(with_rows, rows), _unlabelled(given)) for rows in _ROWS)
+    model = Flat([module], example, unpack=True)
+    if fault := _fault(model, tensors_in(example)) or _fault(model, tensors_in(other)):
+        raise InputError(f"the module fails on 2 or 3 rows of example ({fault:.300}); give a batch that it takes")
+    return _signatures(model, example, other)
+
+
+def _resized(tensor: Tensor, axis: int, size: int) -> Tensor:
+    """Cut short, or repeated."""
+    return tensor.index_select(axis, torch.arange(size) % tensor.shape[axis])
+
+
+def _signatures(model: Flat, example: Any, other: Any, lone: tuple[str, str] = ("input", "output")) -> list[Signature]:
+    """The freest first: with every axis along which the model takes another size, then with the data's own alone."""
     inputs = _names(example, lone[0])
     example, other = tensors_in(example), tensors_in(other)
     outputs = [f"output_{name}" if name in inputs else name for name in _names(model.nested(example), lone[1])]

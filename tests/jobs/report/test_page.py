@@ -130,6 +130,27 @@ def test_no_code_that_a_run_names_is_imported(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+def test_the_page_holds_no_path_of_this_machine_and_still_tells_data_apart(tmp_path):
+    runs = []
+    for seed, place in enumerate(["secret/one", "secret/two", "private/deep/two"]):
+        root = tmp_path / place
+        args = {"flags": f"--vocab={root}/vocab.txt -v", "maps": [{f"{root}/a b": "~secret/x"}], "hub": "org/bert"}
+        settings = {"data": {"path": [f"{root}/train.txt"]}, "model": {"args": args, "pretrained": "../secret/bert"}}
+        runs.append(logged_run(root / "run", [1], seed=seed, task=f"{root}/task.py:make", **settings))
+    page = Page(runs, tmp_path)
+    everything = page.file.read_text(encoding="utf-8") + json.dumps([page.csv, page.data])
+    assert [word for word in (tmp_path.name, "secret", "private") if word in everything] == []
+    assert page.data["groups"] == ["one/run", "two/run", "two/run (2)"]
+    assert page.row("data.path") == ['["…/train.txt"]', '["…/train.txt (2)"]', '["…/train.txt (3)"]']
+    assert page.row("model.args.flags")[0] == "--vocab=…/vocab.txt -v"
+    assert "org/bert" in page.text
+
+
+def test_runs_far_apart_are_named_by_their_own_folders(tmp_path):
+    runs = [logged_run(tmp_path / "home/ann/a"), logged_run(tmp_path / "scratch/b")]
+    assert Page(runs, tmp_path).data["groups"] == ["a", "b"]
+
+
 def test_only_an_earlier_report_is_replaced(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run = make_run(tmp_path / "a", checkpoint_at(5))
@@ -137,7 +158,7 @@ def test_only_an_earlier_report_is_replaced(tmp_path, monkeypatch):
     assert "<h1>a</h1>" in regrow.report([str(run)], tmp_path).read_text()
     (tmp_path / "mine.html").write_text("<p>mine")
     before = snapshot(tmp_path)
-    refusals = {"mine.html": "not a regrow report", "a/result.json": "a run's own", "mine.html/x": "cannot write"}
+    refusals = {"mine.html": "not a file that regrow", "a/result.json": "a run's own", "mine.html/x": "cannot write"}
     for to, message in refusals.items():
         with pytest.raises(InputError, match=message):
             regrow.report(run, to)

@@ -9,7 +9,7 @@ from typing import Any
 
 from regrow.jobs.report.runs import Run
 
-_RECORDING = ("out", "log", "checkpoint")
+_RECORDING = ("log", "checkpoint")
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +39,7 @@ def split_settings(groups: Sequence[Group]) -> tuple[dict[str, list[str]], dict[
     """The settings that differ between runs, with their value in each group; and those that all runs share."""
     runs = [run for group in groups for run in group.runs]
     differing, shared = {}, {}
-    for key in {key: None for run in runs for key in run.settings if key != "out"}:
+    for key in {key: None for run in runs for key in run.settings}:
         if all(key in run.settings and run.settings[key] == runs[0].settings[key] for run in runs):
             shared[key] = groups[0].setting(key)
         else:

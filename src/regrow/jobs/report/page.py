@@ -21,7 +21,6 @@ from regrow.jobs.report.summary import show_figure, spreadsheet, summarize
 from regrow.runs.patterns import may_be_sparse
 
 _HERE = Path(__file__).parent
-_MARK = b'<meta name="generator" content="regrow '
 _MOST_SPARSE_RUNS = 12
 _MOST_STRIPS = 72
 
@@ -65,11 +64,6 @@ def render(groups: Sequence[Group]) -> str:
         **_sparse_runs(groups),
     )
     return page.encode(errors="backslashreplace").decode()  # a folder's name need not be valid text
-
-
-def is_report(file: Path) -> bool:
-    with file.open("rb") as opened:
-        return _MARK in opened.read(256)
 
 
 def _sparse_runs(groups: Sequence[Group]) -> dict[str, Any]:

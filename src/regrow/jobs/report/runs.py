@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from regrow.base.errors import InputError
+from regrow.jobs.report.paths import PathHider, run_names
 from regrow.runs.checkpoint import find_folders
 from regrow.runs.folder import RunFolder, is_run
 from regrow.runs.metrics import read_records
@@ -35,8 +36,8 @@ class Run:
 
 
 def read_runs(paths: Iterable[str | Path]) -> list[Run]:
-    """The runs at or under these paths, each once, and named by as much of its path as tells it from the others."""
-    folders: dict[Path, Path] = {}
+    """The runs at or under these paths, each once. Their names and settings hold no path of this machine."""
+    folders: dict[Path, tuple[Path, Path]] = {}
     for path in paths:
         found = find_folders(path, is_run)
         if not found:
@@ -44,14 +45,18 @@ def read_runs(paths: Iterable[str | Path]) -> list[Run]:
             mend = f"give the run that it is part of, {above}" if above else "give a folder that `regrow train` wrote"
             raise InputError(f"{path} holds no run; {mend}")
         for folder in found:
-            folders.setdefault(folder.resolve(), Path(os.path.abspath(folder)))  # noqa: PTH100 (a link keeps its name)
+            folders.setdefault(folder.resolve(), (_absolute(folder), _absolute(path)))
     if not folders:
         raise InputError("a report needs a run; give at least one")
-    root = os.path.commonpath([folder.parent for folder in folders.values()])
-    return [_read(real, str(shown.relative_to(root))) for real, shown in folders.items()]
+    names, hide = run_names(dict(folders.values())), PathHider()
+    return [_read(real, name, hide) for real, name in zip(folders, names, strict=True)]
 
 
-def _read(path: Path, name: str) -> Run:
+def _absolute(path: str | Path) -> Path:
+    return Path(os.path.abspath(Path(path).expanduser()))  # noqa: PTH100 (a link keeps its name)
+
+
+def _read(path: Path, name: str, hide: PathHider) -> Run:
     folder = RunFolder(path)  # never entered, so it takes no lock
     result = _numbers(folder.result() or {})  # before the metrics: if it is there, they are complete
     readings: defaultdict[str, array[float]] = defaultdict(lambda: array("d"))
@@ -64,7 +69,8 @@ def _read(path: Path, name: str) -> Run:
     except OSError as error:
         raise InputError(f"cannot read {error.filename or path}: {error.strerror}; check its permissions") from None
     series = {key: _in_step_order(np.frombuffer(values).reshape(-1, 3)) for key, values in readings.items()}
-    return Run(path, name, dict(_leaves(folder.stored_config() or {})), result, series)
+    settings = {key: value for key, value in (folder.stored_config() or {}).items() if key != "out"}
+    return Run(path, name, dict(_leaves(hide(settings))), result, series)
 
 
 def _in_step_order(series: Series) -> Series:

@@ -11,7 +11,7 @@ from regrow.base.errors import InputError
 from regrow.base.names import suggest
 from regrow.config.schema import Config
 from regrow.runs.checkpoint import Checkpoint
-from regrow.runs.durable import atomically, write_tensors
+from regrow.runs.outputs import save_tensors
 from regrow.tasks.bert.serving import in_requests, request_size
 from regrow.tasks.bert.trained import longest_input, model_and_tokenizer, run
 from regrow.tasks.language.decoding import encodable
@@ -76,5 +76,4 @@ def saving_vectors(results: Iterable[dict[str, Any]], to: Path | None) -> Iterat
             tensors["/".join(str(result[key]) for key in ("id", "window") if key in result)] = result["vectors"]
         yield result
     if to and tensors:
-        with atomically(to) as partial:
-            write_tensors(partial, tensors)
+        save_tensors(to, tensors)

@@ -13,7 +13,7 @@ from squad_cases import SIZES, knowing_model, model_folder, official, records, t
 
 import regrow
 from regrow.cli.main import main
-from regrow.jobs.predict import start_predicting
+from regrow.jobs.predict import predicting
 from regrow.runs.checkpoint import read_checkpoint
 from regrow.sparse.stored import densify
 from regrow.tasks.bert.trained import trained_model
@@ -77,8 +77,8 @@ def test_a_model_of_version_2_declines_unless_told_not_to(run):
 
 def test_a_stream_is_read_no_further_than_the_answer_asked_for(run):
     waiting = iter(RECORDS)
-    _, results = start_predicting(run, waiting, {}, Stopwatch())
-    assert next(results)["answer"] == "Oslo"
+    with predicting(run, waiting, {}, Stopwatch(), best=False) as (_, results):
+        assert next(results)["answer"] == "Oslo"
     assert next(waiting) == RECORDS[1]
 
 

@@ -1,6 +1,5 @@
 """`regrow predict` for the task `squad`: answering questions."""
 
-import json
 import math
 import os
 import re
@@ -17,7 +16,7 @@ from torch import Tensor
 from regrow.base.errors import InputError
 from regrow.base.wording import listed
 from regrow.runs.checkpoint import Checkpoint
-from regrow.runs.durable import write_text
+from regrow.runs.outputs import save_answers
 from regrow.tasks.bert.model import origin_of
 from regrow.tasks.bert.serving import in_requests, request_size
 from regrow.tasks.bert.squad.answers import Decoder
@@ -171,4 +170,4 @@ def _saving_answers(results: Iterable[dict[str, Any]], to: Path | None) -> Itera
             answers[result["id"]] = result["answer"]
         yield result
     if to and answers:
-        write_text(to, json.dumps(answers, indent=2) + "\n")
+        save_answers(to, answers)
