@@ -1,5 +1,7 @@
 import copy
+import gc
 import io
+import operator
 import pickle
 
 import pytest
@@ -7,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from regrow import InputError, SparseLinear
+from regrow import InputError, SparseConv2d, SparseLinear, sparsify
+from regrow.sparse import comparing
 from regrow.sparse import layer as layer_module
 
 
@@ -146,14 +149,34 @@ def test_the_plan_is_rebuilt_when_the_pattern_changes_and_only_then(monkeypatch)
     assert len(built) == 2
 
 
-def test_off_the_cpu_the_pattern_is_read_only_after_a_write(monkeypatch):
-    reads, same = [], layer_module._same
-    monkeypatch.setattr(layer_module, "_same", lambda *both: reads.append(both) or same(*both))
-    layer, x = SparseLinear(20, 12, density=0.3, device="meta"), torch.ones(20, device="meta")
-    for writes, write in enumerate([lambda: None, layer.positions.zero_, lambda: layer.to_empty(device="meta")]):
-        write()
-        layer(x), layer(x)
-        assert len(reads) == writes
+@pytest.fixture
+def waits(monkeypatch):
+    """An entry for each time that the host would wait for a GPU."""
+    found, equal = [], comparing._equal
+    monkeypatch.setattr(comparing, "_equal", lambda pairs: found.append(len(pairs)) or equal(pairs))
+    return found
+
+
+def test_off_the_cpu_the_host_waits_once_a_pass_and_not_once_a_layer(waits):
+    model = nn.Sequential(*(SparseLinear(8, 8, density=0.3, device="meta") for _ in range(5)))
+    model(x := torch.ones(8, device="meta"))
+    for _ in range(3):
+        for positions in model.buffers():
+            positions.copy_(positions.clone())  # as DDP does before every forward
+        model(x)
+    assert waits == [5, 5, 5]
+
+
+@pytest.mark.parametrize("calls", [(0, 1, 2), (0, 1, 1), (0, 1, 0), (2, 1, 0, 1)])
+@pytest.mark.parametrize("passes", [1, 2, 3])
+def test_off_the_cpu_a_write_that_leaves_no_version_is_noticed(calls, passes):
+    layers = [SparseLinear(8, 8, density=0.25) for _ in range(3)]
+    for layer in layers:
+        layer(torch.ones(8))
+    for _ in range(passes):
+        assert all(comparing.fits_plan(layers[index]) for index in calls)
+    layers[1].positions.data.copy_(torch.arange(16))  # as a collective does
+    assert [comparing.fits_plan(layers[index]) for index in calls] == [index != 1 for index in calls]
 
 
 def test_a_layer_trains_after_its_first_call_was_in_inference_mode():
@@ -238,21 +261,67 @@ def test_bad_arguments_are_refused(make, message):
 
 
 @pytest.mark.parametrize(
-    "use",
+    "read",
     [
-        lambda layer: F.linear(torch.ones(8), layer.weight),
-        lambda layer: torch.ones(4) @ layer.weight,
-        lambda layer: layer.weight @ torch.ones(8),
-        lambda layer: layer.weight.T,
-        lambda layer: layer.weight[0],
+        lambda weight: F.linear(torch.ones(8), weight),
+        lambda weight: F.linear(torch.ones(8), weight=weight),
+        lambda weight: torch.ones(4) @ weight,
+        lambda weight: weight @ torch.ones(8),
+        lambda weight: weight.T @ weight,
+        lambda weight: weight[0],
+        lambda weight: (2 * weight).add_(1),
+        lambda weight: torch.zeros(4, 8).add_(weight),
+        lambda weight: torch.cat([weight, weight.chunk(2)[1]]),
+        lambda weight: weight.double().reshape(weight.size(1), -1),
+    ],
+)
+def test_code_that_reads_the_weight_gets_the_dense_one_and_trains_it(read):
+    layer = SparseLinear(8, 4, density=0.5)
+    assert (layer.weight.shape, layer.weight.dtype, layer.weight.device.type) == ((4, 8), torch.float32, "cpu")
+    got, expected = read(layer.weight), read(matrix(layer))
+    assert torch.allclose(got, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(each.square().sum(), layer.values) for each in (got, expected)))
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
         lambda layer: layer.weight.data.zero_(),
+        lambda layer: layer.weight.detach().T[0].mul_(2),
+        lambda layer: operator.iadd(layer.weight.data, 1),
+        lambda layer: operator.setitem(layer.weight, 0, 1),
+        lambda layer: torch.ones(4, 8, out=layer.weight.data),
         lambda layer: nn.init.normal_(layer.weight),
         lambda layer: nn.init.xavier_uniform_(layer.weight),
+        lambda layer: layer.weight.requires_grad_(False),
+        lambda layer: setattr(layer.weight, "data", torch.ones(4, 8)),
         lambda layer: setattr(layer, "weight", nn.Parameter(torch.ones(4, 8))),
     ],
 )
-def test_code_that_uses_the_weight_is_told_what_to_do(use):
-    layer = SparseLinear(8, 4, density=0.5)
-    assert (layer.weight.shape, layer.weight.dtype, layer.weight.device.type) == ((4, 8), torch.float32, "cpu")
-    with pytest.raises((InputError, AttributeError), match="dense_weight"):
-        use(layer)
+def test_code_that_writes_the_weight_is_told_the_layer_and_what_to_do(write):
+    sparsify(model := nn.ModuleDict({"mixer": nn.Linear(8, 4)}), 0.5)
+    with pytest.raises(InputError, match=r"'mixer' cannot be changed.*densify"):
+        write(model.mixer)
+
+
+def convolution_and_linear():
+    return nn.Sequential(SparseConv2d(3, 5, 3, 2, 1, density=0.5), SparseLinear(3, 7, density=0.5, block=4))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
+def test_a_traced_model_holds_its_own_pattern():
+    model, x = convolution_and_linear(), torch.randn(2, 3, 6, 6)
+    torch.jit.save(torch.jit.trace(model, x), saved := io.BytesIO())
+    expected = model(x).detach()
+    del model
+    gc.collect()
+    torch.testing.assert_close(torch.jit.load(io.BytesIO(saved.getvalue()))(x), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_model_needs_none_of_our_operators(strict):
+    model, x = convolution_and_linear(), torch.randn(2, 3, 6, 6)
+    program = torch.export.export(model, (x,), strict=strict)
+    assert not any("regrow" in str(node.target) for node in program.graph.nodes)
+    torch.testing.assert_close(program.module()(x), model(x))

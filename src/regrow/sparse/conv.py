@@ -16,7 +16,7 @@ from regrow.sparse.pattern import Grid, is_whole
 Sizes = int | Sequence[int]
 
 
-class SparseConv2d(SparseLayer):
+class SparseConv2d(SparseLayer, nn.Conv2d):  # type: ignore[misc]
     """`nn.Conv2d` with `density` of its weights, at random positions.
 
     A block joins `block` neighbouring output channels to as many input channels, at one tap of the kernel.
@@ -24,6 +24,8 @@ class SparseConv2d(SparseLayer):
 
     groups = 1
     padding_mode = "zeros"
+    transposed = False
+    output_padding = (0, 0)
 
     def __init__(
         self,
@@ -99,6 +101,9 @@ class SparseConv2d(SparseLayer):
         geometry = self._geometry()
         output = sparse_conv2d(input, self.values, self.bias, plan, geometry)
         return recorded(output, input, self.values, self._recorder, geometry)
+
+    def _compute_densely(self, input: Tensor) -> Tensor:
+        return nn.functional.conv2d(input, self.dense_weight(), self.bias, self.stride, self.padding, self.dilation)
 
 
 def _pair(sizes: Sizes, name: str, least: int = 1) -> tuple[int, int]:

@@ -48,6 +48,8 @@ def obstacles(model: nn.Module) -> dict[nn.Module, str]:
 
     found: dict[nn.Module, str] = {}
     for module in model.modules():
+        if isinstance(module, SparseLayer):
+            continue
         if isinstance(module, nn.MultiheadAttention):
             found[module] = found[module.out_proj] = "nn.MultiheadAttention reads its projections' weights directly"
         elif (kind := _dense_class(module)) is None:

@@ -2,26 +2,22 @@
 
 import math
 import warnings
-import weakref
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NoReturn, Self, cast
+from collections.abc import Sequence
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
 
 from regrow.base.errors import InputError
+from regrow.sparse.comparing import fits_plan
 from regrow.sparse.copied import CopiedPositions, protect
 from regrow.sparse.evidence import Recorder, recorded_weight
 from regrow.sparse.kernels import Plan, cpu
 from regrow.sparse.pattern import Grid, draw_positions
+from regrow.sparse.pretrained import pattern_in, wrap_save_pretrained
 from regrow.sparse.tracing import TracedPlan, current_ticket, enrol
+from regrow.sparse.weight import DenseWeight, refuse
 from regrow.sparse.zeros import occupied
-
-_NO_WEIGHT = (
-    "a sparse layer has no dense `weight`; call the layer, read `.dense_weight()` for a copy, change `.values`, "
-    "or keep this layer dense with sparsify's `exclude`"
-)
 
 
 class SparseLayer(nn.Module):
@@ -41,12 +37,12 @@ class SparseLayer(nn.Module):
     _name = ""  # in the model that was made sparse, for messages
     _recorder: Recorder | None = None
     _planned: Plan | None = None
-    _compared: "_Stamp | None" = None
+    _is_hf_initialized = True  # or transformers would draw a `weight` for it
 
     def __init__(
         self, grid: Grid, density: float, bias: bool, device: torch.device | str | None, dtype: torch.dtype | None
     ) -> None:
-        super().__init__()
+        nn.Module.__init__(self)  # and not the dense layer's, which makes a weight
         values = torch.empty(grid.count(density), grid.block, grid.block, device=device, dtype=dtype)
         positions = values.new_empty(len(values), dtype=grid.index_dtype)
         own_bias = nn.Parameter(values.new_empty(grid.out_features)) if bias else None
@@ -90,8 +86,9 @@ class SparseLayer(nn.Module):
         self.values = values
         self.register_parameter("bias", bias)
         self.register_buffer("positions", positions)
-        self._planned = self._compared = self._recorder = None
+        self._planned = self._recorder = None
         self._key = enrol(self)
+        wrap_save_pretrained()
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -120,6 +117,10 @@ class SparseLayer(nn.Module):
         self._planned = None
 
     def forward(self, input: Tensor) -> Tensor:
+        # A plan lives only in this process, so a graph that is to be saved computes with the dense weight.
+        # The flag is read itself, since older versions of `torch.compile` take `is_exporting()` for true.
+        if torch.compiler._is_exporting_flag or torch.jit.is_tracing():
+            return self._compute_densely(input)
         if not torch.compiler.is_dynamo_compiling():
             return self._compute(input, self._plan())
         if self._recorder is not None:  # a graph's backward cannot call it
@@ -128,6 +129,9 @@ class SparseLayer(nn.Module):
         return self._compute(input, cast(Plan, TracedPlan(ticket, self._grid.out_features, self._grid.width, shape)))
 
     def _compute(self, input: Tensor, plan: Plan) -> Tensor:
+        raise NotImplementedError
+
+    def _compute_densely(self, input: Tensor) -> Tensor:
         raise NotImplementedError
 
     def dense_weight(self) -> Tensor:
@@ -147,34 +151,30 @@ class SparseLayer(nn.Module):
         return self.values.numel()
 
     @property
-    def weight(self) -> "NoDenseWeight":
-        return NoDenseWeight(self._grid.shape, self.values.dtype, self.values.device)
+    def weight(self) -> Any:
+        """`dense_weight()` for code that expects a dense layer. It cannot be written to."""
+        return DenseWeight(self)
 
     def extra_repr(self) -> str:
         density = len(self.positions) / self._grid.size
         return f"density={density:.3g}, block={self.block}, bias={self.bias is not None}"
 
     def _plan(self) -> Plan:
-        """The kernels' form of the pattern, built from a checked copy of `positions`.
-
-        Only the content tells whether it is stale: DDP rewrites every buffer at every step, and a write through `.data`
-        or by a collective leaves a tensor's version as it was. To read the content would stall a GPU, so there the
-        version has to do until it changes.
-        """
-        positions, grid = self.positions, self._grid
-        if self._planned is not None and self._compared is not None and self._compared.fits(positions):
-            return self._planned
-        if self._planned is None or not _same(self._planned.positions, positions):
+        """The kernels' form of the pattern, built from a checked copy of `positions` whenever their content changes."""
+        positions, grid, plan = self.positions, self._grid, self._planned
+        if positions.is_cpu:
+            fits = plan is not None and plan.positions.is_cpu and cpu.equal(plan.positions, positions)
+        else:
+            fits = fits_plan(self)
+        if plan is None or not fits:
             grid.check(positions, len(self.values), f"{type(self).__name__}.positions")
             with torch.inference_mode(False):  # the plan may outlive this mode
-                self._planned = Plan(positions.to(grid.index_dtype), grid.out_features, grid.width, self.block)
-        if not (positions.is_cpu or positions.is_inference()):
-            self._compared = _Stamp(positions)
-        return self._planned
+                plan = self._planned = Plan(positions.to(grid.index_dtype), grid.out_features, grid.width, self.block)
+        return plan
 
-    def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        if f"{prefix}weight" in state_dict and f"{prefix}values" not in state_dict:  # silent under strict=False
-            warnings.warn("A sparse layer does not load dense weights; load them first, then sparsify.", stacklevel=1)
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        if f"{prefix}weight" in state_dict and f"{prefix}values" not in state_dict:
+            self._take_dense_weight(state_dict, prefix)
         # PyTorch copies what it can before it reports a fault, which would leave values in another pattern's places.
         if f"{prefix}positions" in state_dict:
             self._grid.check(state_dict[f"{prefix}positions"], len(self.values), f"{prefix}positions")
@@ -182,12 +182,24 @@ class SparseLayer(nn.Module):
             check_values(state_dict[f"{prefix}values"], len(self.values), self.block, f"{prefix}values")
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
+    def _take_dense_weight(self, state_dict: dict[str, Any], prefix: str) -> None:
+        """Put `values` and `positions` in the place of a dense weight that has as many blocks as this layer."""
+        weight = state_dict[f"{prefix}weight"]
+        weight = weight.t() if self._transposed else weight
+        if (positions := pattern_in(weight, self._grid, len(self.values))) is None:  # silent under strict=False
+            warnings.warn("A sparse layer does not load dense weights; load them first, then sparsify.", stacklevel=1)
+            return
+        del state_dict[f"{prefix}weight"]
+        state_dict[f"{prefix}positions"] = positions
+        state_dict[f"{prefix}values"] = self._grid.take(weight, positions) + 0.0  # -0 becomes 0 again
+
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_planned": None, "_compared": None, "_recorder": None}
+        return {**super().__getstate__(), "_planned": None, "_recorder": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._key = enrol(self)
+        wrap_save_pretrained()
         protect(self.positions)
 
     def _apply(self, fn: Any, recurse: bool = True) -> Self:
@@ -198,30 +210,10 @@ class SparseLayer(nn.Module):
         return self
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "weight":
-            raise InputError(_NO_WEIGHT)
-        super().__setattr__(name, value)
-
-
-@dataclass(frozen=True)
-class NoDenseWeight:
-    """What code that reads a sparse layer's `weight` gets: its shape, dtype and device, and an error for all else.
-
-    PyTorch's fused transformer path also takes it as the sign to call the layer instead of reading its weight.
-    """
-
-    shape: torch.Size
-    dtype: torch.dtype
-    device: torch.device
-
-    def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(_NO_WEIGHT)
-
-    @classmethod
-    def __torch_function__(cls, *args: object, **kwargs: object) -> NoReturn:
-        raise InputError(_NO_WEIGHT)
-
-    __getitem__ = __mul__ = __rmul__ = __matmul__ = __pow__ = __torch_function__
+        if name != "weight":
+            super().__setattr__(name, value)
+        elif not (isinstance(value, DenseWeight) and value._layer is self):  # peft assigns it to itself
+            refuse(self._name)
 
 
 def fresh_values(grid: Grid, positions: Tensor, generator: torch.Generator | None, dtype: torch.dtype) -> Tensor:
@@ -249,21 +241,5 @@ def _uniform(shape: tuple[int, ...], bound: float, generator: torch.Generator | 
     return torch.empty(shape, dtype=torch.float32, device="cpu").uniform_(-bound, bound, generator=generator).to(dtype)
 
 
-class _Stamp:
-    """Tells, without reading it, that a tensor has not been replaced, moved or written to in the ordinary way."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self._tensor, self._state = weakref.ref(tensor), (tensor.data_ptr(), tensor._version)
-
-    def fits(self, tensor: Tensor) -> bool:
-        return self._tensor() is tensor and self._state == (tensor.data_ptr(), tensor._version)
-
-
 def _is_dense(tensor: object) -> bool:
     return isinstance(tensor, Tensor) and tensor.layout == torch.strided
-
-
-def _same(planned: Tensor, positions: Tensor) -> bool:
-    if planned.is_cpu and positions.is_cpu:
-        return cpu.equal(planned, positions)
-    return planned.device == positions.device and (planned.is_meta or torch.equal(planned, positions))

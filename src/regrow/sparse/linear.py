@@ -11,7 +11,7 @@ from regrow.sparse.layer import SparseLayer
 from regrow.sparse.pattern import Grid
 
 
-class SparseLinear(SparseLayer):
+class SparseLinear(SparseLayer, nn.Linear):  # type: ignore[misc]
     """`nn.Linear` with `density` of its weights, kept in square blocks of side `block`, at random positions."""
 
     def __init__(
@@ -47,3 +47,6 @@ class SparseLinear(SparseLayer):
     def _compute(self, input: Tensor, plan: Plan) -> Tensor:
         values = self.values
         return recorded(sparse_linear(input, values, self.bias, plan), input, values, self._recorder)
+
+    def _compute_densely(self, input: Tensor) -> Tensor:
+        return nn.functional.linear(input, self.dense_weight(), self.bias)
