@@ -113,7 +113,7 @@ class SparseLayer(nn.Module):
         self.values.data = values.new_empty(0, dtype=torch.float32 if values.dtype == torch.float64 else torch.float64)
         self.values.data = values
         self.values.grad = None if grad is None else grad[kept]
-        self.positions = self.positions[kept]
+        self.positions.data = self.positions[kept]
         self._planned = None
 
     def forward(self, input: Tensor) -> Tensor:
