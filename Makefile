@@ -101,5 +101,6 @@ $(GPU_VENV)/.package: $(BUILD_INPUTS)
 	$(PYTHON) -c 'import sys; print(*sys.path[1:], sep="\n")' > $$(echo $(GPU_VENV)/lib/python*/site-packages)/outer.pth
 	$(GPU_REQUIREMENTS) $(if $(wildcard wheels),$(GPU_HAS)) > $(GPU_VENV)/requirements.txt
 	$(GPU_INSTALL) --requirement $(GPU_VENV)/requirements.txt
-	$(GPU_INSTALL) --no-deps --no-build-isolation --editable .
+	$(GPU_INSTALL) --no-deps --no-build-isolation --editable . \
+		--config-settings cmake.define.nanobind_DIR=$$($(GPU_VENV)/bin/python -m nanobind --cmake_dir)
 	@touch $@

@@ -192,6 +192,7 @@ FORWARDS = {
     "adversarial": after_an_input_gradient,
     "gradient penalty": with_a_gradient_penalty,
     "weight penalty": with_an_orthogonality_penalty,
+    "compiled penalty": lambda layer, x: torch.compile(with_an_orthogonality_penalty, backend="eager")(layer, x),
     "weight alone": lambda layer, x: F.linear(x, dense_weight_of(layer)),
 }
 

@@ -100,6 +100,8 @@ def gradient_magnitude(tile: Tile) -> Tensor:
 class Rule:
     """A method of regrowth. The defaults are RigL, and `Rule(grow="random")` is SET.
 
+    A block that goes cannot come back in the same regrowth. In RigL's reference code it can, and keeps its value.
+
     Scores must be finite, and ties go to the lowest position. Neither function may change what it is given, nor depend
     on anything else: each call happens on only one of the replicas.
 

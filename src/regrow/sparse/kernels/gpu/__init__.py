@@ -30,7 +30,7 @@ def available() -> bool:
         missing = "an NVIDIA GPU of compute capability 8.0 or later"
     elif importlib.util.find_spec("triton") is None:
         missing = "Triton: pip install 'regrow[gpu]'"
-    elif (version := TorchVersion(importlib.import_module("triton").__version__)) < (3, 6):
+    elif (version := TorchVersion(importlib.import_module("triton").__version__)) < "3.6":
         missing = f"Triton 3.6 or later, not {version}: pip install 'regrow[gpu]'"
     elif not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
         missing = "a C compiler for Triton: install gcc, or set CC"
