@@ -16,7 +16,7 @@ from regrow.sparse.pattern import Grid, is_whole
 Sizes = int | Sequence[int]
 
 
-class SparseConv2d(SparseLayer, nn.Conv2d):  # type: ignore[misc]
+class SparseConv2d(SparseLayer, nn.Conv2d):  # type: ignore[misc, override]
     """`nn.Conv2d` with `density` of its weights, at random positions.
 
     A block joins `block` neighbouring output channels to as many input channels, at one tap of the kernel.

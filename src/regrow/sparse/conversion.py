@@ -133,8 +133,8 @@ def revert(layer: SparseLayer) -> None:
     dense: nn.Module = layer
     kind = layer._dense_class
     if kind is None and isinstance(layer, SparseConv2d):
-        sizes: Any = (layer.kernel_size, layer.stride, layer.padding, layer.dilation)
-        plain = nn.Conv2d(layer.in_channels, layer.out_channels, *sizes, device="meta")
+        window: Any = {key: getattr(layer, key) for key in ("kernel_size", "stride", "padding", "dilation")}
+        plain = nn.Conv2d(layer.in_channels, layer.out_channels, device="meta", **window)
         vars(dense).update(vars(plain) | vars(dense))
     del layer.values, layer.positions
     for key in ("block", "_grid", "_key", "_planned", "_recorder", "_transposed", "_dense_class", "_name"):

@@ -119,7 +119,7 @@ class SparseLayer(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         # A plan lives only in this process, so a graph that is to be saved computes with the dense weight.
         # The flag is read itself, since older versions of `torch.compile` take `is_exporting()` for true.
-        if torch.compiler._is_exporting_flag or torch.jit.is_tracing():
+        if torch.compiler._is_exporting_flag or torch.jit.is_tracing():  # type: ignore[attr-defined]
             return self._compute_densely(input)
         if not torch.compiler.is_dynamo_compiling():
             return self._compute(input, self._plan())

@@ -11,7 +11,7 @@ from regrow.sparse.layer import SparseLayer
 from regrow.sparse.pattern import Grid
 
 
-class SparseLinear(SparseLayer, nn.Linear):  # type: ignore[misc]
+class SparseLinear(SparseLayer, nn.Linear):  # type: ignore[misc, override]
     """`nn.Linear` with `density` of its weights, kept in square blocks of side `block`, at random positions."""
 
     def __init__(
