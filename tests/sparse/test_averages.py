@@ -145,6 +145,8 @@ def test_a_snapshot_stays_as_it_was_and_can_be_run_saved_and_loaded():
     loop.run(7)
     assert best(x).equal(expected)
     assert torch.compile(best, backend="aot_eager", fullgraph=True)(x).equal(expected)
+    masked = torch.compile(lambda: best[0].dense_weight() + best[0].mask(), backend="aot_eager", fullgraph=True)
+    assert masked().equal(best[0].dense_weight() + best[0].mask())
     assert type(copy.deepcopy(best)[0].values) is nn.Parameter
 
     torch.save(best.state_dict(), file)

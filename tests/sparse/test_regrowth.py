@@ -172,7 +172,7 @@ def with_a_gradient_penalty(layer, x):
 
 
 def dense_weight_of(layer):
-    return layer.weight if isinstance(layer, nn.Linear | nn.Conv2d) else layer.dense_weight()
+    return layer.dense_weight() if isinstance(layer, SparseLinear | SparseConv2d) else layer.weight
 
 
 def with_an_orthogonality_penalty(layer, x):
@@ -193,7 +193,7 @@ FORWARDS = {
     "gradient penalty": with_a_gradient_penalty,
     "weight penalty": with_an_orthogonality_penalty,
     "compiled penalty": lambda layer, x: torch.compile(with_an_orthogonality_penalty, backend="eager")(layer, x),
-    "weight alone": lambda layer, x: F.linear(x, dense_weight_of(layer)),
+    "weight alone": lambda layer, x: F.linear(x, layer.weight),
 }
 
 

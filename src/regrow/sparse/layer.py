@@ -15,7 +15,7 @@ from regrow.sparse.evidence import Recorder, recorded_weight
 from regrow.sparse.kernels import Plan, cpu
 from regrow.sparse.pattern import Grid, draw_positions
 from regrow.sparse.pretrained import pattern_in, wrap_save_pretrained
-from regrow.sparse.tracing import TracedPlan, current_ticket, enrol
+from regrow.sparse.tracing import TracedPlan, current_positions, current_ticket, enrol
 from regrow.sparse.weight import DenseWeight, refuse
 from regrow.sparse.zeros import occupied
 
@@ -136,12 +136,17 @@ class SparseLayer(nn.Module):
 
     def dense_weight(self) -> Tensor:
         """The weights as a new tensor of the dense layer's shape. Gradients flow through it to `values`."""
-        weight = self._grid.to_dense(self.values, self.positions)
+        weight = self._to_dense(self.values)
         return recorded_weight(weight, self._grid, self.values, self._recorder)
 
     def mask(self) -> Tensor:
         """Which entries of `dense_weight()` are connections, as booleans. A connection's weight may be 0."""
-        return self._grid.to_dense(torch.ones_like(self.values, dtype=torch.bool), self.positions)
+        return self._to_dense(torch.ones_like(self.values, dtype=torch.bool))
+
+    def _to_dense(self, values: Tensor) -> Tensor:
+        compiling = torch.compiler.is_dynamo_compiling()
+        positions = current_positions(self._key, self.values.detach()) if compiling else self.positions
+        return self._grid.to_dense(values, positions)
 
     @property
     def nonzeros(self) -> int:

@@ -43,8 +43,19 @@ def _current_ticket(key: Tensor, values: Tensor) -> Tensor:
     return _layers[int(key)]._plan().ticket.clone()
 
 
+def _current_positions(key: Tensor, values: Tensor) -> Tensor:
+    """For a graph that builds the dense weight. It cannot take the `CopiedPositions` of a copied layer."""
+    return _layers[int(key)]._plan().positions.to(torch.int64, copy=True)
+
+
 _library = torch.library.Library("regrow", "FRAGMENT")
 _library.define("current_ticket(Tensor key, Tensor values) -> Tensor", tags=[torch.Tag.cudagraph_unsafe])
 _library.impl("current_ticket", _current_ticket, "CompositeExplicitAutograd")
 current_ticket = torch.ops.regrow.current_ticket.default
 torch.library.register_fake(current_ticket, lambda key, values: torch.empty_like(key), lib=_library)
+_library.define("current_positions(Tensor key, Tensor values) -> Tensor", tags=[torch.Tag.cudagraph_unsafe])
+_library.impl("current_positions", _current_positions, "CompositeExplicitAutograd")
+current_positions = torch.ops.regrow.current_positions.default
+torch.library.register_fake(
+    current_positions, lambda key, values: values.new_empty(values.shape[0], dtype=torch.int64), lib=_library
+)
