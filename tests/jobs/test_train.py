@@ -11,6 +11,7 @@ import yaml
 from engine_cases import PLAIN_TAGGING, QUIET, TAGGING, files_of, line, lines_of, train, untimed, weights_of
 from safetensors.torch import load_file
 from torch import nn
+from torch.nn.utils import prune
 from torch.utils.data import TensorDataset
 
 import regrow
@@ -252,6 +253,20 @@ def test_a_rule_of_ones_own_is_named_in_the_recipe(tmp_path):
     assert read_checkpoint(tmp_path / "run").model["first.up.positions"][:31].tolist() == list(range(31))
     with pytest.raises(regrow.InputError, match=r"give a regrow\.Rule"):
         train(TAGGING, tmp_path / "other", {"sparsity.method": f"{tmp_path}/rule.py:other"})
+
+
+@pytest.mark.parametrize(
+    ("sparsity", "zeros"),
+    [(None, 900), ({"init": "nonzero"}, 900), ({"density": 0.5}, 900), ({"density": 0.05}, 950), ({"density": 1}, 0)],
+)
+def test_a_pruned_model_keeps_its_zeros_unless_a_dense_one_is_asked_for(tmp_path, sparsity, zeros):
+    def make(config):
+        layer = prune.remove(prune.l1_unstructured(nn.Linear(50, 20), "weight", 0.9), "weight")
+        return regrow.Task(layer, TensorDataset(torch.randn(8, 50), torch.randn(8, 20)), loss=F.mse_loss)
+
+    for stop_at in (1, None):
+        train(make, tmp_path, {"sparsity": sparsity, "train.steps": 2}, stop_at=stop_at)
+    assert (weights_of(tmp_path)["weight"] == 0).sum() == zeros
 
 
 def test_a_sparse_run_stores_a_fraction_of_a_dense_one(tmp_path):

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from regrow.base.errors import InputError
+from regrow.base.names import matches_any
 from regrow.base.nest import map_tensors
 from regrow.base.numbers import CPU
 from regrow.base.seeding import generator_at
@@ -31,7 +32,7 @@ from regrow.engine.survey import Entangled, Measure, Visitor, call_chain, measur
 from regrow.engine.task import Extras, Task
 from regrow.optim.precision import Precision
 from regrow.optim.settings import ParameterSettings, parameter_settings
-from regrow.sparse.sparsify import sparse_layers, sparsify
+from regrow.sparse.sparsify import pruned_layers, sparse_layers, sparsify
 from regrow.sparse.stored import Descriptions, describe, restore
 
 _TRIALS = 3
@@ -136,15 +137,18 @@ def prepare(
 
 
 def _make_sparse(model: nn.Module, section: SparsitySection, extras: Extras, seed: int) -> None:
-    """Layers that were pruned before keep their zeros, unless the section gives them a density or excludes them."""
+    """Layers that were pruned before keep their zeros, unless the section excludes them or asks for a dense model."""
     exclude = (*section.exclude, *extras.dense)
-    if section.density is not None or section.layers or section.init == "nonzero":
+    init = section.init or ("fresh" if extras.from_scratch else None)
+    if init is None and section.density != 1 and not all(matches_any(name, exclude) for name in pruned_layers(model)):
+        init = "nonzero"
+    if section.density is not None or section.layers or init == "nonzero":
         sparsify(
             model,
             section.density,
             block=section.block,
             distribution=section.distribution,
-            init=section.init or ("fresh" if extras.from_scratch else "magnitude"),
+            init=init or "magnitude",
             exclude=exclude,
             layers=section.layers,
             seed=seed,

@@ -20,7 +20,6 @@ from regrow.engine.statistics import recompute_statistics
 from regrow.jobs.building import computing, task_of_checkpoint
 from regrow.jobs.destination import folder_destination, require_writable
 from regrow.jobs.recipes import for_another_job, stored_config
-from regrow.jobs.trained import without_load_reports
 from regrow.parallel.topology import Topology
 from regrow.parallel.world import run_alone
 from regrow.runs import durable
@@ -85,7 +84,7 @@ def average(
 
 
 def _with_new_statistics(config: Config, checkpoint: Checkpoint, alone: Topology) -> dict[str, Tensor]:
-    with keeping_generators(), without_load_reports(), computing(config, alone) as alone:
+    with keeping_generators(), computing(config, alone) as alone:
         task = task_of_checkpoint(checkpoint, config)
         batches, timeline = training_batches(task, config)
         network = prepare(task, config, batches, timeline, alone.device, checkpoint.sparse)

@@ -29,7 +29,6 @@ from regrow.jobs.destination import destination
 from regrow.jobs.evaluate import Request
 from regrow.jobs.recipes import Recipe, for_another_job, stored_config
 from regrow.jobs.start import require_agreement
-from regrow.jobs.trained import without_load_reports
 from regrow.parallel.cores import advice
 from regrow.parallel.topology import Topology
 from regrow.runs import durable
@@ -94,8 +93,7 @@ def _score_checkpoints(folders: Sequence[Path], request: Request, topology: Topo
                 built.close()
                 built_for = config, checkpoint.files, checkpoint.sparse
                 placed = built.enter_context(computing(config, topology))
-                with without_load_reports():
-                    task = task_of_checkpoint(checkpoint, config)
+                task = task_of_checkpoint(checkpoint, config)
                 pipeline, batches = build_for_scoring(config, task, checkpoint.sparse, placed)
             load_tensors(pipeline, keeper, checkpoint)
             where = {"checkpoint": str(folder), "step": checkpoint.step, "epoch": checkpoint.state["epoch"]}

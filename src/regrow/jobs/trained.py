@@ -1,8 +1,5 @@
 """The trained module that a checkpoint holds."""
 
-import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -31,7 +28,7 @@ def own_task(checkpoint: Checkpoint, *, trust_code: bool) -> Task:
     """A user's task with its trained model. Only their function can make it, which is run, whatever data it reads."""
     config, threads = stored_config(checkpoint.config, trust_code=trust_code), torch.get_num_threads()
     try:
-        with keeping_generators(), without_load_reports():
+        with keeping_generators():
             task = task_of_checkpoint(checkpoint, config)
     finally:
         torch.set_num_threads(threads)
@@ -43,17 +40,6 @@ def own_task(checkpoint: Checkpoint, *, trust_code: bool) -> Task:
     except RuntimeError as error:
         raise InputError(f"{checkpoint.path} does not fit the model that {config.task} makes now: {error}") from None
     return task
-
-
-@contextmanager
-def without_load_reports() -> Iterator[None]:
-    """For making a model that gets a checkpoint's weights next: transformers would call its head newly initialized."""
-    logger = logging.getLogger("transformers.modeling_utils")
-    disabled, logger.disabled = logger.disabled, True
-    try:
-        yield
-    finally:
-        logger.disabled = disabled
 
 
 def _image(checkpoint: Checkpoint, config: Any) -> nn.Module:
