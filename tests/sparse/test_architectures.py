@@ -3,7 +3,6 @@
 import copy
 import inspect
 import re
-from contextlib import suppress
 
 import pytest
 import torch
@@ -20,54 +19,79 @@ from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES  # noqa: 
 AWKWARD = ["falcon", "gpt2", "mixtral", "mamba", "wavlm", "beit", "t5"]
 # These fetch a backbone or its config, or need a package that may do so.
 FETCHING = re.compile("timm|edgetam|detr|table-transformer")
-SIZES = {
-    r"(hidden_size|d_model|n_embd|embed_dim|embedding_size|hidden_dim|dim|projection_dim)": 32,
-    r".*(intermediate_size|ffn_dim|ffn_hidden_size|d_ff|d_inner|n_inner)": 48,
-    r"(num|n)_(hidden_|encoder_|decoder_)?layers?|(en|de)coder_layers|depth": 2,
-    r"(num|n)_(attention_|key_value_|kv_)?heads?|.*coder_attention_heads|num_conv_pos_embedding_groups": 2,
-    r"head_dim|d_kv|d_head|.*_lora_rank|num_conv_pos_embeddings|patch_size": 16,
+TOLERANCE = 2e-3
+LAYERS = r"(num|n)_(hidden_|encoder_|decoder_)?layers?|(en|de)coder_layers|depth"
+SIZES = {  # the most that a setting may be, by the first pattern that fits its name
+    LAYERS: 2,
+    r".*_heads?|num_conv_pos_embedding_groups|num_experts_per_tok": 2,
     r"(num|n)_(local_|routed_)?experts": 4,
-    r"num_experts_per_tok": 2,
-    r"n_group|topk_group": 1,
-    r".*vocab_size": 64,
-    r"image_size": 64,
+    r".*n_groups?|topk_group": 1,
+    r"qk_(rope|nope)_head_dim|rotary_dim": 8,
+    r".*head_dim|d_kv|d_head|.*_lora_rank|num_conv_pos_embeddings|patch_size": 16,
+    r".*(hidden_size|d_model|n_embd|embed_dim|embedding_size|hidden_dim|projection_dim)|dim": 32,
+    r".*(intermediate_size|intermediate_dim|ffn_dim|mlp_dim|d_ff|d_inner|n_inner).*": 48,
+    r".*vocab_size.*|image_size": 64,
+    r"max_position_embeddings|n_positions": 512,
 }
 
 
-def small_settings(config):
+def small_settings(config, spared):
     settings = {}
     for key, value in vars(config).items():
+        pattern = next((pattern for pattern in SIZES if re.fullmatch(pattern, key)), None)
         if isinstance(value, transformers.PretrainedConfig):
-            settings[key] = type(value)(**small_settings(value))
+            settings[key] = type(value)(**small_settings(value, spared))
+        elif re.fullmatch(spared, key):
+            continue
         elif type(value) is int and key.endswith("token_id"):
             settings[key] = min(value, 2)
-        elif type(value) is int:
-            for pattern, size in SIZES.items():
-                if re.fullmatch(pattern, key):
-                    settings[key] = min(value, size)
-        elif key in ("conv_dim", "hidden_sizes", "depths") and isinstance(value, list | tuple):
-            settings[key] = [1 if key == "depths" else 16] * len(value)
+        elif type(value) is int and pattern:
+            settings[key] = min(value, SIZES[pattern])
+        elif key in ("conv_dim", "hidden_sizes", "depths", "num_heads") and isinstance(value, list | tuple):
+            settings[key] = [{"depths": 1, "num_heads": 2}.get(key, 16)] * len(value)
+        elif key == "use_cache":
+            settings[key] = False
     return settings
 
 
+def inputs_for(model):
+    """Its main input alone, and then all that it takes."""
+    takes, tokens = inspect.signature(model.forward).parameters, torch.randint(3, 30, (2, 8))
+    given = {
+        "input_ids": tokens,
+        "decoder_input_ids": tokens,
+        "pixel_values": torch.randn(2, 3, 64, 64),
+        "input_values": torch.randn(2, 1600),
+        "input_features": torch.randn(2, 32, getattr(model.config, "num_mel_bins", 80)),
+    }
+    given = {name: tensor for name, tensor in given.items() if name in takes}
+    return {name: given[name] for name in given if name in (model.main_input_name, "decoder_input_ids")}, given
+
+
 def tiny(kind):
-    """The model with small sizes, and inputs that it takes."""
-    config = transformers.AutoConfig.for_model(kind, **small_settings(transformers.AutoConfig.for_model(kind)))
-    with torch.device("meta"):
-        outline = transformers.AutoModel.from_config(config)
-    if sum(tensor.numel() for tensor in (*outline.parameters(), *outline.buffers())) > 3_000_000:
-        raise ValueError("its sizes have other names")
-    model = transformers.AutoModel.from_config(config, dtype=torch.float32).eval()
-    takes = inspect.signature(model.forward).parameters
-    tokens = torch.randint(3, 30, (2, 8))
-    given = {"input_ids": tokens, "pixel_values": torch.randn(2, 3, 64, 64), "input_values": torch.randn(2, 1600)}
-    main = {model.main_input_name: given[model.main_input_name]}
-    if "decoder_input_ids" in takes:
-        main["decoder_input_ids"] = tokens
-    with suppress(Exception), torch.no_grad():
-        model(**main)
-        return model, main
-    return model, {name: tensor for name, tensor in given.items() if name in takes}
+    """The model with small sizes, and inputs that it runs on. Some need their own layer count, or their own stages."""
+    fault = "its sizes have other names"
+    for spared in ("", LAYERS, "hidden_sizes|num_heads|embed_dim|embedding_size"):
+        try:
+            settings = small_settings(transformers.AutoConfig.for_model(kind), spared)
+            config = transformers.AutoConfig.for_model(kind, **settings)
+            with torch.device("meta"):
+                outline = transformers.AutoModel.from_config(config)
+            if sum(tensor.numel() for tensor in (*outline.parameters(), *outline.buffers())) > 5_000_000:
+                break
+            model = transformers.AutoModel.from_config(config, dtype=torch.float32).eval()
+        except Exception as error:
+            fault = repr(error)
+            continue
+        for inputs in inputs_for(model):
+            try:
+                if all(output.isfinite().all() for output in outputs_after_backward(model, inputs)):
+                    model.zero_grad()
+                    return copy.deepcopy(model), inputs
+            except Exception as error:
+                fault = repr(error)
+    assert kind not in AWKWARD, fault
+    return pytest.skip(f"the dense model cannot be built tiny and run: {fault:.100}")
 
 
 def outputs_after_backward(model, inputs):
@@ -78,10 +102,10 @@ def outputs_after_backward(model, inputs):
     return outputs
 
 
-def assert_near(got, expected):
-    """Rounding is relative to the largest entry, which a wrong or missing product would also be."""
-    got, expected = (torch.cat([tensor.flatten() for tensor in each]) for each in (got, expected))
-    torch.testing.assert_close(got, expected, rtol=0, atol=2e-3 * expected.abs().max().item())
+def distance(got, expected):
+    """The largest difference, as a share of the largest entry."""
+    got, expected = (torch.cat([tensor.detach().flatten() for tensor in each]) for each in (got, expected))
+    return float((got - expected).abs().max() / expected.abs().max().clamp(min=1e-30))
 
 
 @pytest.mark.parametrize(
@@ -96,34 +120,29 @@ def assert_near(got, expected):
 def test_a_sparse_architecture_is_its_masked_dense_model(kind, caplog, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     torch.manual_seed(0)
-    try:
-        twin, inputs = tiny(kind)
-        model = copy.deepcopy(twin)
-        assert all(output.isfinite().all() for output in outputs_after_backward(twin, inputs))
-    except Exception as error:
-        if kind in AWKWARD:
-            raise
-        pytest.skip(f"the dense model cannot be built tiny and run: {error!r:.100}")
-    twin.zero_grad()
-    twin.load_state_dict(model.state_dict())
-
+    twin, inputs = tiny(kind)
+    model = copy.deepcopy(twin)
     sparsify(model, 0.5)
     layers = sparse_layers(model)
     assert layers or kind not in AWKWARD
-    named = set(re.split(r"[\s,]+", caplog.text))
+    named = {name for names in re.findall(r"Left dense: (.*?) \(", caplog.text) for name in names.split(", ")}
     for path, module in model.named_modules():
         for name, parameter in module.named_parameters(path, recurse=False):
             is_matrix = sum(size > 1 for size in parameter.shape) > 1 and len(parameter) > 1
             if is_matrix and path not in layers and not isinstance(module, nn.Embedding | nn.LayerNorm):
-                holders = {name.rsplit(".", cut)[0] for cut in range(name.count(".") + 1)}
-                assert holders & named, f"{name} stays dense in silence"
+                assert {name, path.partition(".parametrizations")[0]} & named, f"{name} stays dense in silence"
 
     def oriented(name, tensor):
         return tensor.T if type(twin.get_submodule(name)).__name__ == "Conv1D" else tensor
 
     for name, layer in layers.items():
         twin.get_submodule(name).weight.data *= oriented(name, layer.mask())
-    assert_near(outputs_after_backward(model, inputs), outputs_after_backward(twin, inputs))
+    nudged, expected = copy.deepcopy(twin), outputs_after_backward(twin, inputs)
+    for parameter in nudged.parameters():
+        parameter.data *= 1 + 1e-6 * torch.randn(parameter.shape)
+    if kind not in AWKWARD and distance(outputs_after_backward(nudged, inputs), expected) > TOLERANCE:
+        pytest.skip("rounding alone changes the dense model's outputs, as it may where experts are chosen")
+    assert distance(outputs_after_backward(model, inputs), expected) <= TOLERANCE
 
     got, expected = [], []
     for name, parameter in twin.named_parameters():
@@ -136,4 +155,4 @@ def test_a_sparse_architecture_is_its_masked_dense_model(kind, caplog, monkeypat
             got.append(grad), expected.append(dense.flatten()[layer.positions])
         elif grad is not None:
             got.append(grad), expected.append(parameter.grad)
-    assert_near(got, expected)
+    assert distance(got, expected) <= TOLERANCE
