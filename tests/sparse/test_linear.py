@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from regrow import InputError, SparseConv2d, SparseLinear, sparsify
+from regrow import InputError, Regrower, SparseConv2d, SparseLinear, sparsify
 from regrow.sparse import comparing
 from regrow.sparse import layer as layer_module
 
@@ -304,6 +304,26 @@ def test_code_that_writes_the_weight_is_told_the_layer_and_what_to_do(write):
         write(model.mixer)
 
 
+class Reader(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = SparseLinear(8, 4, density=0.5)
+
+    def forward(self, x):
+        return self.layer.weight @ x + F.linear(x, self.layer.weight) + self.layer.weight.flatten(1).sum(1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["compile", "compile while RigL records", "export"])
+def test_a_parent_that_reads_the_weight_can_be_compiled_and_exported(how):
+    model, x = Reader(), torch.randn(8)
+    expected = matrix(model.layer) @ (2 * x + 1)
+    if "RigL" in how:
+        Regrower(model, torch.optim.SGD(model.parameters()), total_steps=10, every=1)
+    graph = torch.export.export(model, (x,)).module() if how == "export" else torch.compile(model, backend="aot_eager")
+    torch.testing.assert_close(graph(x), expected)
+
+
 def convolution_and_linear():
     return nn.Sequential(SparseConv2d(3, 5, 3, 2, 1, density=0.5), SparseLinear(3, 7, density=0.5, block=4))
 
@@ -322,6 +342,6 @@ def test_a_traced_model_holds_its_own_pattern():
 @pytest.mark.parametrize("strict", [False, True])
 def test_an_exported_model_needs_none_of_our_operators(strict):
     model, x = convolution_and_linear(), torch.randn(2, 3, 6, 6)
-    program = torch.export.export(model, (x,), strict=strict)
+    program = torch.export.export(copy.deepcopy(model), (x,), strict=strict)
     assert not any("regrow" in str(node.target) for node in program.graph.nodes)
     torch.testing.assert_close(program.module()(x), model(x))

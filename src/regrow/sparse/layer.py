@@ -144,7 +144,7 @@ class SparseLayer(nn.Module):
         return self._to_dense(torch.ones_like(self.values, dtype=torch.bool))
 
     def _to_dense(self, values: Tensor) -> Tensor:
-        compiling = torch.compiler.is_dynamo_compiling()
+        compiling = torch.compiler.is_dynamo_compiling() and not torch.compiler._is_exporting_flag
         positions = current_positions(self._key, self.values.detach()) if compiling else self.positions
         return self._grid.to_dense(values, positions)
 
@@ -158,6 +158,9 @@ class SparseLayer(nn.Module):
     @property
     def weight(self) -> Any:
         """`dense_weight()` for code that expects a dense layer. It cannot be written to."""
+        # The compiler would swap the operands of `DenseWeight @ x`. It drops a tensor of which only the dtype is read.
+        if torch.compiler.is_compiling() and not self._transposed:
+            return self.dense_weight()
         return DenseWeight(self)
 
     def extra_repr(self) -> str:

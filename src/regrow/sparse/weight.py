@@ -99,7 +99,10 @@ class _View(Tensor):
                 source = next((view for view in views if torch._C._is_alias_of(tensor, view)), None)  # type: ignore[attr-defined]
                 return tensor if source is None else cls.of(tensor, source.layer_name)
 
-            return result if isinstance(result, torch.Size) else tree_map_only(Tensor, guarded, result)
+            # The compiler follows `_base` until there is none, and each guarded view would have one again.
+            if isinstance(result, torch.Size) or getattr(func, "__self__", None) is Tensor._base:
+                return result
+            return tree_map_only(Tensor, guarded, result)
 
 
 def refuse(layer_name: str, use: str = "changed") -> NoReturn:
