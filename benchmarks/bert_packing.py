@@ -10,10 +10,10 @@ from typing import Any
 from engine_runs import WARM_UP, step_seconds
 from harness import machine_line, markdown_table
 
-from regrow.engine.batches import training_batches
-from regrow.jobs.building import task_of
-from regrow.jobs.recipes import resolve
-from regrow.parallel.cores import default_threads
+from regrow.data.batches import training_batches
+from regrow.distributed.launch.cores import default_threads
+from regrow.tasks.building import task_of
+from regrow.tasks.recipes import resolve
 
 
 def recipe(args: argparse.Namespace, length: int, pack: bool) -> dict[str, Any]:

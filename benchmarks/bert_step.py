@@ -18,10 +18,10 @@ from harness import machine_line, markdown_table
 from transformers import BertConfig, BertForQuestionAnswering, BertTokenizer
 from transformers.utils import logging
 
-from regrow.jobs.recipes import resolve
-from regrow.parallel.cores import default_threads
+from regrow.distributed.launch.cores import default_threads
 from regrow.tasks.bert.dropout import quick_dropout
 from regrow.tasks.bert.model import SPECIAL_TOKENS
+from regrow.tasks.recipes import resolve
 
 RECIPE = resolve("squad-sparse").config
 QUESTION_TOKENS, SPARSE_STEPS = 12, 7

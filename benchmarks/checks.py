@@ -17,8 +17,8 @@ from harness import machine_line, markdown_table
 from torch import nn
 
 import regrow
-from regrow.engine.provenance import Provenance
 from regrow.runs.lock import Lock
+from regrow.training.provenance import Provenance
 
 BATCH = 64
 

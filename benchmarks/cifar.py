@@ -15,11 +15,11 @@ from harness import machine_line, markdown_table
 from torch import Tensor, nn
 
 import regrow
-from regrow.jobs.recipes import resolve
 from regrow.tasks.image.data import ImageData
 from regrow.tasks.image.images import relabelled
 from regrow.tasks.image.preprocessing import Preprocessing
 from regrow.tasks.image.sources import load_images
+from regrow.tasks.recipes import resolve
 
 RECIPE, MOST_POINTS, MOST_TIME = "cifar10-resnet8", 1.5, 1.1
 

@@ -8,7 +8,7 @@ from engine_runs import step_seconds
 from harness import machine_line
 
 import regrow
-from regrow.jobs.recipes import resolve
+from regrow.tasks.recipes import resolve
 
 TIMED_STEPS = 20
 PROMPT = "The return value of a function is"

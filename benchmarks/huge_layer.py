@@ -10,7 +10,7 @@ import torch
 from harness import machine_line, markdown_table
 
 import regrow
-from regrow.engine.machine import peak_resident
+from regrow.training.machine import peak_resident
 
 GIB = 2**30
 

@@ -75,7 +75,7 @@ class Run:
                 arguments = child.cmdline()
             except psutil.NoSuchProcess:
                 continue
-            if "regrow.parallel.worker" in arguments:
+            if "regrow.distributed.launch.worker" in arguments:
                 found[int(arguments[-3])] = child
         return found
 

@@ -19,7 +19,7 @@ from layer_work import BLOCKS, beside_dense, forward_backward
 from torch import Tensor, nn
 
 from regrow import SparseLinear
-from regrow.engine.machine import peak_resident
+from regrow.training.machine import peak_resident
 
 SHAPES = [(768, 3072), (3072, 768), (768, 2304), (768, 768)]  # inputs and outputs of the layers of a transformer block
 

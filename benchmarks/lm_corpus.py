@@ -18,7 +18,7 @@ from engine_runs import QUIET
 from harness import machine_line, markdown_table
 
 import regrow
-from regrow.engine.machine import peak_resident
+from regrow.training.machine import peak_resident
 
 MIB = 2**20
 

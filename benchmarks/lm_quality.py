@@ -19,8 +19,8 @@ from engine_runs import QUIET, step_seconds
 from harness import machine_line, markdown_table
 
 import regrow
-from regrow.base.cache import exclusive
-from regrow.parallel.cores import default_threads
+from regrow.data.cache import exclusive
+from regrow.distributed.launch.cores import default_threads
 from regrow.runs.metrics import read_records
 
 FIRST_RATES = {"dense": 1e-3, "small dense": 2e-3, "static": 4e-3, "SET": 4e-3, "RigL": 4e-3}

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from engine_runs import step_seconds
 from harness import machine_line, markdown_table
 
-from regrow.parallel.cores import default_threads
+from regrow.distributed.launch.cores import default_threads
 from regrow.tasks.language.config import TransformerSection
 from regrow.tasks.language.model import transformer
 

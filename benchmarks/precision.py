@@ -15,9 +15,9 @@ from engine_runs import train_quietly
 from harness import machine_line, markdown_table
 from torch import Tensor
 
-from regrow.engine import loop
-from regrow.engine.step import Regrown, Totals, update
-from regrow.engine.trainer import Trainer
+from regrow.training import loop
+from regrow.training.step import Regrown, Totals, update
+from regrow.training.trainer import Trainer
 
 ALLOWED_POINTS = 0.5
 MODES = ("fp32", "bf16-mixed", "fp16-mixed", "bf16", "fp16")

@@ -11,7 +11,7 @@ from engine_runs import WARM_UP
 from harness import machine_line, markdown_table
 from lm_step import CONTEXT, sparse_seconds
 
-from regrow.parallel.cores import default_threads
+from regrow.distributed.launch.cores import default_threads
 from regrow.tasks.language.config import TransformerSection
 
 TIMED_STEPS, EVERY = 16, 100

@@ -13,7 +13,7 @@ from torch.utils.data import TensorDataset
 
 import regrow
 from regrow.config.layout import LayoutSection
-from regrow.parallel.launch import run_on_layout
+from regrow.distributed.launch.start import run_on_layout
 from regrow.runs.checkpoint import read_checkpoint
 from regrow.sparse.stored import densify
 

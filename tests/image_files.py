@@ -5,7 +5,7 @@ import struct
 import numpy as np
 from PIL import Image
 
-from regrow.jobs.recipes import resolve
+from regrow.tasks.recipes import resolve
 from regrow.tasks.registry import make_task
 
 QUIET = {"log.level": "warning", "log.progress": False, "compute.threads": 1}

@@ -6,8 +6,8 @@ import struct
 from language_cases import everything
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from regrow.jobs.building import task_of
-from regrow.jobs.recipes import resolve
+from regrow.tasks.building import task_of
+from regrow.tasks.recipes import resolve
 
 SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 PAD, UNK, CLS, SEP, MASK, STOP = range(6)

@@ -15,8 +15,8 @@ import torch
 import torch.distributed as dist
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
-import regrow.engine.device
-from regrow.base.nest import map_tensors, tensors_in
+import regrow.training.device
+from regrow.base.pytree import map_tensors, tensors_in
 
 NAME = "simulated"
 waits = []
@@ -76,7 +76,7 @@ def plug_in():
     torch.Tensor.pin_memory = lambda self: self.new_empty_strided(self.shape, self.stride()).copy_(self)
     torch.Tensor.record_stream = torch.accelerator.synchronize = lambda *_: None
     _carry_collectives()
-    regrow.engine.device.GPU = NAME
+    regrow.training.device.GPU = NAME
     return gpus
 
 

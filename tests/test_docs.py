@@ -13,7 +13,7 @@ from click.testing import CliRunner
 
 import regrow
 from regrow.cli.main import main
-from regrow.jobs.recipes import resolve
+from regrow.tasks.recipes import resolve
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -7,17 +7,17 @@ if TYPE_CHECKING:
     from regrow.base.errors import InputError as InputError
     from regrow.base.errors import Interrupted as Interrupted
     from regrow.base.errors import RunError as RunError
+    from regrow.base.task import Task as Task
     from regrow.config.schema import Config as Config
-    from regrow.engine.task import Task as Task
     from regrow.jobs.average import average as average
     from regrow.jobs.compare import compare as compare
     from regrow.jobs.evaluate import evaluate as evaluate
     from regrow.jobs.export import export as export
-    from regrow.jobs.load import load as load
     from regrow.jobs.plan import plan as plan
     from regrow.jobs.predict import predict as predict
     from regrow.jobs.report import report as report
     from regrow.jobs.train import train as train
+    from regrow.serving.loading import load as load
     from regrow.sparse.conv import SparseConv2d as SparseConv2d
     from regrow.sparse.linear import SparseLinear as SparseLinear
     from regrow.sparse.regrower import Regrower as Regrower
@@ -35,13 +35,13 @@ _HOMES = {
     "RunError": "base.errors",
     "SparseConv2d": "sparse.conv",
     "SparseLinear": "sparse.linear",
-    "Task": "engine.task",
+    "Task": "base.task",
     "average": "jobs.average",
     "compare": "jobs.compare",
     "densify": "sparse.sparsify",
     "evaluate": "jobs.evaluate",
     "export": "jobs.export",
-    "load": "jobs.load",
+    "load": "serving.loading",
     "plan": "jobs.plan",
     "predict": "jobs.predict",
     "report": "jobs.report",

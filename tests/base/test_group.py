@@ -13,5 +13,5 @@ def test_values_go_by_a_device_that_the_group_has_a_backend_for(monkeypatch, con
     monkeypatch.setattr(dist, "get_backend_config", lambda _: config)
     monkeypatch.setattr(dist, "all_gather", lambda parts, tensor, group: [part.copy_(tensor) for part in parts])
     monkeypatch.setattr(torch.Tensor, "to", lambda tensor, where: moved_to.append(where) or tensor)
-    assert Group(0, 2).gather({"a": 1}) == [{"a": 1}, {"a": 1}]
+    assert Group(0, 2).all_gather_object({"a": 1}) == [{"a": 1}, {"a": 1}]
     assert moved_to[-1] == device

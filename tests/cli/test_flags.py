@@ -7,7 +7,7 @@ import pytest
 
 from regrow.base.errors import InputError
 from regrow.cli.flags import split_flags
-from regrow.jobs.recipes import resolve
+from regrow.tasks.recipes import resolve
 
 
 def config_of(line):
@@ -78,7 +78,7 @@ def test_flags_may_come_before_the_recipe_and_paths_start_from_the_working_folde
         ("--base lm-rigl", "`base` belongs at the top of a recipe file"),
     ],
 )
-def test_a_bad_flag_is_named_with_its_mend(flags, message):
+def test_a_bad_flag_is_named_with_its_hint(flags, message):
     with pytest.raises(InputError) as caught:
         config_of(f"digits-rigl {flags}")
     assert message in str(caught.value)

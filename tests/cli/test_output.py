@@ -2,7 +2,7 @@ import csv
 import json
 import math
 
-from regrow.base.plain_text import as_csv, as_table
+from regrow.base.wording import as_csv, as_table
 from regrow.cli.output import as_json, score_rows
 
 FIRST = {"checkpoint": "[red]a[/red]", "step": 5, "val": {"count": 10000, "accuracy": 0.88125}}

@@ -3,7 +3,7 @@ import hashlib
 import pytest
 
 from regrow.config.identity import differences, recipe_hash, recipe_of
-from regrow.jobs.recipes import resolve, stored_config
+from regrow.tasks.recipes import resolve, stored_config
 
 
 def config(**overrides):

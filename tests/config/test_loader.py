@@ -8,7 +8,7 @@ import yaml
 
 from regrow.base.errors import InputError
 from regrow.config.schema import Config
-from regrow.jobs.recipes import resolve, stored_config, summaries
+from regrow.tasks.recipes import resolve, stored_config, summaries
 
 
 @pytest.fixture(autouse=True)

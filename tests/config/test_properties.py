@@ -10,8 +10,8 @@ from mutations import mutated, with_odd_value
 
 from regrow.base.errors import InputError
 from regrow.config.reading import Bare
-from regrow.jobs.recipes import resolve
 from regrow.runs.config_file import read_config, write_config
+from regrow.tasks.recipes import resolve
 
 ROUNDS = 200
 RECIPE = b"""\

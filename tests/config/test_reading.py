@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from regrow.base.errors import InputError
-from regrow.jobs.recipes import resolve
+from regrow.tasks.recipes import resolve
 
 START = "task: image\ndata: {name: digits}\n"
 
@@ -135,7 +135,7 @@ def test_dotted_keys_dashes_anchors_and_empty_headings_work(load):
     ],
     ids=lambda value: value[:30],
 )
-def test_a_mistake_is_named_with_its_place_and_its_mend(load, lines, message):
+def test_a_mistake_is_named_with_its_place_and_its_hint(load, lines, message):
     with pytest.raises(InputError) as caught:
         load(START + lines)
     assert message in str(caught.value)

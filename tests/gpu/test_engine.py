@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import regrow
-from regrow.engine import loop
+from regrow.training import loop
 
 
 @pytest.mark.parametrize("name", CHECKS)

@@ -14,7 +14,7 @@ import regrow
 from regrow.base.group import Group
 from regrow.cli.main import main
 from regrow.cli.plan_view import render
-from regrow.parallel import exchange
+from regrow.distributed import gradient_sums as exchange
 
 
 @pytest.fixture(autouse=True)

@@ -161,8 +161,8 @@ def test_a_gpu_rounds_as_it_does_in_eval_and_the_settings_are_put_back(reader, t
     def settings():
         return torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision
 
-    monkeypatch.setattr("regrow.engine.device.uses_gpu", lambda compute: True)
-    monkeypatch.setattr("regrow.engine.placement.first_device", lambda compute: torch.device("cpu"))
+    monkeypatch.setattr("regrow.training.device.uses_gpu", lambda compute: True)
+    monkeypatch.setattr("regrow.training.device.first_device", lambda compute: torch.device("cpu"))
     monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     path, seen, before = changed(reader, tmp_path, precision={"tf32": tf32}), set(), settings()
     with torch.nn.modules.module.register_module_forward_hook(lambda *_: seen.add(settings())):

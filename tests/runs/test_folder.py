@@ -18,8 +18,8 @@ from run_cases import checkpoint_at, make_run, rewrite_state, room_for, saved, s
 from safetensors import safe_open
 
 from regrow.base.errors import InputError, RunError
-from regrow.jobs.recipes import resolve
 from regrow.runs.folder import RunFolder, newest_step
+from regrow.tasks.recipes import resolve
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork.*:DeprecationWarning")
 

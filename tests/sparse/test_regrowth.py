@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from regrow import InputError, Rule, SparseConv2d, SparseLinear
-from regrow.base.wire import pack, unpack
+from regrow.base.serialization import pack, unpack
 from regrow.sparse import evidence, pattern
 from regrow.sparse.regrowth import Regrowth
 from regrow.sparse.rules import find_rule

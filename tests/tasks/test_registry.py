@@ -5,7 +5,7 @@ import cloudpickle
 import pytest
 
 from regrow.base.errors import InputError
-from regrow.jobs.recipes import resolve
+from regrow.tasks.recipes import resolve
 from regrow.tasks.registry import import_named, make_task
 
 OWN_TASK = """

@@ -4,7 +4,7 @@ None, booleans, numbers, strings and lists are JSON's own. Any other value is `{
 the name of its class and its data. The receiver looks for that class among those that it has already, checks that it is
 one that holds data, and fills in an empty instance without calling a constructor or a `__setstate__`.
 
-This file does not need PyTorch. `base.wire` adds tensors and arrays.
+This file does not need PyTorch. `base.serialization` adds tensors and arrays.
 """
 
 import base64
@@ -54,7 +54,9 @@ def encode(value: object, extension: Callable[[Any], Tagged | None] = lambda _: 
     try:
         return json.dumps(tree(value), separators=(",", ":"), check_circular=False).encode()
     except RecursionError:
-        raise Unsendable("a value that contains itself cannot be sent to another process; pass a plain nest") from None
+        raise Unsendable(
+            "a value that contains itself cannot be sent to another process; pass plain containers"
+        ) from None
 
 
 def decode(message: bytes, extensions: Mapping[str, Callable[..., Any]] = MappingProxyType({})) -> Any:

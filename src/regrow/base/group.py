@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from regrow.base.wire import pack, packed_length, unpack
+from regrow.base.serialization import pack, packed_length, unpack
 
 T = TypeVar("T")
 
@@ -16,7 +16,7 @@ _ONE_TRIP = 16 << 10  # bytes: a longer value needs a second collective, once it
 
 @dataclass(frozen=True)
 class Group:
-    """`rank` is this process's place among the group's `size` members. Values arrive as `base.wire` describes."""
+    """`rank` is this process's place among `size` members. Values arrive as `base.serialization` describes."""
 
     rank: int = 0
     size: int = 1
@@ -29,7 +29,7 @@ class Group:
             return cls()
         return cls(dist.get_rank(handle), dist.get_world_size(handle), handle)
 
-    def gather(self, value: T) -> list[T]:
+    def all_gather_object(self, value: T) -> list[T]:
         """Every member's value, in rank order, on every member."""
         if self.size == 1:
             return [value]
@@ -41,7 +41,7 @@ class Group:
 
     def broadcast(self, value: T | None, root: int = 0) -> T:
         """The value of member `root`, on every member. Meant for small values."""
-        values: list[Any] = self.gather(value if self.rank == root else None)
+        values: list[Any] = self.all_gather_object(value if self.rank == root else None)
         return values[root]
 
     def _gather_equal(self, tensor: Tensor) -> list[Tensor]:

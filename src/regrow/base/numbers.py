@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from regrow.base.nest import map_tensors
+from regrow.base.pytree import map_tensors
 
 Number = Tensor | float
 CPU = torch.device("cpu")
@@ -16,6 +16,6 @@ def number(tensor: Tensor) -> Number:
     return float(tensor.item()) if tensor.is_cpu else tensor.detach().double().reshape(())
 
 
-def read(nest: Any) -> Any:
-    """The nest on the host, with floats in place of tensors of no dimensions."""
-    return map_tensors(lambda tensor: tensor.cpu() if tensor.ndim else tensor.item(), nest)
+def read(pytree: Any) -> Any:
+    """The pytree on the host, with floats in place of tensors of no dimensions."""
+    return map_tensors(lambda tensor: tensor.cpu() if tensor.ndim else tensor.item(), pytree)

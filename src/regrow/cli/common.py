@@ -4,8 +4,8 @@ from pathlib import Path
 
 import click
 
-from regrow.base.plain_text import printable
-from regrow.parallel.launchers import find_launcher
+from regrow.base.wording import printable
+from regrow.distributed.launch.launchers import find_launcher
 
 PATH = click.Path(path_type=Path, readable=False)
 JSON = click.option("--json", is_flag=True, help="Print the result as JSON.")

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from regrow.base.errors import RegrowError
-from regrow.base.plain_text import as_csv, as_table, printable
+from regrow.base.wording import as_csv, as_table, printable
 from regrow.cli.common import BEST, JSON, PATH, TRUST, show
 from regrow.cli.flags import SettingsCommand
 from regrow.cli.output import as_json, comparison, score_rows
@@ -70,7 +70,7 @@ def train(recipe: str, overrides: dict[str, Any], **options: Any) -> None:
 @main.command()
 def recipes() -> None:
     """List the built-in recipes."""
-    from regrow.jobs.recipes import summaries
+    from regrow.tasks.recipes import summaries
 
     show(as_table(list(summaries().items())))
 

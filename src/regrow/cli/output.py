@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from regrow.base.plain_text import Rows
+from regrow.base.wording import Rows
 from regrow.runs.metrics import strict_json
 
 

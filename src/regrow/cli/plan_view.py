@@ -7,8 +7,7 @@ from typing import Any
 
 import yaml
 
-from regrow.base.plain_text import Rows, as_table
-from regrow.base.wording import counted
+from regrow.base.wording import Rows, as_table, counted
 from regrow.config.layout import readable_size
 
 Part = Mapping[str, Any]

@@ -99,20 +99,20 @@ def _explain_unknown(key: Key, parts: list[str], section: type[Section], schema:
         known for known, _ in settings(schema) if known.endswith(f".{last}") or known.replace(".", "_") == last
     ]
     if ":" in name or "=" in name:
-        mend = "write `key: value`, with a space after the colon"
+        hint = "write `key: value`, with a space after the colon"
     elif prefix + name == "base":
-        mend = "`base` belongs at the top of a recipe file"
+        hint = "`base` belongs at the top of a recipe file"
     elif "args" in section.model_fields and name != "arg":
-        mend = f"keys of your own go under {prefix}args"
+        hint = f"keys of your own go under {prefix}args"
     elif close and (len(parts) > 1 or not elsewhere):
-        mend = f"did you mean {'.'.join([*key, close[0], *parts[1:]])}?"
+        hint = f"did you mean {'.'.join([*key, close[0], *parts[1:]])}?"
     elif elsewhere:
-        mend = f"did you mean {' or '.join(elsewhere)}?"
+        hint = f"did you mean {' or '.join(elsewhere)}?"
     elif name == "learning_rate":
-        mend = "did you mean optimizer.lr?"
+        hint = "did you mean optimizer.lr?"
     else:
-        mend = suggest(name, section.model_fields, most=len(section.model_fields))
-    return f"{prefix}{'.'.join(parts)} is not a setting; {mend}"
+        hint = suggest(name, section.model_fields, most=len(section.model_fields))
+    return f"{prefix}{'.'.join(parts)} is not a setting; {hint}"
 
 
 def _anchor(key: Key, kind: Any, value: Any, layer: Layer, source: str) -> Any:

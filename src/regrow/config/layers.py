@@ -52,8 +52,8 @@ def recipe_layer(recipe: str | os.PathLike[str], named_in: Layer | None = None) 
     if os.path.exists(path / "config.yaml"):  # noqa: PTH110
         raise InputError(f"{where}{recipe} is a run; give its recipe, {shown / 'config.yaml'}")
     nearby = [str(Path(recipe).parent / file.name) for file in path.parent.glob("*.y*ml")]
-    mend = suggest(str(recipe), [*built_in, *sorted(nearby)])
-    raise InputError(f"{where}{recipe} is neither a file nor a built-in recipe; {mend}")
+    hint = suggest(str(recipe), [*built_in, *sorted(nearby)])
+    raise InputError(f"{where}{recipe} is neither a file nor a built-in recipe; {hint}")
 
 
 def with_bases(top: Layer) -> list[Layer]:

@@ -1,4 +1,4 @@
-"""Turning pydantic's findings into a line each: where, which key, what it is, and the likely mend."""
+"""Turning pydantic's findings into a line each: where, which key, what it is, and a hint."""
 
 import json
 import re
@@ -12,7 +12,7 @@ from pydantic_core import ErrorDetails
 from regrow.base.names import suggest
 from regrow.config.entries import Key
 from regrow.config.fields import describe, entry_type, item_types, options, section_in
-from regrow.config.reading import NUMBER_MEND
+from regrow.config.reading import NUMBER_HINT
 from regrow.config.section import Section
 
 _MOST_LINES = 5
@@ -28,15 +28,15 @@ def explain(error: ValidationError, schema: type[Section], tree: Mapping[str, An
     for key, found in findings.items():
         _, value, kind, constraints = _descend(key, schema, tree)
         source = next(sources[key[:end]] for end in range(len(key), -1, -1) if key[:end] in sources)
-        mend = _mend(found, value, kind, constraints)
+        hint = _hint(found, value, kind, constraints)
         name, section = ".".join(key), section_in(kind)
         if section and isinstance(value, Mapping):
-            lines.append(f"{source}: {name}: {mend}" if key else f"{source}: {mend}")
+            lines.append(f"{source}: {name}: {hint}" if key else f"{source}: {hint}")
             continue
         if section:
             off = ", or null for none" if NoneType in options(kind) else ""
-            mend = f"it is a section, so give its keys, such as {name}.{next(iter(section.model_fields))}{off}"
-        lines.append(f"{source}: {name} is {_show(value)}; {mend}")
+            hint = f"it is a section, so give its keys, such as {name}.{next(iter(section.model_fields))}{off}"
+        lines.append(f"{source}: {name} is {_show(value)}; {hint}")
     more = [f"and {len(lines) - _MOST_LINES} more"] if len(lines) > _MOST_LINES else []
     return "\n".join(lines[:_MOST_LINES] + more)
 
@@ -59,18 +59,18 @@ def _descend(location: Sequence[int | str], kind: Any, value: Any) -> tuple[Key,
     return key, value, kind, constraints
 
 
-def _mend(found: Sequence[ErrorDetails], value: Any, kind: Any, constraints: Sequence[Any]) -> str:
+def _hint(found: Sequence[ErrorDetails], value: Any, kind: Any, constraints: Sequence[Any]) -> str:
     for finding in found:
         if finding["type"] == "value_error":
-            mend = str(finding["ctx"]["error"])
-            return f"as the key, {mend}" if finding["loc"][-1:] == ("[key]",) else mend
+            hint = str(finding["ctx"]["error"])
+            return f"as the key, {hint}" if finding["loc"][-1:] == ("[key]",) else hint
         if finding["type"] == "missing" and isinstance(value, Mapping):
             return f"give {finding['loc'][-1]}"
     if isinstance(value, str):
         if "," in value and item_types(kind):
             return f"write a list in brackets, as [{value}]"
         if re.fullmatch(r"[-+\d.e]*\d,[-+\d,.e]+", value):
-            return NUMBER_MEND
+            return NUMBER_HINT
         if value.endswith("%") and float in options(kind):
             return "give a fraction, such as 0.1 for 10%"
         choices = [choice for option in options(kind) if get_origin(option) is Literal for choice in get_args(option)]

@@ -8,7 +8,7 @@ import yaml
 
 from regrow.base.errors import InputError
 
-NUMBER_MEND = "write a number without commas, such as 0.1 or 10_000"
+NUMBER_HINT = "write a number without commas, such as 0.1 or 10_000"
 
 MOST_LEVELS = 32
 TOO_DEEP = f"its values are nested more than {MOST_LEVELS} deep; write the settings out, with fewer levels"
@@ -128,7 +128,7 @@ def parse(text: str, source: str) -> Any:
             if key in table:
                 raise refuse(mark, f"{key} is given twice, here and on line {table.lines[key]}; keep one")
             if node.flow_style and key[:1].isdigit() and value == "" and table:
-                raise refuse(mark, f"the comma before {key} ends the value of {list(table)[-1]}; {NUMBER_MEND}")
+                raise refuse(mark, f"the comma before {key} ends the value of {list(table)[-1]}; {NUMBER_HINT}")
             if key == "<<":
                 merged = value if isinstance(value, list) else [value]
             else:
@@ -154,7 +154,7 @@ def parse(text: str, source: str) -> Any:
 
 def _explain_syntax(error: yaml.MarkedYAMLError, text: str) -> str:
     problem = ", ".join(filter(None, (error.context, error.problem)))
-    mends = {
+    hints = {
         "'\\t'": "indent with spaces, not tabs",
         "'`'": "take the Markdown fence out",
         "alias": "put quotes around a pattern that starts with *",
@@ -162,9 +162,9 @@ def _explain_syntax(error: yaml.MarkedYAMLError, text: str) -> str:
         "single document": "keep one recipe in a file",
         "flow": "check the brackets and commas, and put quotes around text that holds any",
     }
-    mend = next(
-        (mend for sign, mend in mends.items() if sign in problem), "check the indentation and each `key: value`"
+    hint = next(
+        (hint for sign, hint in hints.items() if sign in problem), "check the indentation and each `key: value`"
     )
     if any(line.lstrip().startswith("//") for line in text.splitlines()):
-        mend = "start a comment with #, not //"
-    return f"this is not valid YAML ({problem}); {mend}"
+        hint = "start a comment with #, not //"
+    return f"this is not valid YAML ({problem}); {hint}"

@@ -3,29 +3,31 @@
 import os
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from regrow.base.errors import InputError
 from regrow.base.seeding import keeping_generators
 from regrow.config.layout import LayoutSection
 from regrow.config.schema import Config
-from regrow.engine.batches import training_batches
-from regrow.engine.holdings import share_out
-from regrow.engine.network import prepare
-from regrow.engine.pipeline import Pipeline
-from regrow.engine.statistics import recompute_statistics
-from regrow.jobs.building import computing, task_of_checkpoint
+from regrow.data.batches import Batches, training_batches
+from regrow.distributed.launch.world import run_alone
+from regrow.distributed.topology import Topology
 from regrow.jobs.destination import folder_destination, require_writable
-from regrow.jobs.recipes import for_another_job, stored_config
-from regrow.parallel.topology import Topology
-from regrow.parallel.world import run_alone
+from regrow.model.metric_sums import MetricSums, add
+from regrow.model.network import prepare
 from regrow.runs import durable
 from regrow.runs.averaging import average_weights, shares
 from regrow.runs.checkpoint import AVERAGES, Checkpoint, checkpoints_of, read_checkpoint, write_checkpoint
 from regrow.runs.folder import regular_steps
+from regrow.tasks.building import computing, task_of_checkpoint
+from regrow.tasks.recipes import for_another_job, stored_config
+from regrow.training.ownership import assign_ownership
+from regrow.training.pipeline import Pass, Pipeline
 
 _STATISTICS = ("running_mean", "running_var")
 
@@ -89,7 +91,29 @@ def _with_new_statistics(config: Config, checkpoint: Checkpoint, alone: Topology
         batches, timeline = training_batches(task, config)
         network = prepare(task, config, batches, timeline, alone.device, checkpoint.sparse)
         task.model.load_state_dict(checkpoint.model)
-        pipeline = Pipeline(network, share_out(network, config, replicas=1, micro_count=1), alone)
+        pipeline = Pipeline(network, assign_ownership(network, config, replicas=1, micro_count=1), alone)
         recompute_statistics(pipeline, batches)
     measured = pipeline.state()
     return checkpoint.model | {key: measured[key].cpu() for key in measured if key.endswith(_STATISTICS)}
+
+
+_ENOUGH_SAMPLES = 50_000
+
+
+@torch.no_grad()
+def recompute_statistics(pipeline: Pipeline, batches: Batches) -> None:
+    """From the micro-batches of the first epoch, or its first 50,000 samples. `pipeline` holds the whole model."""
+    network, samples = pipeline.network, 0
+    total: MetricSums = {}
+    with network.norms.intercepted():
+        for step in range(batches.steps_per_epoch):
+            micros = range(len(batches.micro_rows(step)))
+            data = dict(zip(micros, batches.fetch_many(step, micros), strict=True))
+            counts = {micro: network.objective.counts(batch) for micro, batch in data.items()}
+            forward = Pass(pipeline, ("statistics", step), micros, data, counts, wants_metrics=False)
+            forward.run()
+            total = reduce(add, forward.tallies.values(), total)
+            samples += sum(batch.rows for batch in data.values())
+            if samples >= _ENOUGH_SAMPLES:
+                break
+    network.norms.apply(total, momentum=1.0)

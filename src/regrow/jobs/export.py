@@ -15,12 +15,12 @@ from torch import nn
 from regrow.base.errors import InputError
 from regrow.base.names import suggest
 from regrow.jobs.destination import destination, folder_destination
-from regrow.jobs.onnx_file import require_onnx, write_onnx
-from regrow.jobs.signature import signatures_of_checkpoint, signatures_of_module
-from regrow.jobs.trained import trained_module
 from regrow.runs.checkpoint import Checkpoint, read_checkpoint
 from regrow.runs.durable import PARTIAL, atomically, explaining_failure, sync
 from regrow.runs.outputs import is_output, save_tensors
+from regrow.serving.loading import trained_module
+from regrow.serving.onnx_file import require_onnx, write_onnx
+from regrow.serving.signature import signatures_of_checkpoint, signatures_of_module
 from regrow.sparse.stored import densify, describe
 from regrow.tasks.hub import CONFIG, Origin, save_folder, transformers
 from regrow.tasks.registry import BUILT_IN_TASKS

@@ -9,21 +9,21 @@ from regrow.base.errors import InputError
 from regrow.base.group import Group
 from regrow.base.wording import counted
 from regrow.config.schema import Config
-from regrow.engine.batches import training_batches
-from regrow.engine.device import uses_gpu
-from regrow.engine.holdings import share_out
-from regrow.engine.network import prepare
-from regrow.engine.snapshot import without_tensors
-from regrow.jobs.building import computing, task_of, with_fixed_seed
-from regrow.jobs.console import speaking
+from regrow.data.batches import training_batches
+from regrow.distributed.topology import Topology
 from regrow.jobs.evaluate import Request
-from regrow.jobs.recipes import NO_OBJECTS, Objects, Recipe, for_another_job, stored_config
-from regrow.jobs.scoring import build_for_scoring
-from regrow.jobs.start import default_out, find_start
-from regrow.parallel.topology import Topology
+from regrow.jobs.evaluate.scoring import build_for_scoring
+from regrow.jobs.train.start import default_out, find_start
+from regrow.model.network import prepare
 from regrow.runs.checkpoint import Checkpoint, find_checkpoints, read_checkpoint
 from regrow.runs.folder import RunFolder
 from regrow.runs.state_file import Damaged
+from regrow.tasks.building import computing, task_of, with_fixed_seed
+from regrow.tasks.recipes import NO_OBJECTS, Objects, Recipe, for_another_job, stored_config
+from regrow.training.console import speaking
+from regrow.training.device import uses_gpu
+from regrow.training.ownership import assign_ownership
+from regrow.training.state import without_tensors
 
 
 def check_training(recipe: Recipe, source: Path | None, alone: Topology, *, writes_run: bool) -> None:
@@ -44,7 +44,7 @@ def check_training(recipe: Recipe, source: Path | None, alone: Topology, *, writ
         batches, timeline = training_batches(task, config)
         network = prepare(task, config, batches, timeline, alone.device, stored)
         network.norms.refuse_synchronised()
-        share_out(network, config, replicas, len(batches.micro_rows(0)))
+        assign_ownership(network, config, replicas, len(batches.micro_rows(0)))
 
 
 def check_scoring(request: Request, alone: Topology) -> None:

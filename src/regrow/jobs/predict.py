@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import IO, Any
 
 from regrow.base.errors import InputError
-from regrow.engine.device import gpu_arithmetic
 from regrow.jobs.destination import destination, refuse_if_read
-from regrow.jobs.recipes import for_another_job, resolve, stored_config
 from regrow.runs.checkpoint import read_checkpoint
 from regrow.tasks.hub import Origin
 from regrow.tasks.latency import Stopwatch
+from regrow.tasks.recipes import for_another_job, resolve, stored_config
+from regrow.training.device import gpu_arithmetic
 
 # Each has `predict(checkpoint, config, inputs, stopwatch, *, ...)`, which yields results. Its keywords are its options.
 _PREDICTORS = {

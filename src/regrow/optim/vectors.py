@@ -22,6 +22,6 @@ def norm(tensor: Tensor) -> Number:
     size = tensor.numel()
     if size < 4 * _ROW or not tensor.is_cpu:
         return number(torch.linalg.vector_norm(tensor))
-    # One running sum in fp32 is 0.07% short after 16 million entries, and uses one thread. Rows mend both.
+    # One running sum in fp32 is 0.07% short after 16 million entries, and uses one thread. Rows fix both.
     rows, rest = flat(tensor).tensor_split([size - size % _ROW])
     return math.hypot(*torch.linalg.vector_norm(rows.view(-1, _ROW), dim=1).tolist(), norm(rest))

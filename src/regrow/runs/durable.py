@@ -22,8 +22,8 @@ def explaining_failure(path: Path) -> Iterator[None]:
         yield
     except (OSError, SafetensorError) as error:
         reason = getattr(error, "strerror", None) or error
-        mend = "see that its disk has room and is writable, then run the same command again"
-        raise RunError(f"could not write {path}: {reason}; {mend}") from error
+        hint = "see that its disk has room and is writable, then run the same command again"
+        raise RunError(f"could not write {path}: {reason}; {hint}") from error
 
 
 @contextmanager

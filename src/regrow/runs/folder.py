@@ -213,13 +213,13 @@ class RunFolder:
             yield
         except OSError as error:
             if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
-                mend = (
+                hint = (
                     "copy the run to a folder that is, and give that"
                     if config_file.has_own_config(self.path)
                     else "give another"
                 )
                 raise InputError(
-                    f"{self.path} is not writable ({error.strerror}); make it so, or {mend} as --out"
+                    f"{self.path} is not writable ({error.strerror}); make it so, or {hint} as --out"
                 ) from None
             raise InputError(f"{self.path} cannot be a run folder: {error.strerror}; give another --out") from None
 

@@ -135,7 +135,7 @@ class Regrower:
         self._loss_scale = self._scaler.get_scale() if self._scaler else 1.0
 
     def _regrow(self) -> dict[str, int]:
-        if not all(self._group.gather(self._gradients is not None)):
+        if not all(self._group.all_gather_object(self._gradients is not None)):
             log.warning("The regrowth after step %d is skipped: the optimiser made no update.", self._step + 1)
             return {}
         scale = self._loss_scale * self._group.size  # DDP averages over ranks what the evidence sums

@@ -116,7 +116,7 @@ class Regrowth:
             owner = index % self._group.size if owners is None else owners.get(name)
             if owner == self._group.rank and name in gradients and self._count(layer, step):
                 mine[name] = self._drop(self._rule.drop, name, step, gradients[name], slots(name))
-        drops = {name: dropped for part in self._group.gather(mine) for name, dropped in part.items()}
+        drops = {name: dropped for part in self._group.all_gather_object(mine) for name, dropped in part.items()}
 
         moves = {}
         for name, layer in self._layers.items():
@@ -128,7 +128,7 @@ class Regrowth:
             if self._rule.grow == "random":
                 generator = generator_at(self._seed, "grow", step, name)
                 grown = draw_positions(layer._grid, len(dropped), generator, taken=layer.positions)
-            elif replicas := list(filter(None, self._group.gather(self._evidence.get(name)))):
+            elif replicas := list(filter(None, self._group.all_gather_object(self._evidence.get(name)))):
                 grown = self._grow(self._rule.grow, name, step, replicas, scale)
             else:
                 continue
@@ -209,7 +209,7 @@ class Regrowth:
             first, last = torch.searchsorted(layer.positions, layer.positions.new_tensor([start, stop]))
             best.offer(start, scores, barred=layer.positions[first:last])
 
-        found = group.gather((finite, best.held))
+        found = group.all_gather_object((finite, best.held))
         if not all(finite for finite, _ in found):
             return None
         return best_positions((run for _, held in found for run in held), count)

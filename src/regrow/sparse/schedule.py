@@ -30,9 +30,9 @@ class RegrowthSchedule:
             "phase": (is_number(self.phase), "an angle in radians"),
             "period": (is_number(self.period) and self.period > 0, "a number of periods above 0, such as 0.5"),
         }
-        for name, (met, mend) in demands.items():
+        for name, (met, hint) in demands.items():
             if not met:
-                raise InputError(f"{name} is {getattr(self, name)!r}; give {mend}")
+                raise InputError(f"{name} is {getattr(self, name)!r}; give {hint}")
 
     def factor(self, t: int) -> float:
         """The share of the peak, from 0 to 1."""

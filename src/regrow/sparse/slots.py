@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from regrow.base.errors import InputError
 
-_MEND = "use an optimiser whose state is per weight, such as AdamW or SGD, or method='static'"
+_HINT = "use an optimiser whose state is per weight, such as AdamW or SGD, or method='static'"
 # By name, so that other packages' versions of them count too.
 _REFUSED = {
     "LBFGS": "keeps its history of all parameters as flat vectors",
@@ -22,7 +22,7 @@ def require_movable_state(optimizer: Optimizer) -> None:
     """Refuse the optimisers that are known not to fit, before they have any state to show it."""
     for cls in type(optimizer).__mro__:
         if cls.__name__ in _REFUSED:
-            raise InputError(f"{cls.__name__} {_REFUSED[cls.__name__]}, so it cannot follow a regrowth; {_MEND}")
+            raise InputError(f"{cls.__name__} {_REFUSED[cls.__name__]}, so it cannot follow a regrowth; {_HINT}")
 
 
 def group_of(optimizer: Optimizer, values: Tensor) -> dict[str, Any] | None:
@@ -38,7 +38,7 @@ def slots_of(optimizer: Optimizer, values: Tensor) -> dict[str, Tensor]:
         elif not (state.numel() == 1 if isinstance(state, Tensor) else isinstance(state, int | float | str | None)):
             raise InputError(
                 f"{type(optimizer).__name__} keeps {key!r}, which is neither one number nor one for each weight, "
-                f"so it cannot follow a regrowth; {_MEND}"
+                f"so it cannot follow a regrowth; {_HINT}"
             )
     return slots
 

@@ -23,10 +23,10 @@ from regrow.base.errors import InputError
 from regrow.base.names import suggest
 from regrow.base.wording import listed
 from regrow.config.sparsity import SparsitySection
+from regrow.data.paths import existing
 from regrow.runs.checkpoint import Checkpoint, checkpoints_of, is_checkpoint, read_checkpoint
 from regrow.sparse.stored import densify, describe, restore
 from regrow.tasks.drawn import new_head, redraw_classifier
-from regrow.tasks.paths import existing
 from regrow.tasks.pruned import Pruned
 from regrow.tasks.weights import prunes_anew
 
@@ -49,7 +49,7 @@ _COMPANIONS = (
     "vocab.txt",
 )
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
-_MEND = "Give a hub name, a folder that `save_pretrained` wrote with safetensors weights, or a run or checkpoint."
+_HINT = "Give a hub name, a folder that `save_pretrained` wrote with safetensors weights, or a run or checkpoint."
 
 log = logging.getLogger("regrow")
 
@@ -62,7 +62,7 @@ class Origin:
     place: str | None = None
     files: Mapping[str, bytes] = field(default_factory=dict, repr=False)
     checkpoint: Checkpoint | None = None
-    mend: str = field(default=_MEND, repr=False)
+    hint: str = field(default=_HINT, repr=False)
     """What to give instead, should it fail to load."""
 
     @classmethod
@@ -76,12 +76,12 @@ class Origin:
         if _HUB_NAME.fullmatch(name) and not os.path.lexists(name):  # a broken link is no hub name
             return cls(label, name)
         if not (path and path.is_dir()):
-            raise InputError(f"{label} {'is a file' if path else 'does not exist'}. {_MEND}")
+            raise InputError(f"{label} {'is a file' if path else 'does not exist'}. {_HINT}")
         if not (is_checkpoint(path) or checkpoints_of(path)):
             return cls(label, str(path))
         checkpoint = read_checkpoint(path, optimizer=False)
         if CONFIG not in checkpoint.files:
-            raise InputError(f"{label} is a checkpoint, but not of a transformers model. {_MEND}")
+            raise InputError(f"{label} is a checkpoint, but not of a transformers model. {_HINT}")
         return cls(label, files=checkpoint.files, checkpoint=checkpoint)
 
     @property
@@ -93,10 +93,10 @@ class Origin:
         with self._folder() as place:
             return getattr(transformers(), kind).from_pretrained(place, trust_remote_code=False, **options)
 
-    def tokenizer(self, mend: str) -> Any:
+    def tokenizer(self, hint: str) -> Any:
         tokenizer = self.load("AutoTokenizer")
         if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes up where it finds no vocabulary
-            raise InputError(f"{self.label} has no tokenizer; {mend}")
+            raise InputError(f"{self.label} has no tokenizer; {hint}")
         return tokenizer
 
     def read(self, name: str) -> bytes | None:
@@ -113,7 +113,7 @@ class Origin:
     def config(self, **changes: Any) -> Any:
         """The model's config, with these fields of the `model` section set."""
         if (content := self.read("config.json")) is None:
-            raise InputError(f"{self.label} has no config.json. {_MEND}")
+            raise InputError(f"{self.label} has no config.json. {_HINT}")
         if b'"pretrained_cfg"' in content:
             raise InputError(
                 f"{self.label} is a model of the timm library, and only those of transformers load by name; "
@@ -122,8 +122,8 @@ class Origin:
         config = self.load("AutoConfig")
         for name, value in changes.items():
             if not hasattr(config, name):
-                mend = suggest(name, config.to_diff_dict())
-                raise InputError(f"{self.label} is a {config.model_type} model, whose config has no {name}; {mend}")
+                hint = suggest(name, config.to_diff_dict())
+                raise InputError(f"{self.label} is a {config.model_type} model, whose config has no {name}; {hint}")
             setattr(config, name, value)
         return config
 
@@ -196,8 +196,8 @@ class Origin:
             try:
                 yield
             except Exception as error:  # the hub's client, the network and each loader raise errors of their own
-                mend = "" if isinstance(error, ImportError | InputError) else f"\n{self.mend}"  # these name their own
-                raise InputError(f"cannot load {self.label}: {_gist(error)}{mend}") from None
+                hint = "" if isinstance(error, ImportError | InputError) else f"\n{self.hint}"  # these name their own
+                raise InputError(f"cannot load {self.label}: {_gist(error)}{hint}") from None
 
 
 def untrained(kind: str, config: Any) -> Any:

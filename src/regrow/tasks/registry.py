@@ -14,7 +14,7 @@ from regrow.config.schema import Config
 from regrow.tasks.custom.config import CustomConfig
 
 if TYPE_CHECKING:
-    from regrow.engine.task import Task
+    from regrow.base.task import Task
     from regrow.runs.checkpoint import Checkpoint
 
 
@@ -40,8 +40,8 @@ def schema_for(task: str) -> type[Config]:
         return CustomConfig
     if task.endswith(".py"):
         raise InputError(f"task is {task!r}; add the function that makes it, as in {task}:make")
-    mend = suggest(task.lower(), BUILT_IN_TASKS)
-    raise InputError(f"task is {task!r}, neither built in nor my_file.py:function; {mend}")
+    hint = suggest(task.lower(), BUILT_IN_TASKS)
+    raise InputError(f"task is {task!r}, neither built in nor my_file.py:function; {hint}")
 
 
 def task_files(checkpoint: "Checkpoint | None") -> Mapping[str, bytes]:
@@ -64,7 +64,7 @@ def make_task(
 
     `files` are a checkpoint's, such as its tokenizer. `function` stands in for the one that `config.task` names.
     """
-    from regrow.engine.task import Task
+    from regrow.base.task import Task
 
     if home := BUILT_IN_TASKS.get(config.task):
         return import_module(f"{home.package}.task").make(config, files)

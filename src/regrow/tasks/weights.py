@@ -14,10 +14,10 @@ def prunes_anew(sparsity: SparsitySection | None) -> bool:
 
 
 def load_weights(
-    model: nn.Module, weights: Mapping[str, Tensor], mend: str = "restore it from a copy", *, assign: bool = False
+    model: nn.Module, weights: Mapping[str, Tensor], hint: str = "restore it from a copy", *, assign: bool = False
 ) -> None:
     try:
         model.load_state_dict(weights, assign=assign)
     except RuntimeError as error:
         fault = " ".join(str(error).split("\n")[1].split())
-        raise InputError(f"the checkpoint's weights do not fit the model ({fault:.300}); {mend}") from None
+        raise InputError(f"the checkpoint's weights do not fit the model ({fault:.300}); {hint}") from None

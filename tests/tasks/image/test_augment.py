@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from idx_files import write_split
 from image_files import task_on, write_classes
 
-from regrow.base.nest import tensors_in
+from regrow.base.pytree import tensors_in
 from regrow.tasks.image.augment import Augmenter
 from regrow.tasks.image.config import ImageDataSection
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from regrow.engine.blocks import standard_copy
+from regrow.model.blocks import standard_copy
 from regrow.tasks.image.config import ImageModelSection
 from regrow.tasks.image.preprocessing import Preprocessing
 from regrow.tasks.image.resnet import resnet, resnet_blocks

@@ -10,10 +10,10 @@ from PIL import Image
 
 import regrow
 from regrow.base.errors import InputError
-from regrow.jobs.recipes import stored_config
+from regrow.data import content
 from regrow.runs.checkpoint import read_checkpoint
-from regrow.tasks import content
 from regrow.tasks.image.classifier import trained_classifier
+from regrow.tasks.recipes import stored_config
 
 SMALL = {"data.size": 8, "batch.size": 8, "batch.micro": 2, "train.steps": 3, "eval.every": None, **QUIET}
 

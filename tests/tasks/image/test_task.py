@@ -9,7 +9,7 @@ from idx_files import write_split
 from image_files import task_on
 
 from regrow.base.errors import InputError
-from regrow.jobs.recipes import resolve
+from regrow.tasks.recipes import resolve
 from regrow.tasks.registry import make_task
 
 

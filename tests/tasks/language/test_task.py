@@ -8,11 +8,11 @@ from language_cases import everything, prose, reference_logits, tiny_recipe
 from safetensors.torch import load_file
 
 import regrow
-from regrow.jobs.recipes import resolve
 from regrow.runs.checkpoint import read_checkpoint
 from regrow.tasks.language.generation import trained_model
 from regrow.tasks.language.model import transformer
 from regrow.tasks.language.task import make
+from regrow.tasks.recipes import resolve
 
 LINEAR = ["attention.qkv", "attention.out", "ffn_in", "ffn_out"]
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import jinja2
 
-from regrow.base.plain_text import as_csv, printable
+from regrow.base.wording import as_csv, printable
 from regrow.jobs.report.curves import charts
 from regrow.jobs.report.groups import Group, split_settings, telling_settings
 from regrow.jobs.report.layers import history

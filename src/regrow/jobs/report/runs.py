@@ -42,8 +42,8 @@ def read_runs(paths: Iterable[str | Path]) -> list[Run]:
         found = find_folders(path, is_run)
         if not found:
             above = next(filter(is_run, Path(path).absolute().parents), None)
-            mend = f"give the run that it is part of, {above}" if above else "give a folder that `regrow train` wrote"
-            raise InputError(f"{path} holds no run; {mend}")
+            hint = f"give the run that it is part of, {above}" if above else "give a folder that `regrow train` wrote"
+            raise InputError(f"{path} holds no run; {hint}")
         for folder in found:
             folders.setdefault(folder.resolve(), (_absolute(folder), _absolute(path)))
     if not folders:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from regrow.base.plain_text import Rows
+from regrow.base.wording import Rows
 from regrow.jobs.report.curves import is_score
 from regrow.jobs.report.groups import Group
 from regrow.jobs.report.runs import Run

@@ -14,7 +14,7 @@ from torch import Size, Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from regrow.base.errors import InputError
-from regrow.base.wire import standard_format
+from regrow.base.serialization import standard_format
 from regrow.sparse.kernels import cpu, gpu, ops
 from regrow.sparse.kernels.autograd import Operators, apply
 from regrow.sparse.kernels.plan import Gradients, Plan, plan_of

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from regrow.base.errors import InputError
-from regrow.base.wire import standard_format
+from regrow.base.serialization import standard_format
 from regrow.sparse.kernels.plan import Gradients, Plan
 
 DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16})

@@ -8,10 +8,10 @@ from torch import nn
 from regrow.base.errors import InputError
 from regrow.base.names import suggest
 from regrow.config.sparsity import SparsitySection
+from regrow.data.paths import existing
 from regrow.tasks.bert.config import BertSection
 from regrow.tasks.hub import Origin, quietly, transformers, untrained
 from regrow.tasks.language.decoding import whole_text
-from regrow.tasks.paths import existing
 
 ANSWERING = "AutoModelForQuestionAnswering"
 SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
@@ -47,18 +47,18 @@ def load_model(
 
 def load_tokenizer(name: str | None, origin: Origin | None) -> Any:
     """The tokenizer that `data.tokenizer` names, or else the model's. A checkpoint's own always comes first."""
-    mend = "set data.tokenizer to a vocab.txt file, a folder, or a hub name such as google-bert/bert-base-uncased"
+    hint = "set data.tokenizer to a vocab.txt file, a folder, or a hub name such as google-bert/bert-base-uncased"
     if name and not (origin and origin.is_stored):
         if name.lower().endswith(".txt"):
             tokenizer = word_pieces(_read_vocabulary(name))
         else:
-            tokenizer = Origin.named(name, "data.tokenizer").tokenizer(mend)
+            tokenizer = Origin.named(name, "data.tokenizer").tokenizer(hint)
         if origin:
             _require_same_tokens(tokenizer, name, origin)
         return tokenizer
     if origin is None:
-        raise InputError(f"an untrained model has no tokenizer; give model.pretrained, or {mend}")
-    return origin.tokenizer(mend)
+        raise InputError(f"an untrained model has no tokenizer; give model.pretrained, or {hint}")
+    return origin.tokenizer(hint)
 
 
 def word_pieces(vocabulary: list[str]) -> Any:

@@ -6,14 +6,14 @@ from typing import Any
 from torch import Tensor
 
 from regrow.base.errors import InputError
-from regrow.base.nest import map_tensors
-from regrow.engine.placement import place_to_serve
+from regrow.base.pytree import map_tensors
 from regrow.runs.checkpoint import Checkpoint
 from regrow.sparse.stored import restore
 from regrow.tasks.bert.model import ANSWERING, load_model, load_tokenizer, origin_of
 from regrow.tasks.bert.squad.declining import record_in_config
 from regrow.tasks.hub import Origin
 from regrow.tasks.weights import load_weights
+from regrow.training.device import place_to_serve
 
 KINDS = {"bert-pretrain": "AutoModelForPreTraining", "squad": ANSWERING}
 

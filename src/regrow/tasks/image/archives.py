@@ -11,11 +11,10 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
-from regrow.base.cache import cache_folder, cache_key
 from regrow.base.errors import InputError
-from regrow.tasks.cached import cached
-from regrow.tasks.content import file_digests
-from regrow.tasks.paths import is_clutter
+from regrow.data.cache import cache_folder, cache_key, cached
+from regrow.data.content import file_digests
+from regrow.data.paths import is_clutter
 
 MOST_EXPANSION, ALWAYS_ALLOWED = 200, 64 << 20
 _LEAST_FILE = 4096  # what even an empty file takes on a disk
@@ -45,8 +44,8 @@ def unpacked(archive: Path) -> Path:
             raise
         except (*_DAMAGE, OSError) as error:
             reason = str(getattr(error, "strerror", None) or error).partition("\n")[0].rstrip(":")
-            mend = f"check that it is a whole tar or zip file, and that {home.parent} has room"
-            raise InputError(f"cannot unpack {archive}: {reason}; {mend}") from None
+            hint = f"check that it is a whole tar or zip file, and that {home.parent} has room"
+            raise InputError(f"cannot unpack {archive}: {reason}; {hint}") from None
 
     return cached(home, cache_key(*file_digests([archive])), archive.name[:100], write, synced=False)
 

@@ -13,11 +13,11 @@ import numpy as np
 import torch
 
 from regrow.base.errors import InputError
+from regrow.data.formats.opening import opened_whole
+from regrow.data.paths import files_named, has_suffix, plain_name
 from regrow.tasks.image.folders import subfolders
 from regrow.tasks.image.images import InMemory, numbered
 from regrow.tasks.language.decoding import whole_text
-from regrow.tasks.opening import opened_whole
-from regrow.tasks.paths import files_named, has_suffix, plain_name
 
 _IMAGE_BYTES = 3 * 32 * 32
 _KEYS = {"data", "filenames", "batch_label", "num_vis", "num_cases_per_batch"} | {

@@ -11,6 +11,7 @@ from torch import nn
 from regrow.base.errors import InputError
 from regrow.base.seeding import keeping_generators
 from regrow.config.section import Section
+from regrow.data.paths import existing
 from regrow.runs.checkpoint import Checkpoint, checkpoints_of, is_checkpoint, read_checkpoint
 from regrow.sparse.stored import densify, describe, restore
 from regrow.tasks import hub
@@ -26,7 +27,6 @@ from regrow.tasks.image.hub_models import (
 from regrow.tasks.image.mlp import mlp
 from regrow.tasks.image.preprocessing import Preprocessing
 from regrow.tasks.image.resnet import resnet, resnet_blocks
-from regrow.tasks.paths import existing
 from regrow.tasks.weights import load_weights, prunes_anew
 
 _PIXELS, _OUTLINE, _SPLIT = "pixels.json", "classifier.json", "split.json"

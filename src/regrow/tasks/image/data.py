@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from regrow.engine.task import BatchedData
+from regrow.base.task import BatchedData
 from regrow.tasks.image.augment import Augmenter
 from regrow.tasks.image.config import ImageDataSection
 from regrow.tasks.image.images import Images, InMemory

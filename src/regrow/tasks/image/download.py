@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from http.client import HTTPException
 from pathlib import Path
 
-from regrow.base.cache import cache_folder, exclusive
 from regrow.base.errors import InputError
+from regrow.data.cache import cache_folder, exclusive
 
 _TIMEOUT_SECONDS = 30
 _MOST_BYTES = 1 << 28
@@ -85,5 +85,5 @@ def _fetch(path: Path, urls: list[str], sha256: str) -> None:
         except (OSError, HTTPException) as error:
             partial.unlink(missing_ok=True)
             failures.append(f"{url}: {getattr(error, 'reason', error)}")
-    mend = f"Try again, put the file in {path.parent}, or give a copy of the data set as data.path"
-    raise InputError("\n".join([f"cannot download {path.name}:", *(f"  {failure}" for failure in failures), mend]))
+    hint = f"Try again, put the file in {path.parent}, or give a copy of the data set as data.path"
+    raise InputError("\n".join([f"cannot download {path.name}:", *(f"  {failure}" for failure in failures), hint]))

@@ -14,14 +14,14 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from regrow.base.cache import cache_folder, cache_key, exclusive
 from regrow.base.errors import InputError
+from regrow.data.cache import cache_folder, cache_key, exclusive
+from regrow.data.content import file_digests
+from regrow.data.paths import is_clutter
 from regrow.runs.durable import write_text
-from regrow.tasks.content import file_digests
 from regrow.tasks.image.decoding import Unreadable, read_image
 from regrow.tasks.image.images import InFiles
 from regrow.tasks.image.listing import is_image, walk
-from regrow.tasks.paths import is_clutter
 
 _TRAIN, _VAL = ("train", "training"), ("val", "valid", "validation", "test", "testing")
 _CHECKED_AT_A_TIME = 4096

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from regrow.base.seeding import generator_at
-from regrow.engine.task import BatchedData
+from regrow.base.task import BatchedData
 from regrow.tasks.image.config import ImageDataSection
 from regrow.tasks.image.images import InMemory, numbered
 from regrow.tasks.image.inputs import Unmade

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from regrow.base.errors import InputError
+from regrow.data.formats.opening import Binary, opened
+from regrow.data.paths import files_named, is_clutter, plain_name
 from regrow.tasks.image.images import InMemory, numbered
-from regrow.tasks.opening import Binary, opened
-from regrow.tasks.paths import files_named, is_clutter, plain_name
 
 _SPLITS = {"train": "train", "val": "t10k|test"}
 _IMAGES = re.compile(r"images([-._])idx3", re.IGNORECASE)

@@ -13,7 +13,7 @@ from PIL import Image
 from torch import Tensor
 
 from regrow.base.errors import InputError
-from regrow.tasks.content import file_digests
+from regrow.data.content import file_digests
 from regrow.tasks.image.decoding import Unreadable, read_image
 
 _EMPTY = hashlib.sha256().hexdigest()

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from regrow.base.errors import InputError
+from regrow.data.paths import is_clutter
 from regrow.tasks.image.decoding import SUFFIXES
-from regrow.tasks.paths import is_clutter
 
 
 class Listing(NamedTuple):

@@ -9,14 +9,14 @@ import torch
 from PIL import Image
 
 from regrow.base.errors import InputError
-from regrow.engine.placement import place_to_serve
+from regrow.data.paths import existing
 from regrow.runs.checkpoint import Checkpoint
 from regrow.tasks.image.classifier import trained_classifier
 from regrow.tasks.image.config import ImageConfig
 from regrow.tasks.image.decoding import as_shown, read_image
 from regrow.tasks.image.listing import walk
 from regrow.tasks.latency import Stopwatch
-from regrow.tasks.paths import existing
+from regrow.training.device import place_to_serve
 
 
 def predict(

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from regrow.engine.task import BatchedData, Extras, Task
+from regrow.base.task import BatchedData, Extras, Task
 from regrow.tasks.image.classes import Head, choose_classes, read_class_map
 from regrow.tasks.image.classifier import build, start_of
 from regrow.tasks.image.config import ImageConfig

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from regrow.base.cache import cache_key
 from regrow.base.errors import InputError
+from regrow.data.cache import cache_key
 from regrow.tasks.language.tokenizer import Integers
 
 _ABOUT = "about.json"

@@ -35,8 +35,8 @@ class TransformerSection(Section):
         if self.width % (2 * self.heads):
             fitting = (heads for heads in range(1, min(self.width, 4096)) if self.width % (2 * heads) == 0)
             nearest = min(fitting, key=lambda heads: abs(heads - self.heads), default=None)
-            mend = f"try model.heads {nearest}" if nearest else "give an even model.width"
-            raise ValueError(f"{self.heads} heads cannot each take an even share of width {self.width}; {mend}")
+            hint = f"try model.heads {nearest}" if nearest else "give an even model.width"
+            raise ValueError(f"{self.heads} heads cannot each take an even share of width {self.width}; {hint}")
         return self
 
 

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from regrow.base.cache import cache_folder, cache_key
 from regrow.base.errors import InputError
-from regrow.tasks.cached import cached
+from regrow.data.cache import cache_folder, cache_key, cached
 from regrow.tasks.language.arrays import Arrays, write_arrays
 from regrow.tasks.language.source import Source
 from regrow.tasks.language.text import Piece

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TextIO
 
 from regrow.base.errors import InputError
-from regrow.tasks.opening import Binary, opened_whole
+from regrow.data.formats.opening import Binary, opened_whole
 
 _PART = 8192
 _LONGEST_LINE = 2**25

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from regrow.base.nest import map_tensors
-from regrow.engine.objective import IGNORED
+from regrow.base.pytree import map_tensors
+from regrow.model.objective import IGNORED
 from regrow.tasks.language.model import Head
 
 _LOGITS_IN_A_CHUNK = 2**24

@@ -6,13 +6,13 @@ from typing import Any
 
 from regrow.base.errors import InputError
 from regrow.base.seeding import generator_at
-from regrow.engine.placement import place_to_serve
 from regrow.runs.checkpoint import Checkpoint
 from regrow.tasks.language.config import LanguageConfig
 from regrow.tasks.language.decoding import encodable
 from regrow.tasks.language.generation import generate, trained_model
 from regrow.tasks.language.tokenizer import stored_tokenizer
 from regrow.tasks.latency import Stopwatch
+from regrow.training.device import place_to_serve
 
 
 def predict(

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from regrow.base.seeding import derive_seed
-from regrow.engine.objective import IGNORED
-from regrow.engine.task import BatchedData
+from regrow.base.task import BatchedData
+from regrow.model.objective import IGNORED
 from regrow.tasks.language.corpus import Corpus
 
 

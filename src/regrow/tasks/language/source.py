@@ -9,12 +9,11 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
-from regrow.base.cache import cache_folder, cache_key
 from regrow.base.errors import InputError
-from regrow.tasks.cached import cached
-from regrow.tasks.content import file_digests
+from regrow.data.cache import cache_folder, cache_key, cached
+from regrow.data.content import file_digests
+from regrow.data.paths import has_suffix
 from regrow.tasks.language.text import JSON_SUFFIXES, Piece, after, before, characters_in, read_pieces
-from regrow.tasks.paths import has_suffix
 
 _CACHE_FORMAT = 2  # raise it when the same files would give other tokens
 _WORTH_ANNOUNCING = 2**22

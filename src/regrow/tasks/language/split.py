@@ -8,15 +8,14 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import NamedTuple, cast
 
-from regrow.base.cache import cache_folder, cache_key
 from regrow.base.errors import InputError
 from regrow.base.rounding import ceil
+from regrow.base.task import BatchedData, Task
 from regrow.base.wording import listed
 from regrow.config.schema import DataSection
-from regrow.engine.task import BatchedData, Task
+from regrow.data.cache import cache_folder, cache_key, cached
+from regrow.data.content import file_digests
 from regrow.runs.checkpoint import Checkpoint
-from regrow.tasks.cached import cached
-from regrow.tasks.content import file_digests
 from regrow.tasks.language.source import Source
 from regrow.tasks.language.text import find_files
 

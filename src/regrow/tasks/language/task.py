@@ -9,9 +9,9 @@ from torch import Tensor
 
 from regrow.base.errors import InputError
 from regrow.base.numbers import Number
+from regrow.base.task import Extras, Task
 from regrow.config.sparsity import SparsitySection
-from regrow.engine.objective import IGNORED
-from regrow.engine.task import Extras, Task
+from regrow.model.objective import IGNORED
 from regrow.tasks.language.config import LanguageConfig, TextSection
 from regrow.tasks.language.corpus import generated_corpus, text_corpus, trained_bpe
 from regrow.tasks.language.logits import LazyHead, LazyLogits

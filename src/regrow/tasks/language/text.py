@@ -8,9 +8,9 @@ from typing import NamedTuple, TextIO
 
 from regrow.base.errors import InputError
 from regrow.base.names import suggest
+from regrow.data.formats.opening import opened
+from regrow.data.paths import has_suffix, is_clutter
 from regrow.tasks.language.decoding import decoded, encodable, lines_of, parts_of
-from regrow.tasks.opening import opened
-from regrow.tasks.paths import has_suffix, is_clutter
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 

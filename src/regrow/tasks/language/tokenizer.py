@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from regrow.base.errors import InputError
+from regrow.data.paths import existing
 from regrow.tasks.hub import Origin, library
 from regrow.tasks.language.decoding import whole_text
-from regrow.tasks.paths import existing
 
 Integers = NDArray[np.integer[Any]]
 
@@ -95,10 +95,10 @@ def named_tokenizer(name: str) -> SubwordTokenizer:
     if not path and name.lower().endswith(".json"):
         raise InputError(f"data.tokenizer: {name} does not exist")
     choices = "bytes, bpe, a tokenizer.json file, or a hub name such as openai-community/gpt2"
-    origin = Origin(f"data.tokenizer {name}", str(path or name), mend=f"Give {choices}.")
-    tokenizer = origin.tokenizer(mend := f"give {choices}")
+    origin = Origin(f"data.tokenizer {name}", str(path or name), hint=f"Give {choices}.")
+    tokenizer = origin.tokenizer(hint := f"give {choices}")
     if not tokenizer.is_fast:
-        raise InputError(f"{origin.label} has no tokenizer.json; {mend}")
+        raise InputError(f"{origin.label} has no tokenizer.json; {hint}")
     return SubwordTokenizer(tokenizer.backend_tokenizer.to_str().encode(), origin.label)
 
 

@@ -136,7 +136,7 @@ def test_text_is_not_read_again_for_another_length_and_never_sent_to_a_worker(co
     assert list(unmasked(pickle.loads(sent))) == list(unmasked(train))
 
 
-def test_a_damaged_cache_says_how_to_mend_it(corpus, cache):
+def test_a_damaged_cache_says_how_to_hint_it(corpus, cache):
     tiny_task(corpus)
     next(cache.rglob("tokens")).write_bytes(b"\0\0")
     with pytest.raises(InputError, match=r"damaged .* delete it"):

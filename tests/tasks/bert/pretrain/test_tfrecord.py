@@ -9,9 +9,9 @@ from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import masked_crc32c
 
 import regrow
 from regrow.base.errors import InputError
+from regrow.data.content import file_digests
 from regrow.tasks.bert.pretrain.records import Records
 from regrow.tasks.bert.pretrain.tfrecord import read_features
-from regrow.tasks.content import file_digests
 from regrow.tasks.language.source import Source
 
 

@@ -7,7 +7,7 @@ import pytest
 from squad_cases import official, records
 
 from regrow.base.errors import InputError
-from regrow.tasks import opening
+from regrow.data.formats import opening
 from regrow.tasks.bert.squad.questions import Gold, Question, read_questions
 
 RECORDS = records(unanswerable=True)

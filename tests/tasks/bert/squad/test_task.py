@@ -7,10 +7,10 @@ import transformers
 from squad_cases import SIZES, VOCABULARY, model_folder, official, records, tiny_recipe, write_lines
 
 import regrow
-from regrow.jobs.recipes import resolve
 from regrow.runs.checkpoint import read_checkpoint
 from regrow.sparse.stored import densify
 from regrow.tasks.bert.squad.task import make
+from regrow.tasks.recipes import resolve
 
 NO_DROPOUT = {"model.hidden_dropout_prob": 0, "model.attention_probs_dropout_prob": 0}
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from regrow.base.errors import InputError
 from regrow.base.seeding import derive_seed
-from regrow.engine.task import BatchedData
+from regrow.base.task import BatchedData
 from regrow.tasks.bert.pretrain.config import PretrainConfig, PretrainDataSection
 from regrow.tasks.bert.pretrain.examples import Examples, Generated, Masking
 from regrow.tasks.bert.pretrain.overlap import held_apart

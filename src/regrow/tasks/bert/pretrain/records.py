@@ -17,7 +17,7 @@ from regrow.tasks.language.source import Source
 _BY_TOKEN = ("input_ids", "input_mask", "segment_ids")
 _BY_PREDICTION = ("masked_lm_positions", "masked_lm_ids", "masked_lm_weights")
 _NEXT = "next_sentence_labels"
-_MEND = "give files as BERT's create_pretraining_data.py writes them"
+_HINT = "give files as BERT's create_pretraining_data.py writes them"
 
 
 @dataclass(frozen=True)
@@ -58,9 +58,9 @@ class Records:
 
 
 def _example(features: Features, where: str, length: int, vocab_size: int) -> Example:
-    def require(holds: object, fault: str, mend: str = _MEND) -> None:
+    def require(holds: object, fault: str, hint: str = _HINT) -> None:
         if not holds:
-            raise InputError(f"{where} {fault}; {mend}")
+            raise InputError(f"{where} {fault}; {hint}")
 
     def side_by_side(names: tuple[str, ...]) -> Any:
         for name in names:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from regrow.base.cache import cache_key
+from regrow.data.cache import cache_key
 from regrow.tasks.language.arrays import Arrays, write_arrays
 from regrow.tasks.language.source import Source
 from regrow.tasks.language.text import Piece

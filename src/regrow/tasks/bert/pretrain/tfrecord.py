@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from regrow.base.errors import InputError
+from regrow.data.formats.opening import opened
+from regrow.data.paths import has_suffix
 from regrow.tasks.hub import library
-from regrow.tasks.opening import opened
-from regrow.tasks.paths import has_suffix
 
 Features = dict[str, Sequence[float]]
 

@@ -16,14 +16,14 @@ import torch
 from torch import Tensor
 
 from regrow.base.errors import InputError
+from regrow.base.task import BatchedData
 from regrow.base.wording import listed
-from regrow.engine.task import BatchedData
+from regrow.data.paths import has_suffix
 from regrow.tasks.bert.squad.config import QuestionsSection
 from regrow.tasks.bert.squad.declining import VERSION_2
 from regrow.tasks.bert.squad.questions import Question, has_unanswerable, read_questions
 from regrow.tasks.bert.squad.windows import Cutter, Window, with_whole_answer
 from regrow.tasks.language.text import JSON_SUFFIXES, find_files
-from regrow.tasks.paths import has_suffix
 
 _VALIDATING = ("dev", "val")
 _HELD_OUT = re.compile(r"(dev|val|valid|validation|test)(?![a-z])", re.IGNORECASE)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from regrow.base.errors import InputError
 from regrow.base.wording import listed
+from regrow.data.paths import existing
 from regrow.runs.checkpoint import Checkpoint
 from regrow.runs.outputs import save_answers
 from regrow.tasks.bert.model import origin_of
@@ -36,7 +37,6 @@ from regrow.tasks.bert.vectors import check_output, saving_vectors, vectors_of
 from regrow.tasks.hub import untrained_layers
 from regrow.tasks.language.decoding import encodable, whole_text
 from regrow.tasks.latency import Stopwatch
-from regrow.tasks.paths import existing
 
 _MOST_ROWS = 32  # in one forward pass, so that a whole book as the context still fits in memory
 # What is taken for a mistyped file and not for a text: one word with any suffix, or a few with a data file's.
@@ -157,8 +157,8 @@ def _questions_of(given: Any, context: str | None, number: int) -> list[Question
     if path := existing(given):
         return read_questions([path], context)
     if context is None or not isinstance(given, str) or _FILE_NAME.fullmatch(given):
-        mend = "give what it asks about with --context" if context is None else "end it with a question mark"
-        raise InputError(f"there is no file {str(given)!r:.100}; if it is a question, {mend}")
+        hint = "give what it asks about with --context" if context is None else "end it with a question mark"
+        raise InputError(f"there is no file {str(given)!r:.100}; if it is a question, {hint}")
     return [Question("", encodable(given).strip(), context, place=f"input {number}")]
 
 

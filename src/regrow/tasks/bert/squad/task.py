@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from regrow.base.errors import InputError
 from regrow.base.numbers import Number
-from regrow.engine.task import Extras, Task
+from regrow.base.task import Extras, Task
 from regrow.tasks.bert.blocks import Encoded, encoder_blocks, is_bert
 from regrow.tasks.bert.model import dense_layers, load_model, load_tokenizer, origin_of
 from regrow.tasks.bert.squad.answers import Decoder

@@ -1,0 +1,83 @@
+"""What the engine needs to know to train something."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+
+from regrow.base.numbers import Number
+
+
+class BatchedData(ABC):
+    """A data set of regrow's own, fetched a micro-batch at a time. It must survive pickling, for loader workers."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def fetch(self, indices: Tensor, epoch: int) -> tuple[Any, Any]:
+        """The inputs and targets of these samples, which depend on nothing but the arguments and the run's seed."""
+
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """A digest of the content, wherever it lies."""
+
+    def former_fingerprint(self) -> str:
+        """What runs stored by version 0.1 recorded for this data, which a resume of one is held against."""
+        return self.fingerprint()
+
+
+@dataclass(frozen=True)
+class Extras:
+    """What a built-in task tells the engine beyond the public fields of `Task`."""
+
+    from_scratch: bool = False
+    """The weights are untrained, so sparse layers start fresh."""
+    untrained: tuple[str, ...] = ()
+    """The layers of a pretrained model that were drawn anew, such as a head for other classes."""
+    dense: tuple[str, ...] = ()
+    """Name patterns of layers that `sparsity` never applies to."""
+    unit: str = "samples"
+    """What the loss's count counts, for the throughput."""
+    score: str | None = None
+    """The validation metric that says which checkpoint is best. By default accuracy, or else the loss."""
+    derive: Callable[[dict[str, float]], dict[str, float]] | None = None
+    """Turns the means of the loss and metrics into what is reported, such as the perplexity."""
+    decode: Callable[[Any, Any], dict[str, str]] | None = None
+    """A readable `prediction` and `target`, from a micro-batch's output and target."""
+    files: Mapping[str, bytes] = field(default_factory=dict)
+    """Files that every checkpoint carries, such as a tokenizer."""
+
+
+@dataclass(frozen=True)
+class Task:
+    """A model, its data and how to score it. All but `model` and `train` are optional.
+
+    Attributes:
+        model: The module whose `state_dict` names the tensors in checkpoints.
+        train: A map-style data set. An item is `(input, target)`, each any pytree of tensors, and a mapping as input is
+            passed as keywords. An item may also be one mapping, as with transformers: it is passed as keywords, and its
+            `labels` are the target.
+        val: The validation data, in the same form.
+        loss: `loss(output, target)` is the mean over a micro-batch, or a dict of such terms, which are added. By
+            default it is the model's own `output.loss`.
+        count: `count(target)` is how many items that mean covers, or a dict with a count for each term. By default it
+            is the entries of an integer target that are not -100, and otherwise the rows.
+        metrics: `metrics(output, target)` is `{name: (sum, count)}`.
+        collate: Makes a micro-batch from a list of items, as in a DataLoader.
+        blocks: An ordered `{name: module}` whose chain equals the model. Pipeline stages are made of whole blocks. By
+            default they are the children of an `nn.Sequential`, and any other model is one block.
+    """
+
+    model: nn.Module
+    train: Any
+    val: Any = None
+    loss: Callable[[Any, Any], Tensor | Mapping[str, Tensor]] | None = None
+    _: KW_ONLY
+    count: Callable[[Any], Number | Mapping[str, Number]] | None = None
+    metrics: Callable[[Any, Any], Mapping[str, tuple[Number, Number]]] | None = None
+    collate: Callable[[list[Any]], Any] | None = None
+    blocks: Mapping[str, nn.Module] | None = None
+    _extras: Extras = field(default_factory=Extras, repr=False)

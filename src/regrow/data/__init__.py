@@ -1,0 +1,1 @@
+"""The batches of a step, their loaders and their fingerprints."""

@@ -1,0 +1,71 @@
+"""Where downloads and prepared data are kept between runs, and how processes take turns to fill it."""
+
+import fcntl
+import hashlib
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from regrow.base.errors import InputError
+from regrow.runs.durable import explaining_failure, sync
+
+
+def cache_folder(*parts: str) -> Path:
+    """A folder, made if need be, under `$REGROW_CACHE` or else under `regrow` in the user's cache folder."""
+    root = os.environ.get("REGROW_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "regrow")
+    folder = Path(root, *parts).expanduser().absolute()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise _unwritable(folder, error) from None
+    return folder
+
+
+def cache_key(*parts: object) -> str:
+    """A short name that stands for these values."""
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:20]
+
+
+@contextmanager
+def exclusive(path: Path) -> Iterator[None]:
+    """Wait until no other process is working on `path`, which need not exist. A process that dies lets go.
+
+    The lock is held on a file beside it, named `<path>.lock`.
+    """
+    try:
+        lock = path.with_name(f"{path.name}.lock").open("a")
+    except OSError as error:
+        raise _unwritable(path.parent, error) from None
+    with lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def _unwritable(folder: Path, error: OSError) -> InputError:
+    return InputError(f"cannot write to the cache {folder}: {error.strerror}; set REGROW_CACHE to a folder of your own")
+
+
+def cached(home: Path, version: str, name: str, write: Callable[[Path], object], *, synced: bool = True) -> Path:
+    """The folder that `write` fills, which appears whole or not at all. Making it removes `home`'s other versions.
+
+    Unless `synced`, that does not hold across a power cut, which spares waiting for each of a million small files.
+    """
+    entry, unfinished = home / version / name, home / "partial"
+    if entry.exists():
+        return entry
+    with exclusive(home), explaining_failure(entry):
+        if entry.exists():  # another process may have made it while this one waited
+            return entry
+        for stale in set(home.iterdir()) - {entry.parent}:
+            shutil.rmtree(stale, ignore_errors=True)
+        try:
+            unfinished.mkdir()
+            write(unfinished)
+            for written in [*unfinished.iterdir(), unfinished] if synced else ():
+                sync(written)
+            entry.parent.mkdir(exist_ok=True)
+            return unfinished.rename(entry)
+        finally:
+            shutil.rmtree(unfinished, ignore_errors=True)

@@ -1,0 +1,115 @@
+"""What identifies a data set: its content, wherever it lies."""
+
+import hashlib
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from xxhash import xxh3_64_intdigest
+
+from regrow.base.pytree import parts_of
+from regrow.base.seeding import derive_seed
+from regrow.base.task import BatchedData
+from regrow.data.batches import (
+    MicroBatch,
+    as_in_a_worker,
+    count_samples,
+    holds_plain_tensors,
+    read_item,
+    unwrap_subsets,
+)
+from regrow.runs.digests import bytes_of, tensor_digest
+
+_SAMPLED_ITEMS = 32
+
+log = logging.getLogger("regrow")
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    digest: str
+    former: Callable[[], str] = field(compare=False)
+    """Gives what version 0.1 recorded for this data."""
+    sampled: bool = False
+    """It covers only some items, and the others are the same each time that they are read."""
+
+
+def fingerprint(data: Any, where: str = "the data set") -> Fingerprint:
+    """It is the same in every process. `where` is what a refusal calls the data.
+
+    It covers regrow's own data sets and a `TensorDataset` whole. Of any other it covers the length and a fixed sample
+    of the items, since reading them all could take hours.
+    """
+    length = count_samples(data, where)
+    whole, chosen = unwrap_subsets(data)
+    if isinstance(whole, BatchedData):
+
+        def of_subset(digest: str) -> str:
+            return digest if chosen is None else _digest((digest, chosen))
+
+        return Fingerprint(of_subset(whole.fingerprint()), lambda: of_subset(whole.former_fingerprint()))
+    content, sampled = ((whole.tensors, chosen), False) if holds_plain_tensors(whole) else _sample(data, length)
+    digest = _digest(content)
+    return Fingerprint(digest, lambda: digest, sampled)
+
+
+def batch_digest(step: int, batch: MicroBatch) -> int:
+    """64 bits, quick enough to take at every step. A sum of them does not depend on who read which."""
+    content = _content((batch.inputs, batch.target), _quick_digest)
+    return xxh3_64_intdigest("\0".join([str(step), str(batch.index), *content]).encode())
+
+
+def _quick_digest(tensor: Tensor) -> str:
+    return f"{tensor.dtype}{tensor.shape}{xxh3_64_intdigest(bytes_of(tensor).numpy().data)}"
+
+
+def _sample(data: Any, length: int) -> tuple[object, bool]:
+    """What stands for a user's own data set, and whether there is more to know of it."""
+    with as_in_a_worker():
+        first, again = _digest_sample(data, length), _digest_sample(data, length)
+    if first == again:
+        return (length, first), length > _SAMPLED_ITEMS
+    log.warning(
+        f"{type(data).__name__} gives other items when it is read twice from the same seed, so runs on it cannot be "
+        "repeated, and only its length identifies it; draw from the global generators of torch, NumPy or random"
+    )
+    return length, False
+
+
+def _digest_sample(data: Any, length: int) -> list[str]:
+    """One item from each of some equal stretches, which is every item of a small data set."""
+    count = min(length, _SAMPLED_ITEMS)
+    stretches = [range(length * part // count, length * (part + 1) // count) for part in range(count)]
+    indices = [stretch[derive_seed("fingerprint", stretch.start) % len(stretch)] for stretch in stretches]
+    return [_digest(read_item(data, index, ("fingerprint",))) for index in indices]
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256("\0".join(_content(value, tensor_digest)).encode()).hexdigest()
+
+
+def _content(value: Any, of_tensor: Callable[[Tensor], str]) -> Iterator[str]:
+    """What can be told of a value without its `repr`, which may hold an address or a path."""
+    if isinstance(value, Tensor):
+        yield of_tensor(value.to_dense())
+    elif value is None or isinstance(value, int | float | str | bytes):
+        yield repr(value.item() if isinstance(value, np.generic) else value)
+    elif isinstance(value, PurePath):
+        yield repr(value.name)
+    elif hasattr(value, "__array_interface__"):  # NumPy's arrays and numbers, and Pillow's images
+        array = np.asarray(value)
+        yield f"{array.dtype}{array.shape}"
+        if array.dtype.hasobject:
+            yield from _content(array.tolist(), of_tensor)
+        else:
+            yield hashlib.sha256(array.tobytes()).hexdigest()
+    else:
+        yield "("
+        for key, part in sorted(parts_of(value), key=lambda pair: str(pair[0])):
+            yield repr(key)
+            yield from _content(part, of_tensor)
+        yield ")"

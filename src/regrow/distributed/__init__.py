@@ -1,0 +1,1 @@
+"""How processes share a run: collectives, the pipeline's schedule and planner, and optimiser shards."""

@@ -1,0 +1,163 @@
+"""Running a job as one process of its world: joining the others, forming the groups, and leaving things as found."""
+
+import os
+import socket
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+
+from regrow.base.errors import Interrupted
+from regrow.base.group import Group
+from regrow.config.layout import LayoutSection
+from regrow.distributed.launch.failures import lost_contact
+from regrow.distributed.launch.heartbeat import OnSilence, exit_at_once, heartbeats
+from regrow.distributed.launch.launchers import Launcher, meeting_place
+from regrow.distributed.launch.rendezvous import ARRIVAL, is_loopback, meet
+from regrow.distributed.topology import Topology
+
+T = TypeVar("T")
+
+# A slow peer may take hours. One that dies closes its connections, and one that vanishes misses its heartbeats.
+_PATIENCE = timedelta(days=1)
+_INTERFACES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
+_LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
+
+
+def run_alone(job: Callable[[Topology], T], layout: LayoutSection, threads: int) -> T:
+    with _threads(threads):
+        return job(Topology(stage_processes=layout.stage_processes))
+
+
+def run_as_worker(
+    job: Callable[[Topology], T],
+    layout: LayoutSection,
+    threads: int,
+    store: Path,
+    rank: int,
+    size: int,
+    on_silence: OnSilence,
+) -> T:
+    """As one of the supervisor's processes, which meet through a file and listen on loopback only."""
+    if size == 1:
+        return run_alone(job, layout, threads)
+    os.environ.update(dict.fromkeys(_INTERFACES, _LOOPBACK_INTERFACE))
+    with _default_group(dist.FileStore(str(store), size), rank, size):
+        return run_in_default_group(job, layout, threads, on_silence)
+
+
+def run_under(launcher: Launcher, job: Callable[[Topology], T], layout: LayoutSection, threads: int) -> T:
+    """As one of a launcher's processes."""
+    host, port = meeting_place(launcher)
+    with ExitStack() as stack:
+        if launcher.local_size == launcher.size or is_loopback(host):
+            for variable in set(_INTERFACES) - os.environ.keys():
+                os.environ[variable] = _LOOPBACK_INTERFACE
+                stack.callback(os.environ.pop, variable)
+        stack.enter_context(_default_group(meet(launcher, host, port), launcher.rank, launcher.size))
+        return run_in_default_group(job, layout, threads)
+
+
+def run_in_default_group(
+    job: Callable[[Topology], T], layout: LayoutSection, threads: int, on_silence: OnSilence = exit_at_once
+) -> T:
+    """Among the processes of `torch.distributed`'s default group. All return rank 0's value, once all have finished."""
+    try:
+        with _topology(layout, on_silence) as topology, _threads(threads):
+            try:
+                return topology.world.broadcast(job(topology))
+            except Interrupted:
+                topology.world.all_gather_object(
+                    None
+                )  # launchers kill the rest when one exits, and rank 0 may still be saving
+                raise
+    except RuntimeError as error:
+        if echo := lost_contact(error):  # a traceback from every peer would bury the one that matters
+            raise echo from error
+        raise
+
+
+@contextmanager
+def _default_group(store: dist.Store, rank: int, size: int) -> Iterator[None]:
+    excepthook = sys.excepthook  # PyTorch wraps it anew at each initialisation
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=ARRIVAL)
+    try:
+        if dist.group.WORLD is not None:
+            dist.group.WORLD.set_timeout(_PATIENCE)
+        yield
+    finally:
+        dist.destroy_process_group()
+        sys.excepthook = excepthook
+
+
+@contextmanager
+def _topology(layout: LayoutSection, on_silence: OnSilence) -> Iterator[Topology]:
+    """The job's own groups, since the default one may be a caller's, with another back end and a short timeout."""
+    rank, size, depth = dist.get_rank(), dist.get_world_size(), len(set(layout.stage_processes))
+    # Tensors on a GPU go by NCCL, which connects only when the first of them does.
+    backend = "cpu:gloo,cuda:nccl" if dist.is_nccl_available() and torch.cuda.is_available() else "gloo"
+    with ExitStack() as stack:
+        with _starting_patient_threads():
+            pulse = Group.of(dist.new_group(timeout=ARRIVAL, backend="gloo"))
+        stack.callback(dist.destroy_process_group, pulse.handle)
+        hosts = pulse.all_gather_object(host := socket.gethostname())
+        stack.enter_context(heartbeats(pulse, hosts, layout.timeout, on_silence))
+
+        def new_group(partition: list[range]) -> Group:
+            """This process's part of the world. Every process has to take part in making every group."""
+            if len(partition) == size:
+                return Group()
+            with _starting_patient_threads():
+                handles = {ranks: dist.new_group(list(ranks), _PATIENCE, backend=backend) for ranks in partition}
+            mine = next(handle for ranks, handle in handles.items() if rank in ranks)
+            stack.callback(dist.destroy_process_group, mine)
+            if backend != "gloo":
+                stack.enter_context(_aborted_on_failure(mine))
+            return Group.of(mine)
+
+        world = new_group([range(size)])
+        replicas = new_group([range(process, size, depth) for process in range(depth)])
+        pipeline = new_group([range(first, first + depth) for first in range(0, size, depth)])
+        yield Topology(world, replicas, pipeline, layout.stage_processes, hosts.count(host), hosts[:rank].count(host))
+
+
+@contextmanager
+def _starting_patient_threads() -> Iterator[None]:
+    """On Linux, a thread that is started inside takes no core from another when it wakes.
+
+    Gloo's socket thread spins on a lock that senders hold. If it has displaced one, it spins for a whole time slice,
+    and where no core is spare every message then takes milliseconds.
+    """
+    with ExitStack() as stack:
+        with suppress(OSError):
+            if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
+
+
+@contextmanager
+def _aborted_on_failure(group: dist.ProcessGroup) -> Iterator[None]:
+    """Destroying an NCCL group waits for its peers, which may know nothing of this process's failure."""
+    try:
+        yield
+    except Interrupted:
+        raise
+    except BaseException:
+        group.abort()
+        raise
+
+
+@contextmanager
+def _threads(threads: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

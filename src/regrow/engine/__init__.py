@@ -1,1 +1,0 @@
-"""The task type, the batches of a step, the step, the loop and evaluation."""

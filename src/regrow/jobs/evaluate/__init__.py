@@ -1,0 +1,94 @@
+"""Scoring checkpoints on their validation data: `regrow eval` and `regrow.evaluate`."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from regrow.base.errors import InputError
+from regrow.config.layers import built_in_recipes
+from regrow.config.schema import Config
+from regrow.distributed.launch.start import run_on_layout
+from regrow.tasks.recipes import Recipe, resolve
+
+if TYPE_CHECKING:
+    from regrow.distributed.topology import Topology
+
+_OWN_SECTIONS = ("layout", "compute", "log")
+
+
+@dataclass(frozen=True)
+class Request:
+    """What each process of an evaluation is told. `given` holds the layout and the logging."""
+
+    source: Path | Recipe
+    overrides: Mapping[str, Any]
+    given: Config
+    trust_code: bool
+    pooled: bool
+    best: bool
+    to: str | os.PathLike[str] | None
+
+
+def evaluate(
+    path: str | os.PathLike[str] | Config | Mapping[str, Any],
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    best: bool = False,
+    pool: int = 1,
+    to: str | os.PathLike[str] | None = None,
+    trust_code: bool = False,
+) -> dict[str, Any]:
+    """Score a checkpoint, each checkpoint of a run or of a tree of runs, or the pretrained weights of a recipe.
+
+    Args:
+        path: The checkpoint, run or tree; or a recipe, in any form that `train` takes.
+        overrides: Settings to lay over each checkpoint's own, by dotted key: `{"layout.replicas": 2}`. The layout that
+            it was trained on plays no part.
+        best: Score only the checkpoint that each run names as its best.
+        pool: How many processes score checkpoints side by side, each on its own.
+        to: A file to write the result to, as JSON. It is replaced only if regrow wrote it.
+        trust_code: Allow a checkpoint to name Python code, which is then run.
+
+    Returns:
+        `results`, run by run and in step order, each with its `checkpoint`, `step`, `epoch` and `val`; the `damaged`
+        checkpoints; the `best` result by `metric`; and with `eval.target`, the `first_at_target` and the `score`.
+    """
+    overrides = dict(overrides or {})
+    source: Path | Recipe
+    if isinstance(path, str | os.PathLike) and not _is_recipe(path):
+        # The processes start before any checkpoint is read, since only one of them may have it. Any task will do here.
+        own = {key: value for key, value in overrides.items() if key.partition(".")[0] in _OWN_SECTIONS}
+        source, given = Path(path).expanduser(), resolve({"task": "any:task"}, own).config
+    elif best:
+        raise InputError("--best chooses among a run's checkpoints, and a recipe has none; give the run's folder")
+    else:
+        source = resolve(path, overrides)
+        given = source.config
+    layout = given.layout
+    if pool < 1:
+        raise InputError(f"--pool is {pool}; give a number of processes")
+    if pool > 1 and isinstance(source, Path):
+        if (layout.replicas or 1) * layout.stage_count > 1:
+            raise InputError("a pool gives each checkpoint one process; leave out --pool, or replicas and stages")
+        layout = layout.model_copy(update={"replicas": pool})
+    request = Request(source, overrides, given, trust_code, layout is not given.layout, best, to)
+    return run_on_layout(partial(_score, request), layout, given.compute.threads, partial(_check, request))
+
+
+def _is_recipe(path: str | os.PathLike[str]) -> bool:
+    return Path(path).suffix.lower() in (".yaml", ".yml") or (path in built_in_recipes() and not Path(path).is_dir())
+
+
+def _check(request: Request, alone: "Topology") -> None:
+    from regrow.jobs.layout_check import check_scoring
+
+    check_scoring(request, alone)
+
+
+def _score(request: Request, topology: "Topology") -> dict[str, Any]:
+    from regrow.jobs.evaluate.scoring import evaluate_here  # a process that only launches others need not load PyTorch
+
+    return evaluate_here(request, topology)

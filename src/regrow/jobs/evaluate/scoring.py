@@ -1,0 +1,146 @@
+"""An evaluation as each of its processes goes through it."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from regrow.base.errors import InputError
+from regrow.base.seeding import keeping_generators
+from regrow.base.task import Task
+from regrow.base.wording import listed
+from regrow.config.schema import Config
+from regrow.data.batches import Batches
+from regrow.data.fingerprint import fingerprint
+from regrow.distributed.launch.cores import advice
+from regrow.distributed.topology import Topology
+from regrow.distributed.writer import Writer
+from regrow.jobs.destination import destination
+from regrow.jobs.evaluate import Request
+from regrow.jobs.train.start import require_agreement
+from regrow.model.network import prepare
+from regrow.runs import durable
+from regrow.runs.checkpoint import find_checkpoints, find_folders, read_checkpoint
+from regrow.runs.folder import is_run
+from regrow.runs.metrics import strict_json
+from regrow.runs.state_file import Damaged
+from regrow.sparse.stored import Descriptions
+from regrow.tasks.building import computing, task_of, task_of_checkpoint, with_fixed_seed
+from regrow.tasks.recipes import Recipe, for_another_job, stored_config
+from regrow.tasks.registry import BUILT_IN_TASKS
+from regrow.training.console import speaking
+from regrow.training.evaluation import evaluate, validation_batches
+from regrow.training.goal import Goal
+from regrow.training.ownership import assign_ownership
+from regrow.training.pipeline import Pipeline
+from regrow.training.state import load_tensors, without_tensors
+
+Outcome = tuple[dict[str, Any], Goal | None]
+"""A checkpoint's result and what it is judged by, or how it is damaged and None."""
+
+log = logging.getLogger("regrow")
+
+
+def evaluate_here(request: Request, topology: Topology) -> dict[str, Any]:
+    source, to, world = request.source, request.to, topology.world
+    writer = Writer.elect(world, isinstance(source, Path) and source.exists())
+    with speaking(request.given.log, aloud=writer.here), keeping_generators(), torch.enable_grad():
+        file = None if to is None else Path(writer.does(lambda: str(destination(to, ".json"))))
+        if isinstance(source, Recipe):
+            outcomes = [_score_pretrained(source, topology)]
+        elif not request.pooled:
+            outcomes = _score_checkpoints(writer.does(lambda: _chosen(source, request.best)), request, topology, writer)
+        else:
+            folders, alone = (
+                writer.does(lambda: _chosen(source, request.best)),
+                Topology(local_rank=topology.local_rank),
+            )
+            mine = [folders[index] for index in topology.share(len(folders))]  # neighbours, which share a model
+            parts = world.all_gather_object(_score_checkpoints(mine, request, alone, Writer(alone.world, 0)))
+            outcomes = [outcome for part in parts for outcome in part]
+        if world.size > 1 and (hint := advice(torch.get_num_threads(), topology.local_size)):
+            log.info("%s.", hint)
+        result = _summary(outcomes)
+        if file:
+            writer.does(lambda: durable.write_text(file, strict_json(result, indent=2)))
+    return result
+
+
+def _chosen(source: Path, best: bool) -> list[Path]:
+    if not best:
+        return find_checkpoints(source)
+    runs = find_folders(source, is_run) or [source]
+    return [path for run in runs if (path := read_checkpoint(run, optimizer=False, best=True).path)]
+
+
+def _score_checkpoints(folders: Sequence[Path], request: Request, topology: Topology, writer: Writer) -> list[Outcome]:
+    """The model and the data are made anew only where the config changes."""
+    outcomes: list[Outcome] = []
+    built_for = None
+    with ExitStack() as built:
+        for folder in folders:
+            try:
+                checkpoint = writer.does(partial(read_checkpoint, folder, optimizer=False), without_tensors)
+            except Damaged as damage:
+                outcomes.append(({"checkpoint": str(folder), "error": str(damage)}, None))
+                continue
+            config = stored_config(for_another_job(checkpoint.config), request.overrides, trust_code=request.trust_code)
+            if built_for != (config, checkpoint.files, checkpoint.sparse):
+                built.close()
+                built_for = config, checkpoint.files, checkpoint.sparse
+                placed = built.enter_context(computing(config, topology))
+                task = task_of_checkpoint(checkpoint, config)
+                pipeline, batches = build_for_scoring(config, task, checkpoint.sparse, placed)
+            load_tensors(pipeline, writer, checkpoint)
+            where = {"checkpoint": str(folder), "step": checkpoint.step, "epoch": checkpoint.state["epoch"]}
+            outcomes.append(_score(where, pipeline, batches, config))
+    return outcomes
+
+
+def _score_pretrained(recipe: Recipe, topology: Topology) -> Outcome:
+    config = with_fixed_seed(recipe.config)
+    pretrained = getattr(config.model, "pretrained", None)
+    if not pretrained and config.task in BUILT_IN_TASKS:
+        raise InputError(f"the recipe {recipe.name} has no trained weights; give its run, or model.pretrained")
+    where = {"checkpoint": str(pretrained or config.task), "step": 0, "epoch": 0.0}
+    with computing(config, topology) as placed:
+        task = task_of(config, None, recipe.objects)
+        if untrained := task._extras.untrained:
+            raise InputError(
+                f"{pretrained} has no weights for {listed(untrained)} that fit this task and data, so the scores would "
+                "be those of random ones; train the recipe and score its run, or give data that it was trained for"
+            )
+        return _score(where, *build_for_scoring(config, task, None, placed), config)
+
+
+def build_for_scoring(
+    config: Config, task: Task, stored: Descriptions | None, topology: Topology
+) -> tuple[Pipeline, Batches]:
+    if task.val is None:
+        raise InputError(f"the task {config.task} has no validation data; give it some, as Task.val or data.val_path")
+    if topology.world.size > 1:
+        data = {"val": fingerprint(task.val, "Task.val").digest}
+        require_agreement(topology.world, "data", data, "give every host the same files")
+    trial = Batches(task.val, task.collate, size=2, micro=2, purpose="val")
+    network = prepare(task, config, trial, None, topology.device, stored)
+    ownership = assign_ownership(network, config, replicas=1, micro_count=1)  # replicas that only score share no state
+    return Pipeline(network, ownership, topology), validation_batches(task, config)
+
+
+def _score(where: dict[str, Any], pipeline: Pipeline, batches: Batches, config: Config) -> Outcome:
+    val = evaluate(pipeline, batches, config)
+    return where | {"val": val}, Goal.of(config.eval, pipeline.network.task._extras.score, val)
+
+
+def _summary(outcomes: Sequence[Outcome]) -> dict[str, Any]:
+    results, damaged = [each for each, goal in outcomes if goal], [each for each, goal in outcomes if not goal]
+    if not results:
+        raise InputError("\n".join(each["error"] for each in damaged))
+    for each in damaged:
+        log.warning("%s", each["error"])
+    first_goal = next(goal for _, goal in outcomes if goal)
+    return {"results": results, "damaged": damaged, **first_goal.summary(results)}

@@ -1,0 +1,96 @@
+"""The tensors that each process of a layout holds at the peak of a step, counted without running one."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import astuple, dataclass, replace
+from operator import add
+
+import torch
+from torch import Tensor
+
+from regrow.base.ordered_sum import OrderedSum
+from regrow.config.schema import Config
+from regrow.distributed.planner import process_memory
+from regrow.model.network import Network
+from regrow.model.placement import tensors_of
+from regrow.optim.updater import bytes_per_weight
+from regrow.training.ownership import Ownership, block_costs
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """In bytes. `weights` includes buffers, such as a sparse layer's positions."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+
+    @property
+    def total(self) -> int:
+        return sum(astuple(self))
+
+
+def footprints(network: Network, config: Config, ownership: Ownership, shares: Sequence[range]) -> list[Footprint]:
+    """For each process of the pipeline, that of the replica which needs the most. `shares` are those of a full step."""
+    layout, owners = config.layout, ownership.owners
+    costs = [replace(cost, parameters={}) for cost in block_costs(network, config)]
+    split = tuple(ownership.split)
+    activations = {count: process_memory(costs, split, layout, count) for count in set(map(len, shares))}
+    copies = _gradient_copies(shares, exact=config.compute.exact)
+    state_bytes = bytes_per_weight(config.optimizer, config.precision)  # for every 4 wide bytes
+
+    found = []
+    for process in sorted(set(layout.stage_processes)):
+        blocks = [block for block in network.blocks if ownership.block_processes[block.index] == process]
+        weight_bytes = sum(tensor.nbytes for tensor in tensors_of(*(block.module for block in blocks)))
+        # A tied weight has a gradient for each of its blocks, and one state.
+        uses = [(name, p) for block in blocks for name, p in block.parameters.items() if name in ownership.uses]
+        gradient_bytes = sum(_wide_bytes(parameter) for _, parameter in uses)
+        slices, states = _by_replica(uses, owners, len(shares)), _by_replica(dict(uses).items(), owners, len(shares))
+        replicas = [
+            Footprint(
+                weights=weight_bytes,
+                gradients=whole * gradient_bytes + received * (slices[replica] // (1 if owners else len(shares))),
+                optimizer=states[replica] // 4 * state_bytes,
+                activations=activations[len(shares[replica])][process],
+            )
+            for replica, (whole, received) in enumerate(copies)
+        ]
+        found.append(max(replicas, key=lambda footprint: footprint.total))
+    return found
+
+
+def _by_replica(parameters: Iterable[tuple[str, Tensor]], owners: Mapping[str, int] | None, replicas: int) -> list[int]:
+    """The wide bytes of the parameters that each replica updates: without `owners`, all of them."""
+    if owners is None:
+        return [sum(_wide_bytes(parameter) for _, parameter in parameters)] * replicas
+    sizes = [0] * replicas
+    for name, parameter in parameters:
+        sizes[owners[name]] += _wide_bytes(parameter)
+    return sizes
+
+
+def _gradient_copies(shares: Sequence[range], *, exact: bool) -> list[tuple[int, int]]:
+    """For each replica, the copies that `GradientSums` holds of the whole gradient, and of the replica's own slice."""
+    if not exact:
+        return [(1, 0)] * len(shares)
+    levels = [_tree_levels(share) for share in shares]
+    if len(shares) == 1:
+        return [(levels[0][0], 0)]
+    # Each subtree left at the end has a buffer to be sent from, and a slice of one in every other replica.
+    subtrees = sum(left for _, left in levels)
+    return [(most + max(left, 1), subtrees - left) for most, left in levels]
+
+
+def _tree_levels(share: range) -> tuple[int, int]:
+    """The most partial sums that a replica holds while it adds up its share, and those left at the end."""
+    tree, most = OrderedSum[int](add, share.start), 0
+    for micro in share:
+        tree.push(micro, 0)
+        most = max(most, len(tree.subtrees))
+    return most, len(tree.subtrees)
+
+
+def _wide_bytes(parameter: Tensor) -> int:
+    """Gradients are summed in fp32, or in float64 for float64 weights."""
+    return parameter.numel() * torch.promote_types(parameter.dtype, torch.float32).itemsize

@@ -1,0 +1,1 @@
+"""A model as a chain of blocks: its stages, its loss, and the checks before the first step."""

@@ -1,0 +1,107 @@
+"""Holding `Task.blocks` against `Task.model`. The blocks are what is trained, and the model is what is exported."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from regrow.base.errors import InputError
+from regrow.base.pytree import map_tensors, tensors_in
+from regrow.base.seeding import generator_at, seed_all
+from regrow.model.blocks import Block, evaluating
+
+_HINT = "give blocks whose chain computes just what the model does, or leave Task.blocks out"
+
+
+def require_same_as_model(model: nn.Module, blocks: Sequence[Block], inputs: Sequence[Any], tolerance: float) -> None:
+    """Refuse blocks that fail on one of `inputs`, or whose output is further from the model's than `tolerance`."""
+    only_holds_them = type(model).forward is nn.Module.forward and "forward" not in vars(model)
+    with evaluating(model, blocks), _constants_varied(model):
+        for value in inputs:
+            chained = _floats_of(lambda x: _through_blocks(blocks, x), value)
+            if only_holds_them:
+                continue
+            direct = _floats_of(lambda x: _through_model(model, x), value)
+            # Either may return more than the other, such as a loss beside the logits.
+            fewer, more = sorted((chained, direct), key=len)
+            for tensor in fewer:
+                gap = min((_gap(tensor, other) for other in more if other.numel() == tensor.numel()), default=None)
+                if gap is None:
+                    shapes = [", ".join(str(list(each.shape)) for each in side) for side in (chained, direct)]
+                    raise InputError(f"the chain of Task.blocks gives {shapes[0]}, and Task.model {shapes[1]}; {_HINT}")
+                if gap > tolerance:
+                    raise InputError(
+                        f"the chain of Task.blocks gives another output than Task.model does, {gap:.2g} of its size "
+                        f"away{_left_out(model, blocks)}; {_HINT}"
+                    )
+
+
+def _floats_of(call: Callable[[Any], Any], value: Any) -> list[Tensor]:
+    seed_all("chain")  # a model that draws in eval mode then draws the same on both sides
+    return [
+        tensor.to_dense() for tensor in tensors_in(call(map_tensors(Tensor.clone, value))) if tensor.is_floating_point()
+    ]
+
+
+def _through_blocks(blocks: Sequence[Block], value: Any) -> Any:
+    for before, block in zip([None, *blocks], blocks, strict=False):
+        try:
+            value = block.module(**value) if before is None and isinstance(value, Mapping) else block.module(value)
+        except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
+            source = "the input" if before is None else f"what block {before.name!r} returns"
+            raise InputError(
+                f"block {block.name!r} ({type(block.module).__name__}) fails on {source}, a {type(value).__name__} "
+                f"({type(error).__name__}: {error}). A block gets only what the one before it returns, so wrap a layer "
+                "that needs more, such as a mask or positions, in a module that takes and returns them all"
+            ) from error
+    return value
+
+
+def _through_model(model: nn.Module, value: Any) -> Any:
+    """The first block takes the input as one argument or as keywords. The model may take a tuple's parts instead."""
+    calls: list[tuple[Sequence[Any], Mapping[str, Any]]] = [([value], {})]
+    if isinstance(value, Mapping):
+        calls = [((), value), ((), {key: part for key, part in value.items() if key != "labels"})]
+    elif isinstance(value, tuple | list):
+        calls.append((value, {}))
+    for args, kwargs in calls:
+        try:
+            return model(*args, **kwargs)
+        except (AttributeError, TypeError) as error:
+            fault = error
+    raise InputError(f"Task.model does not take the input that its first block takes ({fault}); {_HINT}") from fault
+
+
+def _gap(ours: Tensor, theirs: Tensor) -> float:
+    """The distance between two outputs, over their size. What a mask has made infinite is left out of the size."""
+    ours, theirs = ours.flatten().double(), theirs.flatten().double()
+    finite = ours.isfinite() & theirs.isfinite()
+    if not ours[~finite].nan_to_num().equal(theirs[~finite].nan_to_num()):
+        return 1.0
+    ours, theirs = ours[finite], theirs[finite]
+    return 0.0 if ours.equal(theirs) else float((ours - theirs).norm() / max(ours.norm(), theirs.norm()))
+
+
+def _left_out(model: nn.Module, blocks: Sequence[Block]) -> str:
+    held = {name for block in blocks for name in block.parameters}
+    return next((f", and no block holds {name}" for name, _ in model.named_parameters() if name not in held), "")
+
+
+@contextmanager
+def _constants_varied(model: nn.Module) -> Iterator[None]:
+    """A new norm, or a layer that starts at zero, changes nothing yet, and would hide a fault until it had learnt."""
+    constants = {
+        parameter: parameter.data
+        for parameter in model.parameters()
+        if parameter.is_floating_point() and parameter.numel() and torch.equal(*parameter.data.aminmax())
+    }
+    generator = generator_at("chain")
+    for parameter, data in constants.items():
+        parameter.data = data + torch.rand(data.shape, generator=generator).to(data) / 8
+    try:
+        yield
+    finally:
+        for parameter, data in constants.items():
+            parameter.data = data

@@ -1,0 +1,222 @@
+"""From a task to a network that is ready to train: sparse, in its precision, cut into blocks and surveyed.
+
+Every process does this to the whole model, so all of them come to the same answers.
+"""
+
+import logging
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from regrow.base.errors import InputError
+from regrow.base.names import matches_any
+from regrow.base.numbers import CPU
+from regrow.base.pytree import map_tensors
+from regrow.base.seeding import generator_at
+from regrow.base.task import Extras, Task
+from regrow.config.lengths import Timeline
+from regrow.config.schema import Config
+from regrow.config.sparsity import SparsitySection
+from regrow.data.batches import Batches, MicroBatch
+from regrow.model.batch_norm import BatchNorms
+from regrow.model.blocks import Block, blocks_of, one_block
+from regrow.model.chain_check import require_same_as_model
+from regrow.model.compiling import compiled
+from regrow.model.denominators import find_denominators
+from regrow.model.objective import Objective, shifts_labels
+from regrow.model.placement import Feeder, host_embeddings, move, tensors_of, visiting
+from regrow.model.profiling import Entangled, Measure, Visitor, call_chain, measure, try_loss, watching_state
+from regrow.optim.precision import Precision
+from regrow.optim.settings import ParameterSettings, parameter_settings
+from regrow.sparse.sparsify import pruned_layers, sparse_layers, sparsify
+from regrow.sparse.stored import Descriptions, describe, restore
+
+_TRIALS = 3
+
+log = logging.getLogger("regrow")
+
+
+@dataclass(frozen=True)
+class Network:
+    task: Task
+    blocks: Sequence[Block]
+    objective: Objective
+    precision: Precision
+    norms: BatchNorms
+    trainable: Mapping[str, ParameterSettings]
+    measures: Sequence[Measure]
+    measured_rows: int
+    stateful: Sequence[str]
+    """The modules, other than norms, that change their own state in forward."""
+    shapes: Mapping[str, torch.Size]
+    """Of the whole state dict, which a process may hold only part of later."""
+    sparse: dict[str, Any]
+    """What a checkpoint says of each sparse layer."""
+    on_host: Collection[Tensor]
+    """The embedding tables that never go to the device."""
+
+    @property
+    def flops_per_sample(self) -> float:
+        """Of forward and backward, going by the first micro-batch."""
+        return sum(measure.flops for measure in self.measures) / self.measured_rows
+
+
+def prepare(
+    task: Task,
+    config: Config,
+    batches: Batches,
+    timeline: Timeline | None,
+    device: torch.device = CPU,
+    stored: Descriptions | None = None,
+) -> Network:
+    """Changes the task's model in place. What would go wrong hours into the run is refused here.
+
+    Without a timeline the network will only be scored, so it is surveyed in eval mode. `stored` describes the sparse
+    layers of a checkpoint that is about to be loaded, and then decides which layers are sparse, and their sizes.
+    """
+    model = task.model
+    if not isinstance(model, nn.Module):
+        raise InputError(f"Task.model is a {type(model).__name__}; give an nn.Module")
+    if stored is not None:
+        restore(model, stored)
+        for name, layer in sparse_layers(model).items():  # zeros would hide from the trial what the loss depends on
+            layer.values.data.normal_(std=0.02, generator=generator_at("trial", name))
+    elif config.sparsity or timeline:
+        _make_sparse(model, config.sparsity or SparsitySection(), task._extras, int(config.seed))
+    _check_state(model)
+    trainable = parameter_settings(model, config.optimizer)
+    blocks: Sequence[Block] = blocks_of(task)
+    # `from_pretrained` leaves a whole model in eval mode, but a part that was put in it on its own stays so.
+    if timeline is None or not model.training:
+        for module in (model, *(block.module for block in blocks)):
+            module.train(timeline is not None)
+
+    on_host = _tables_on_host(model, config, device, trainable if timeline else ())
+    fits_whole = device == CPU or len(set(config.layout.stage_processes)) == 1
+    placed = [module for module in (task.loss, model if fits_whole else None) if isinstance(module, nn.Module)]
+    move((tensor for tensor in tensors_of(*placed) if tensor not in on_host), device)
+    visit, feed = partial(visiting, device=device, staying=on_host), Feeder(device)
+
+    norms, trials = BatchNorms(model), _trial_batches(batches)
+    # A built-in task's last block may stand in for the model's head, and its own tests hold it against that.
+    if task.blocks is not None and not type(blocks[-1].module).__module__.startswith("regrow."):
+        inputs = [feed(batch.inputs) if fits_whole else batch.inputs for batch in trials]
+        with watching_state(model):
+            require_same_as_model(model, blocks, *_as_stored(model, inputs, tf32=config.precision.tf32))
+    precision = Precision.of(config.precision, device)
+    precision.cast_model(model)
+
+    first = feed(trials[0])
+    with norms.intercepted(), watching_state(model) as stateful:
+        objective = Objective(task, shifts_labels(task, first, partial(call_chain, blocks, precision, visit)))
+        blocks, measures = _survey(blocks, objective, precision, first, visit, backward=timeline is not None)
+        if timeline and norms.modules and (lone := _lone_row(batches, timeline)):
+            call_chain(blocks, precision, visit, feed(lone.inputs))
+        if task.count is None:
+            tried = [try_loss(blocks, objective, precision, visit, feed(batch)) for batch in trials]
+            split = timeline is not None and len(batches.micro_rows(0)) > 1
+            objective = replace(objective, denominators=find_denominators(tried, split=split))
+    return Network(
+        task=task,
+        blocks=compiled(blocks, exact=config.compute.exact) if config.compute.compile else blocks,
+        objective=objective,
+        precision=precision,
+        norms=norms,
+        trainable=trainable,
+        measures=measures,
+        measured_rows=first.rows,
+        stateful=tuple(dict.fromkeys(stateful)),
+        shapes={name: tensor.shape for name, tensor in model.state_dict().items()},
+        sparse=describe(model),
+        on_host=on_host,
+    )
+
+
+def _make_sparse(model: nn.Module, section: SparsitySection, extras: Extras, seed: int) -> None:
+    """Layers that were pruned before keep their zeros, unless the section excludes them or asks for a dense model."""
+    exclude = (*section.exclude, *extras.dense)
+    init = section.init or ("fresh" if extras.from_scratch else None)
+    if init is None and section.density != 1 and not all(matches_any(name, exclude) for name in pruned_layers(model)):
+        init = "nonzero"
+    if section.density is not None or section.layers or init == "nonzero":
+        sparsify(
+            model,
+            section.density,
+            block=section.block,
+            distribution=section.distribution,
+            init=init or "magnitude",
+            exclude=exclude,
+            layers=section.layers,
+            seed=seed,
+        )
+
+
+def _trial_batches(batches: Batches) -> list[MicroBatch]:
+    """The first few micro-batches. One alone may happen to have no padding, or labels of only one class."""
+    steps = range(min(batches.steps_per_epoch, _TRIALS))
+    places = [(step, micro) for step in steps for micro in range(len(batches.micro_rows(step)))]
+    return [batches.fetch(*place) for place in places[:_TRIALS]]
+
+
+def _as_stored(model: nn.Module, inputs: Any, *, tf32: bool) -> tuple[Any, float]:
+    """Inputs in the dtype of a model that has not been cast yet, and how far rounding may move its outputs."""
+    dtype = next((weight.dtype for weight in model.parameters() if weight.is_floating_point()), torch.float32)
+    tolerance = 0.05 if dtype.itemsize == 2 else 0.01 if tf32 else 1e-4
+    return map_tensors(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, inputs), tolerance
+
+
+def _tables_on_host(model: nn.Module, config: Config, device: torch.device, trained: Collection[str]) -> set[Tensor]:
+    tables = host_embeddings(model, device) if config.layout.host_embedding else {}
+    if name := next((name for name in tables.values() if name in trained), None):
+        raise InputError(
+            f"layout.host_embedding would have {name} trained on the host, which rounds otherwise than the GPU; "
+            "add it to optimizer.freeze, or turn layout.host_embedding off"
+        )
+    return set(tables)
+
+
+def _check_state(model: nn.Module) -> None:
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if not isinstance(tensor, Tensor):
+            raise InputError(f"the model's state {name} is not a tensor, so no checkpoint could hold it; use a buffer")
+        if nn.parameter.is_lazy(tensor):
+            raise InputError(f"{name} belongs to a lazy module; call the model once before you return the task")
+        if tensor.device.type != "cpu":
+            raise InputError(f"{name} is on the device {tensor.device}; return the model with its weights on the CPU")
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if tensor.layout != torch.strided:
+            raise InputError(f"{name} is a {tensor.layout} tensor; store it dense, or as its indices and its values")
+    for parameter in model.parameters():
+        if torch.empty_like(parameter, device="meta").stride() != parameter.stride():
+            parameter.data = parameter.data.clone()  # a view with gaps, which fused optimisers would misread
+
+
+def _survey(
+    blocks: Sequence[Block],
+    objective: Objective,
+    precision: Precision,
+    batch: MicroBatch,
+    visit: Visitor,
+    *,
+    backward: bool,
+) -> tuple[Sequence[Block], list[Measure]]:
+    try:
+        return blocks, measure(blocks, objective, precision, batch, visit, backward=backward)
+    except Entangled as entangled:
+        if objective.task.blocks is not None:
+            raise InputError(f"Task.blocks is not a chain: {entangled}; merge those blocks into one") from None
+        log.info("The model runs as one block, since %s.", entangled)
+    whole = one_block(objective.task.model)
+    return whole, measure(whole, objective, precision, batch, visit, backward=backward)
+
+
+def _lone_row(batches: Batches, timeline: Timeline) -> MicroBatch | None:
+    """A micro-batch of one row that the run will meet. Only an epoch's last step differs from the others."""
+    for step in (0, min(timeline.total_steps, timeline.steps_per_epoch) - 1):
+        if 1 in (rows := batches.micro_rows(step)):
+            return batches.fetch(step, rows.index(1))
+    return None

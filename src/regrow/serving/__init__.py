@@ -1,0 +1,1 @@
+"""A trained model on its own: loading it, ONNX and latency."""

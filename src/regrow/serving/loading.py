@@ -1,0 +1,76 @@
+"""The trained module that a checkpoint holds."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from regrow.base.errors import InputError
+from regrow.base.seeding import keeping_generators
+from regrow.base.task import Task
+from regrow.optim.precision import Precision
+from regrow.runs.checkpoint import Checkpoint, read_checkpoint
+from regrow.sparse.stored import restore
+from regrow.tasks.building import task_of_checkpoint
+from regrow.tasks.recipes import stored_config
+
+
+def trained_module(checkpoint: Checkpoint, *, trust_code: bool = False) -> nn.Module:
+    """In eval mode and fp32, on the CPU, with its sparse layers. A built-in task's needs no data, network or trust."""
+    if not (build := _BUILT_IN.get(str(checkpoint.config.get("task")))):
+        return own_task(checkpoint, trust_code=trust_code).model
+    config = stored_config(checkpoint.config, trust_code=True)  # a rule of regrowth that it names is not imported
+    with keeping_generators():
+        return build(checkpoint, config).cpu()
+
+
+def own_task(checkpoint: Checkpoint, *, trust_code: bool) -> Task:
+    """A user's task with its trained model. Only their function can make it, which is run, whatever data it reads."""
+    config, threads = stored_config(checkpoint.config, trust_code=trust_code), torch.get_num_threads()
+    try:
+        with keeping_generators():
+            task = task_of_checkpoint(checkpoint, config)
+    finally:
+        torch.set_num_threads(threads)
+    model = task.model.cpu().eval()
+    Precision(torch.float32, torch.float32).cast_model(model)
+    restore(model, checkpoint.sparse)
+    try:
+        model.load_state_dict(checkpoint.model)
+    except RuntimeError as error:
+        raise InputError(f"{checkpoint.path} does not fit the model that {config.task} makes now: {error}") from None
+    return task
+
+
+def _image(checkpoint: Checkpoint, config: Any) -> nn.Module:
+    from regrow.tasks.image.classifier import trained_classifier
+
+    return trained_classifier(checkpoint, config).model
+
+
+def _language(checkpoint: Checkpoint, config: Any) -> nn.Module:
+    from regrow.tasks.language.generation import trained_model
+    from regrow.tasks.language.tokenizer import stored_tokenizer
+
+    tokenizer = stored_tokenizer(checkpoint.files, config.data.vocab_size)
+    return trained_model(config.model, tokenizer.size, checkpoint.model, checkpoint.sparse).float()
+
+
+def _bert(checkpoint: Checkpoint, config: Any) -> nn.Module:
+    from regrow.tasks.bert.trained import trained_model
+
+    return trained_model(checkpoint)
+
+
+_BUILT_IN = {"image": _image, "language": _language, "bert-pretrain": _bert, "squad": _bert}
+
+
+def load(path: str | os.PathLike[str], *, best: bool = False, trust_code: bool = False) -> nn.Module:
+    """The model of a checkpoint, or of a run's last or `best`: in eval mode and fp32, on the CPU, and still sparse.
+
+    A built-in task's model needs only the checkpoint. That of your own task is built by your function, which needs
+    `trust_code`. The global generators and the number of threads stay as they were.
+    """
+    return trained_module(read_checkpoint(Path(path), optimizer=False, best=best), trust_code=trust_code)

@@ -1,0 +1,77 @@
+"""Making what a config describes in the same way in every job and every process."""
+
+import logging
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+
+from regrow.base.errors import InputError
+from regrow.base.seeding import seed_all
+from regrow.base.task import Task
+from regrow.base.wording import listed
+from regrow.config.loader import code_named
+from regrow.config.schema import Config
+from regrow.distributed.topology import Topology
+from regrow.model.compiling import compiler_set_up
+from regrow.runs.checkpoint import Checkpoint
+from regrow.runs.code import changed_code
+from regrow.sparse.rules import Rule, find_rule
+from regrow.tasks.drawn import without_load_report
+from regrow.tasks.recipes import NO_OBJECTS, Objects
+from regrow.tasks.registry import import_named, make_task, task_files
+from regrow.training.device import on_device
+from regrow.training.provenance import code_of
+
+log = logging.getLogger("regrow")
+
+
+@contextmanager
+def computing(config: Config, topology: Topology) -> Iterator[Topology]:
+    """Set the device and the compiler up as the config says. The topology comes back with the device in it."""
+    with on_device(config, topology) as placed, compiler_set_up(config):
+        yield placed
+
+
+def with_fixed_seed(config: Config) -> Config:
+    """For a job that writes no run, in which `seed: random` could be recorded."""
+    return config.model_copy(update={"seed": 0}) if config.seed == "random" else config
+
+
+def task_of(config: Config, checkpoint: Checkpoint | None, objects: Objects = NO_OBJECTS) -> Task:
+    """`config` has its seed and threads settled. `checkpoint` is the one whose weights will be loaded."""
+    # Whatever a file draws or sets when it is first run must come before the seed.
+    function = _find(config.task, objects) if ":" in config.task else None
+    torch.set_num_threads(config.compute.threads or torch.get_num_threads())
+    seed_all(config.seed, "task")
+    with without_load_report() if checkpoint else nullcontext():
+        return make_task(config, task_files(checkpoint), function)
+
+
+def task_of_checkpoint(checkpoint: Checkpoint, config: Config) -> Task:
+    """The task as its code makes it today, which may be just what is wanted: a new metric, say."""
+    task = task_of(config, checkpoint)
+    before, now = checkpoint.state.get("code", {}), code_of(task, user_code(config, NO_OBJECTS, ["task"]))
+    if changed := sorted(name for name in changed_code(before, now) if name in before and name in now):
+        log.warning("%s was trained with other code (%s), and runs with today's", checkpoint.path, listed(changed))
+    return task
+
+
+def rule_of(config: Config, objects: Objects) -> Rule | None:
+    """How the pattern moves. None is a static one."""
+    method = config.sparsity.method if config.sparsity else "static"
+    if ":" not in method:
+        return find_rule(method)
+    if not isinstance(rule := _find(method, objects), Rule):
+        raise InputError(f"sparsity.method: {method} is a {type(rule).__name__}; give a regrow.Rule")
+    return rule
+
+
+def user_code(config: Config, objects: Objects, keys: Collection[str] | None = None) -> list[object]:
+    """What the config's settings name, or those of them among `keys`."""
+    return [_find(name, objects) for key, name in code_named(config).items() if keys is None or key in keys]
+
+
+def _find(name: str, objects: Objects) -> Any:
+    return objects[name] if name in objects else import_named(name)

@@ -1,0 +1,74 @@
+"""A run's profile: a PyTorch trace of a few steps from each process, and a table of where a step's time goes."""
+
+import logging
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+
+from regrow.base.wording import counted
+from regrow.distributed.writer import Writer
+from regrow.runs.folder import RunFolder
+from regrow.training.loop import StepRecord
+from regrow.training.stopwatch import PHASES, Phase, Stopwatch
+
+_TRACED_STEPS = 5
+
+log = logging.getLogger("regrow")
+
+
+class Profiler:
+    """Every process has one. The first step warms up, the next few are traced, and the rest make the table.
+
+    Tracing slows a step, so the table takes in traced ones only where the run has no others.
+    """
+
+    def __init__(self, stopwatch: Stopwatch, writer: Writer, folder: RunFolder, steps: range) -> None:
+        self._stopwatch, self._writer, self._folder, self._steps = stopwatch, writer, folder, steps
+
+    def timed(self, records: Iterator[StepRecord]) -> Generator[StepRecord, None, None]:
+        """The same records. What their reader does between them is not timed."""
+        traced = self._steps[1 : 1 + _TRACED_STEPS] or self._steps
+        with ExitStack() as tracing:
+            for step in self._steps:
+                if step in (traced.start, traced.stop):
+                    self._stopwatch.reset()
+                if step == traced.start:
+                    trace = tracing.enter_context(torch.profiler.profile(record_shapes=True, acc_events=True))
+                with self._stopwatch.timing_a_step():
+                    record = next(records)
+                if step == traced[-1]:
+                    tracing.close()
+                    self._save_traces(trace)
+                yield record
+
+    def report(self) -> None:
+        if not (steps := self._stopwatch.steps):
+            return
+        mine = {phase: 1000 * seconds / steps for phase, seconds in self._stopwatch.seconds.items()}
+        heading = f"Milliseconds a step, over {counted(steps, 'step')}:"
+        table = "\n".join([heading, *_table(self._writer.collect(mine))])
+        log.info("%s", table)
+        log.info("The table and the traces are in %s.", self._save({"table.txt": f"{table}\n"}))
+
+    def _save_traces(self, trace: torch.profiler.profile) -> None:
+        with TemporaryDirectory() as scratch:
+            path = Path(scratch, "trace.json")
+            trace.export_chrome_trace(str(path))
+            traces = self._writer.collect(path.read_text("utf-8", "replace"))
+        self._save({f"rank-{rank}.json": text for rank, text in enumerate(traces)})
+
+    def _save(self, files: Mapping[str, str]) -> Path:
+        return self._writer.does(lambda: self._folder.save_profile(self._steps.start, files))
+
+
+def _table(by_rank: Sequence[Mapping[Phase, float]]) -> list[str]:
+    def row(name: str, milliseconds: Sequence[float]) -> str:
+        cells = (f"{part:13.2f}{part / total:6.0%}" for part, total in zip(milliseconds, totals, strict=True))
+        return f"{name:13}{''.join(cells)}"
+
+    totals = [sum(times.values()) for times in by_rank]
+    header = " " * 13 + "".join(f"{f'rank {rank}':>19}" for rank in range(len(by_rank)))
+    return [header, *(row(phase, [times[phase] for times in by_rank]) for phase in PHASES), row("step", totals)]

@@ -1,0 +1,48 @@
+"""Scoring the validation data: each sample once, without padding, with the same result on every layout."""
+
+from typing import Any
+
+from regrow.base.numbers import read
+from regrow.base.task import Extras, Task
+from regrow.config.schema import Config
+from regrow.data.batches import Batches
+from regrow.data.loading import Loader
+from regrow.model.blocks import evaluating
+from regrow.model.metric_sums import MetricSums, items, scores, subtrees_of, total_across
+from regrow.training.pipeline import Pass, Pipeline
+
+_IN_FLIGHT = 4  # micro-batches in memory for each stage after the first, which keeps a pipeline mostly full
+
+
+def validation_batches(task: Task, config: Config) -> Batches:
+    """Each step is one micro-batch, so that replicas can share them out as they do a training step's."""
+    rows = config.eval.micro or config.batch.micro_size
+    return Batches(task.val, task.collate, size=rows, micro=rows, shuffle=False, seed=int(config.seed), purpose="val")
+
+
+def evaluate(pipeline: Pipeline, batches: Batches, config: Config) -> dict[str, Any]:
+    """The count, the loss and the task's metrics. Every process of the run takes part, and gets them."""
+    network, layout = pipeline.network, config.layout
+    share = pipeline.topology.share(batches.steps_per_epoch)
+    to_read = share if pipeline.reads_data else range(0)
+    at_a_time = 1 + _IN_FLIGHT * pipeline.last
+    tallies: dict[int, MetricSums] = {}
+    with (
+        Loader.on(layout, batches, range, to_read) as loader,
+        evaluating(network.task.model, network.blocks),
+    ):
+        for start in range(0, len(share), at_a_time):
+            micros = share[start : start + at_a_time]
+            data = {micro: loader.at(micro)[0] for micro in micros if micro in to_read}
+            counts = {micro: network.objective.counts(batch) for micro, batch in data.items()}
+            scoring = Pass(pipeline, (config.seed, "val"), micros, data, counts)
+            scoring.run()
+            tallies |= scoring.tallies
+    everyone = pipeline.topology.world.all_gather_object(read(subtrees_of(tallies, share)))
+    total = total_across(everyone, pipeline.topology.pipeline.size)
+    return {"count": items(total)} | derived(network.task._extras, scores(total))
+
+
+def derived(extras: Extras, means: dict[str, float]) -> dict[str, float]:
+    """What the task reports, given the means of its loss and metrics."""
+    return extras.derive(means) if extras.derive and "loss" in means else means

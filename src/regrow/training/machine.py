@@ -1,0 +1,72 @@
+"""The machine under a run: what of it decides the last bits, and how much of its memory has been used."""
+
+import ctypes
+import os
+import platform
+import resource
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from regrow.base.numbers import CPU
+from regrow.config.layout import ComputeSection
+from regrow.distributed.topology import Topology
+from regrow.sparse.kernels import backend_name
+from regrow.training.device import device_name, peak_device_memory
+
+_CPU_INFO = Path("/proc/cpuinfo")
+
+
+def describe_machine(compute: ComputeSection) -> dict[str, str]:
+    device = device_name(compute)
+    kernels = backend_name(device="cpu" if device == "cpu" else "cuda")
+    return {"torch": str(torch.__version__), "processor": _processor(), "device": device, "kernels": kernels}
+
+
+def peak_resident() -> int:
+    """The most bytes that this process has had resident."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def peak_memory(topology: Topology) -> dict[str, int]:
+    """The most bytes that any process of the job has held so far. Every process takes part."""
+    mine = {"memory": peak_resident()}
+    if topology.device != CPU:
+        mine["device_memory"] = peak_device_memory(topology.device)
+    everyone = topology.world.all_gather_object(mine)
+    return {key: max(peaks[key] for peaks in everyone) for key in mine}
+
+
+def _processor() -> str:
+    """The maker and the instructions that PyTorch uses, by which its libraries choose their kernels."""
+    lines = _CPU_INFO.read_text().splitlines() if _CPU_INFO.exists() else []
+    makers = [line.partition(":")[2].strip() for line in lines if line.startswith(("vendor_id", "CPU implementer"))]
+    return " ".join([platform.machine(), *makers[:1], torch.backends.cpu.get_cpu_capability()])
+
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # as in malloc.h
+_NEVER = -1
+_LARGEST = 32 << 20  # that glibc takes from its heap. Left alone, it arrives there too, and trims at twice that.
+_VARIABLES = {"MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_", "GLIBC_TUNABLES"}
+
+
+@contextmanager
+def keeping_freed_memory() -> Iterator[None]:
+    """Glibc hands freed activations and gradients back to the system, and the next step faults them in page by page.
+
+    It does not while this lasts, unless the user has set it up through its variables.
+    """
+    if platform.libc_ver()[0] != "glibc" or _VARIABLES & os.environ.keys():
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_MMAP_THRESHOLD, _LARGEST)
+    libc.mallopt(_TRIM_THRESHOLD, _NEVER)
+    try:
+        yield
+    finally:
+        libc.mallopt(_TRIM_THRESHOLD, 2 * _LARGEST)
+        libc.malloc_trim(0)

@@ -1,0 +1,183 @@
+"""A replica's micro-batches through its stages, as seen from one process. Training and evaluation both come here."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from regrow.base.pytree import tensors_in
+from regrow.base.seeding import seed_all
+from regrow.data.batches import MicroBatch
+from regrow.distributed.link import Link
+from regrow.distributed.schedule import Op, Transfer, process_order
+from regrow.distributed.topology import Topology
+from regrow.model.blocks import is_foreign
+from regrow.model.metric_sums import MetricSums
+from regrow.model.network import Network
+from regrow.model.non_finite import Inspector
+from regrow.model.objective import Counts, count_of, widen
+from regrow.model.placement import Feeder, move, tensors_of
+from regrow.model.shared_graphs import blocks_sharing_a_graph
+from regrow.model.stage import Gradients, GradientSink, Observer, Stage, Visit
+from regrow.training.ownership import Ownership, release_others
+from regrow.training.stopwatch import Stopwatch
+
+
+class Pipeline:
+    """This process's stages, and its link to the processes that run the others. Making it frees the others' weights."""
+
+    def __init__(self, network: Network, ownership: Ownership, topology: Topology) -> None:
+        self.network, self.topology = network, topology
+        self.released = release_others(network, ownership, topology.pipeline.rank)
+        held = tensors_of(network.task.model, *(block.module for block in network.blocks))
+        move(
+            (tensor for tensor in held if tensor not in self.released and tensor not in network.on_host),
+            topology.device,
+        )
+        self.link, self.feed = Link(topology.pipeline, topology.device), Feeder(topology.device)
+        self.last = len(ownership.split) - 1
+        self.stopwatch = Stopwatch(topology)
+        self.foreign_loss = network.task.loss is not None and is_foreign(network.task.loss)
+        joined = blocks_sharing_a_graph(network.blocks, ownership.recomputed)
+        self.stages = {
+            index: Stage([network.blocks[block] for block in blocks], ownership.recomputed, joined, network.precision)
+            for index, blocks in enumerate(ownership.split)
+            if index in topology.stages
+        }
+
+    @property
+    def reads_data(self) -> bool:
+        """The first stage needs the inputs and the last the targets. Each fetches its own."""
+        return 0 in self.stages or self.last in self.stages
+
+    def state(self) -> dict[str, Tensor]:
+        """The part of the model's state dict that this process holds."""
+        whole = self.network.task.model.state_dict(keep_vars=True)
+        return {name: tensor.detach() for name, tensor in whole.items() if tensor not in self.released}
+
+    def transfer(self, transfer: Transfer, results: dict[Op, Any]) -> None:
+        """Take this process's part in it. What it sends leaves `results`."""
+        op, processes = transfer.of, self.topology.stage_processes
+        if op.stage in self.stages:
+            with self.stopwatch("communication"):
+                self.link.send(processes[transfer.target], op, results.pop(op))
+        else:
+            with self.stopwatch("idle"):
+                self.link.expect(processes[op.stage], op)
+
+    def result_of(self, op: Op) -> Any:
+        """Of a neighbouring stage, once it has been transferred."""
+        with self.stopwatch("idle"):
+            return self.link.receive(self.topology.stage_processes[op.stage], op)
+
+
+@dataclass(frozen=True)
+class Learning:
+    """What a pass needs in order to go backward too."""
+
+    schedule: Literal["1f1b", "afab"]
+    step_counts: Counts
+    loss_scale: float
+    sink: GradientSink
+    after_backward: Callable[[int], None]
+
+
+@dataclass
+class Pass:
+    """One run of some micro-batches through the pipeline. `address` and a micro-batch's index decide its draws."""
+
+    pipeline: Pipeline
+    address: Sequence[int | str]
+    micros: range
+    batches: Mapping[int, MicroBatch]
+    counts: Mapping[int, Counts]
+    learning: Learning | None = None
+    inspector: Inspector | None = None
+    observers: Sequence[Observer] = ()
+    wants_metrics: bool = True
+    wants_sample: bool = False
+
+    tallies: dict[int, MetricSums] = field(default_factory=lambda: defaultdict(dict))
+    sample: dict[str, str] | None = None
+    _visits: dict[tuple[int, int], list[Visit]] = field(default_factory=dict)
+    _results: dict[Op, Any] = field(default_factory=dict)
+    _loss_weights: dict[int, Gradients] = field(default_factory=dict)
+
+    def run(self) -> None:
+        pipeline, topology = self.pipeline, self.pipeline.topology
+        schedule = self.learning.schedule if self.learning else "forward"
+        for op in process_order(schedule, topology.stage_processes, len(self.micros), topology.pipeline.rank):
+            if isinstance(op, Transfer):
+                pipeline.transfer(op, self._results)
+            elif self.learning and op.backward:
+                with pipeline.stopwatch("backward"):
+                    self._backward(op, self.learning)
+            else:
+                with pipeline.stopwatch("forward"):
+                    self._forward(op)
+        with pipeline.stopwatch("idle"):
+            pipeline.link.flush()
+
+    def _forward(self, op: Op) -> None:
+        pipeline, stage, micro = self.pipeline, op.stage, self.micros[op.micro]
+        if stage:
+            value = pipeline.result_of(Op(False, stage - 1, op.micro))
+        else:
+            with pipeline.stopwatch("data"):
+                value = pipeline.feed(self.batches[micro].inputs)
+        if self.inspector and stage == 0:
+            self.inspector.data(micro, tensors_in(value))
+        observers = [*self.observers, self.inspector.output] if self.inspector else self.observers
+        with pipeline.network.norms.recording(self.tallies[micro]):
+            value, visits = pipeline.stages[stage].forward(value, micro, (*self.address, micro), observers)
+        if self.learning:
+            self._visits[stage, micro] = visits
+        if stage == pipeline.last:
+            self._score(value, micro)
+        else:
+            self._results[op] = value
+
+    def _score(self, output: Any, micro: int) -> None:
+        network, batch, counts = self.pipeline.network, self.batches[micro], self.counts[micro]
+        target = self.pipeline.feed(batch.target)
+        if network.precision.compute.itemsize == 2:
+            output = widen(output)
+        seed_all(*self.address, micro, "loss")
+        terms = network.objective.terms(output, target)
+        self.tallies[micro] |= network.objective.tally(batch, terms, counts)
+        if self.wants_metrics:
+            self.tallies[micro] |= network.objective.metrics(output, target)
+        if self.wants_sample and micro == 0 and (decode := network.task._extras.decode):
+            with torch.no_grad():
+                self.sample = decode(output, target)
+
+        counted = {name: term for name, term in terms.items() if count_of(counts, name)}
+        if self.inspector:
+            self.inspector.loss(micro, network.blocks[-1], counted.values())
+        if learning := self.learning:
+            # The loss lies in the last block's graph, and backward starts from each term's share of the whole step.
+            self._visits[self.pipeline.last, micro][-1].outputs = list(counted.values())
+            self._loss_weights[micro] = [
+                torch.full_like(
+                    term, count_of(counts, name) / count_of(learning.step_counts, name) * learning.loss_scale
+                )
+                for name, term in counted.items()
+            ]
+
+    def _backward(self, op: Op, learning: Learning) -> None:
+        pipeline, stage, micro = self.pipeline, op.stage, self.micros[op.micro]
+        if stage == pipeline.last:
+            gradients = self._loss_weights.pop(micro)
+            if pipeline.foreign_loss:  # what ran since its forward depends on the schedule
+                seed_all(*self.address, micro, "loss", "backward")
+        else:
+            gradients = pipeline.result_of(Op(True, stage + 1, op.micro))
+        visits = self._visits.pop((stage, micro))
+        gradients = pipeline.stages[stage].backward(visits, gradients, micro, learning.sink, self.inspector)
+        pipeline.network.norms.discard()
+        if stage:
+            self._results[op] = gradients
+        learning.after_backward(micro)

@@ -1,0 +1,126 @@
+import time
+import weakref
+from unittest import mock
+
+import pytest
+import torch
+
+from regrow.base.group import Group
+from regrow.base.serialization import pack
+from regrow.config.layout import LayoutSection
+from regrow.distributed.launch.start import run_on_layout
+from regrow.distributed.mailbox import Mailbox
+from regrow.distributed.schedule import Transfer, process_order
+
+LARGE = 1 << 23  # elements: more than any socket buffers
+
+
+def mixed(index):
+    return {"x": torch.arange(6.0 * index).view(index, 6).t(), "mask": (torch.ones(index, dtype=torch.bool), None)}
+
+
+def out_of_order(group):
+    mailbox, peer = Mailbox(group), 1 - group.rank
+    for index in range(4):
+        mailbox.send(peer, ("value", index), mixed(index))
+    mailbox.send(peer, "twice", 1)
+    mailbox.send(peer, "twice", 2)
+    twice = [mailbox.receive(peer, "twice") for _ in range(2)]
+    values = {index: mailbox.receive(peer, ("value", index)) for index in (2, 0, 3, 1)}
+    mailbox.flush()
+    return twice, values
+
+
+def sends_around_a_collective(group):
+    """Would hang if a send waited for its receiver."""
+    mailbox, peer = Mailbox(group), 1 - group.rank
+    mailbox.send(peer, "large", torch.full((LARGE,), float(group.rank)))
+    ranks = group.all_gather_object(group.rank)
+    mean = mailbox.receive(peer, "large").mean().item()
+    mailbox.flush()
+    return ranks, mean
+
+
+def buffer_lifetime(group):
+    """Whether the sent buffer is alive before delivery, and after it but before any flush."""
+    mailbox, peer, buffers = Mailbox(group), 1 - group.rank, []
+
+    def watched_pack(value):
+        message = pack(value)
+        buffers.append(weakref.ref(message.untyped_storage()))
+        return message
+
+    with mock.patch("regrow.distributed.mailbox.pack", watched_pack):
+        mailbox.send(peer, "large", torch.zeros(LARGE))
+    before = buffers[0]() is not None
+    group.all_gather_object(None)
+    mailbox.receive(peer, "large")
+    for _ in range(3000):
+        if buffers[0]() is None:
+            break
+        time.sleep(0.01)
+    after = buffers[0]() is not None
+    mailbox.flush()
+    return before, after
+
+
+def pipeline(topology, kind):
+    """Each pass signs a list and hands it on."""
+    mailbox, processes, kept, returned = Mailbox(topology.pipeline), topology.stage_processes, {}, []
+    for op in process_order(kind, processes, 5, topology.pipeline.rank):
+        if isinstance(op, Transfer):
+            continue
+        step = -1 if op.backward else 1
+        if 0 <= op.stage - step < len(processes):
+            trail = mailbox.receive(processes[op.stage - step], (op.backward, op.stage, op.micro))
+        else:
+            trail = kept.pop(op.micro) if op.backward else [op.micro]
+        trail = [*trail, "FB"[op.backward] + str(op.stage)]
+        if 0 <= op.stage + step < len(processes):
+            mailbox.send(processes[op.stage + step], (op.backward, op.stage + step, op.micro), trail)
+        elif op.backward:
+            returned.append(trail)
+        else:
+            kept[op.micro] = trail
+    mailbox.flush()
+    return returned
+
+
+@pytest.fixture(scope="module")
+def results():
+    def job(topology):
+        checks = (out_of_order, sends_around_a_collective, buffer_lifetime)
+        found = {check.__name__: check(topology.pipeline) for check in checks}
+        return found | {kind: pipeline(topology, kind) for kind in ("1f1b", "afab")}
+
+    return run_on_layout(job, LayoutSection(placement=(0, 1, 1, 0)), threads=1)
+
+
+def test_values_of_any_shape_are_received_in_any_order(results):
+    twice, values = results["out_of_order"]
+    assert twice == [1, 2]
+    for index in range(4):
+        assert torch.equal(values[index]["x"], mixed(index)["x"])
+        assert values[index]["mask"][0].tolist() == [True] * index
+        assert values[index]["mask"][1] is None
+
+
+def test_sends_do_not_block_nor_disturb_collectives(results):
+    assert results["sends_around_a_collective"] == ([0, 1], 1.0)
+
+
+def test_a_buffer_is_freed_once_delivered(results):
+    assert results["buffer_lifetime"] == (True, False)
+
+
+@pytest.mark.parametrize("kind", ["1f1b", "afab"])
+def test_micro_batches_go_down_and_back_up_a_placed_pipeline(results, kind):
+    assert results[kind] == [[micro, "F0", "F1", "F2", "F3", "B3", "B2", "B1", "B0"] for micro in range(5)]
+
+
+def test_a_value_sent_to_oneself_is_passed_as_it_is():
+    mailbox, value = Mailbox(Group()), [torch.ones(2)]
+    mailbox.send(0, "key", value)
+    assert mailbox.receive(0, "key") is value
+    with pytest.raises(LookupError, match="has not sent"):
+        mailbox.receive(0, "key")

@@ -1,0 +1,83 @@
+"""A layout that cannot work is refused before its processes start."""
+
+import pytest
+import torch
+from engine_cases import QUIET, TAGGING, line, train
+from layout_cases import with_spectral_norm
+from torch import nn
+
+import regrow
+from regrow.distributed.launch import start as launch
+from regrow.distributed.launch import supervisor
+from regrow.distributed.launch.world import run_alone
+
+MANY = {"layout.stages": 99}
+
+
+@pytest.fixture
+def checked_here(monkeypatch):
+    """The check runs in this process, which is quicker, and the start of a layout's processes fails the test."""
+
+    def supervise(job, layout, size, threads):
+        assert size == 1, "the layout's processes were started"
+        return run_alone(job, layout, threads)
+
+    monkeypatch.setattr(launch, "supervise", supervise)
+
+
+def synchronised(_):
+    return regrow.Task(
+        nn.Sequential(nn.Linear(2, 2), nn.SyncBatchNorm(2)), [(torch.ones(2), 0)] * 4, loss=nn.CrossEntropyLoss()
+    )
+
+
+@pytest.mark.parametrize(
+    ("task", "settings", "message"),
+    [
+        (TAGGING, MANY, "99 stages, but the model has only 4 blocks"),
+        (TAGGING, {"layout.split": [3, 3]}, "adds up to 6"),
+        (TAGGING, {"layout.split": ["secnod"]}, "no block is named 'secnod'"),
+        (TAGGING, {"layout.stages": 2, "layout.memory": 100}, "layout.memory is 100 B"),
+        (TAGGING, {"layout.replicas": 2, "layout.recompute": ["nothing"]}, "no block and no layer type"),
+        (with_spectral_norm, {"layout.replicas": 2}, "changes its own state"),
+        (synchronised, {"layout.replicas": 2}, "is a SyncBatchNorm"),
+    ],
+)
+def test_training_refuses_what_the_model_rules_out(checked_here, tmp_path, task, settings, message):
+    with pytest.raises(regrow.InputError, match=message):
+        train(task, tmp_path / "run", settings)
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("option", ["data_only", "compile_only"])
+def test_so_do_the_other_ways_to_train(checked_here, tmp_path, option):
+    with pytest.raises(regrow.InputError, match="99 stages"):
+        train(TAGGING, tmp_path, MANY, **{option: True})
+
+
+def test_so_does_scoring(checked_here, tmp_path):
+    train(TAGGING, tmp_path / "run", stop_at=0)
+    for source in (tmp_path / "run", TAGGING):
+        with pytest.raises(regrow.InputError, match="99 stages"):
+            regrow.evaluate(source, QUIET | MANY, trust_code=True)
+    with pytest.raises(regrow.InputError, match="missing"):
+        regrow.evaluate(tmp_path / "missing", QUIET, pool=99)
+
+
+def test_more_processes_than_gpus_are_refused(checked_here, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    with pytest.raises(regrow.InputError, match="3 processes and this machine has 2 GPUs"):
+        train(line(), tmp_path, {"layout.replicas": 3})
+
+
+@pytest.mark.slow
+def test_the_check_takes_one_process(tmp_path, monkeypatch):
+    def attempt(folder, job, size, *others):
+        assert size == 1, "the layout's processes were started"
+        return real(folder, job, size, *others)
+
+    real = supervisor._attempt
+    monkeypatch.setattr(supervisor, "_attempt", attempt)
+    with pytest.raises(regrow.InputError, match="99 stages"):
+        train(TAGGING, tmp_path, MANY)
