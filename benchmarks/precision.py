@@ -15,9 +15,8 @@ from engine_runs import train_quietly
 from harness import machine_line, markdown_table
 from torch import Tensor
 
-from regrow.training import loop
-from regrow.training.step import Regrown, Totals, update
-from regrow.training.trainer import Trainer
+from regrow.training.history import Regrown
+from regrow.training.step import Totals, Trainer
 
 ALLOWED_POINTS = 0.5
 MODES = ("fp32", "bf16-mixed", "fp16-mixed", "bf16", "fp16")
@@ -53,15 +52,19 @@ def held_bytes(settings: dict) -> dict[str, int]:
     """The engine's live tensors at an update."""
     held = {}
 
+    update = Trainer.update
+
     def measuring(trainer: Trainer, step: int, totals: Totals) -> Regrown | None:
-        regrown = update(trainer, step, totals)
-        held["weights"] = storage_bytes(trainer.parameters.values())
-        held["positions"] = storage_bytes(layer.positions for layer in trainer.layers.values())
+        regrown, state = update(trainer, step, totals), trainer.state
+        held["weights"] = storage_bytes(state.pipeline.parameters.values())
+        held["positions"] = storage_bytes(layer.positions for layer in state.pipeline.layers.values())
         held["gradients"] = storage_bytes(totals.gradients.values())
-        held["state"] = storage_bytes(s for name in trainer.updated for s in trainer.updater.slots(name).values())
+        held["state"] = storage_bytes(
+            s for name in state.pipeline.updated for s in state.optimizer.slots(name).values()
+        )
         return regrown
 
-    with patch.object(loop, "update", measuring):
+    with patch.object(Trainer, "update", measuring):
         train(settings | {"train.steps": MEMORY_STEPS, "eval.enabled": False})
     return held
 

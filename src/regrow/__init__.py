@@ -4,9 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from regrow.base.callback import Callback as Callback
+    from regrow.base.callback import Event as Event
     from regrow.base.errors import InputError as InputError
     from regrow.base.errors import Interrupted as Interrupted
     from regrow.base.errors import RunError as RunError
+    from regrow.base.task import BatchedData as BatchedData
     from regrow.base.task import Task as Task
     from regrow.config.schema import Config as Config
     from regrow.jobs.average import average as average
@@ -27,6 +30,9 @@ if TYPE_CHECKING:
 
 # Names are imported on first use, so that the command line answers without waiting for PyTorch.
 _HOMES = {
+    "BatchedData": "base.task",
+    "Callback": "base.callback",
+    "Event": "base.callback",
     "Config": "config.schema",
     "InputError": "base.errors",
     "Interrupted": "base.errors",

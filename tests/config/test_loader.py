@@ -42,8 +42,8 @@ def test_what_is_left_out_is_off_and_known_not_to_be_given():
 
 
 def test_epochs_and_steps_replace_each_other():
-    assert over({}, {"train.steps": 7}).train.model_dump() == {"epochs": None, "steps": 7}
-    assert over({"train": {"steps": 7}}, {"train.epochs": 2}).train.model_dump() == {"epochs": 2, "steps": None}
+    assert over({}, {"train.steps": 7}).train.model_dump(exclude_none=True) == {"steps": 7}
+    assert over({"train": {"steps": 7}}, {"train.epochs": 2}).train.model_dump(exclude_none=True) == {"epochs": 2}
     with pytest.raises(InputError, match="not both"):
         over({}, {"train.steps": 7, "train.epochs": 2})
 

@@ -3,7 +3,6 @@
 import sys
 import traceback
 from functools import partial
-from unittest.mock import patch
 
 import cloudpickle
 import pytest
@@ -12,9 +11,9 @@ from engine_cases import TAGGING, train, untimed
 from gpu_checks import CHECKS, LAYOUTS, ON_GPU, RECIPES
 from gpu_tasks import TASKS, trains_resumes_and_predicts
 
+import regrow
 from regrow.config.layout import LayoutSection
 from regrow.distributed.launch.supervisor import supervise
-from regrow.training.callbacks.metrics import Recorder
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])  # other processes cannot import a test file
 
@@ -47,18 +46,16 @@ def waits_by_length(folder, settings):
     The count starts after the first step. Until then a sparse layer checks its pattern whenever that has a new address,
     which is up to the allocator.
     """
-    record = Recorder.record
 
-    def counting(recorder, step_record):
-        if step_record.step == 1:
-            simulated_gpu.waits.clear()
-        record(recorder, step_record)
+    class Counting(regrow.Callback):
+        def on_step(self, event):
+            if event.step == 1:
+                simulated_gpu.waits.clear()
 
     silent = ON_GPU | {"log.every": 100, "eval.every": None, "sparsity.every": 100, "log.window": 1}
     counts = []
     for steps in (2, 6):
-        with patch.object(Recorder, "record", counting):
-            train(TAGGING, folder / str(steps), silent | settings | {"train.steps": steps})
+        train(TAGGING, folder / str(steps), silent | settings | {"train.steps": steps}, callbacks=[Counting()])
         counts.append([wait for wait in simulated_gpu.waits if "read_back" not in wait])
     return [len(waits) for waits in counts]
 

@@ -17,17 +17,16 @@ from torch.utils.data import TensorDataset
 from tracker_records import board_of, histograms_of, scalars_of, wandb_records, wandb_values
 
 import regrow
-from regrow.base.task import Extras
 from regrow.runs.checkpoint import read_checkpoint
 from regrow.runs.trackers.board import Board
-from regrow.training import histograms as watcher
+from regrow.training import histograms
 
 BOARD = {"log.trackers": "tensorboard"}
 WATCHED = BOARD | {"log.histograms": 3, "log.activations": ["embed", "second"], "log.bins": 8}
 
 
 def decoding(config):
-    return replace(tagging(config), _extras=Extras(decode=lambda *_: {"prediction": "<b>cat", "target": "dog"}))
+    return replace(tagging(config), decode=lambda *_: {"prediction": "<b>cat", "target": "dog"})
 
 
 def table_of(run, first_step=0):
@@ -95,7 +94,7 @@ def test_gradients_are_unscaled_and_unclipped_and_activations_are_the_first_micr
 
 @pytest.mark.parametrize("most", [600, 150])
 def test_growth_scores_are_the_dense_gradients_magnitudes_or_a_sample_of_them(tmp_path, monkeypatch, most):
-    monkeypatch.setattr(watcher, "_MOST_SCORES", most)
+    monkeypatch.setattr(histograms, "_MOST_SCORES", most)
     generator = torch.Generator().manual_seed(0)
     inputs, target = torch.randn(8, 30, generator=generator), torch.randn(8, 20, generator=generator)
 

@@ -1,4 +1,4 @@
-"""What the engine needs to know to train something."""
+"""What regrow needs to know to train something. The built-in tasks say no more than yours can."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -9,9 +9,11 @@ from torch import Tensor, nn
 
 from regrow.base.numbers import Number
 
+BlockLoss = Callable[[nn.Module, Any], Mapping[str, Tensor]]
+
 
 class BatchedData(ABC):
-    """A data set of regrow's own, fetched a micro-batch at a time. It must survive pickling, for loader workers."""
+    """A data set that is fetched a micro-batch at a time. It must survive pickling, for loader workers."""
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -27,28 +29,6 @@ class BatchedData(ABC):
     def former_fingerprint(self) -> str:
         """What runs stored by version 0.1 recorded for this data, which a resume of one is held against."""
         return self.fingerprint()
-
-
-@dataclass(frozen=True)
-class Extras:
-    """What a built-in task tells the engine beyond the public fields of `Task`."""
-
-    from_scratch: bool = False
-    """The weights are untrained, so sparse layers start fresh."""
-    untrained: tuple[str, ...] = ()
-    """The layers of a pretrained model that were drawn anew, such as a head for other classes."""
-    dense: tuple[str, ...] = ()
-    """Name patterns of layers that `sparsity` never applies to."""
-    unit: str = "samples"
-    """What the loss's count counts, for the throughput."""
-    score: str | None = None
-    """The validation metric that says which checkpoint is best. By default accuracy, or else the loss."""
-    derive: Callable[[dict[str, float]], dict[str, float]] | None = None
-    """Turns the means of the loss and metrics into what is reported, such as the perplexity."""
-    decode: Callable[[Any, Any], dict[str, str]] | None = None
-    """A readable `prediction` and `target`, from a micro-batch's output and target."""
-    files: Mapping[str, bytes] = field(default_factory=dict)
-    """Files that every checkpoint carries, such as a tokenizer."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +49,19 @@ class Task:
         collate: Makes a micro-batch from a list of items, as in a DataLoader.
         blocks: An ordered `{name: module}` whose chain equals the model. Pipeline stages are made of whole blocks. By
             default they are the children of an `nn.Sequential`, and any other model is one block.
+        block_losses: Terms that blocks add to the loss, by a pattern of block names. `function(module, output)` is a
+            dict of terms, each a mean over the micro-batch's rows. Terms of one name are added up.
+        check_blocks: Hold the chain of `blocks` against the model before the first step. Turn it off only for a last
+            block that returns something else on purpose, such as hidden states for a fused loss.
+        score: The validation metric that says which step is best. By default accuracy, or else the loss.
+        unit: What the throughput is given in. Any unit but `samples` is what `count` counts.
+        derive: Turns the means of the loss and the metrics into what is reported, such as a perplexity.
+        decode: `decode(output, target)` is a readable `prediction` and `target`, for `log.samples`.
+        dense: Name patterns of layers that `sparsity` never applies to.
+        from_scratch: The weights are untrained, so sparse layers draw new ones instead of keeping the largest.
+        untrained: The layers of a pretrained model that were drawn anew. It cannot be scored until it is trained.
+        files: Files that every checkpoint carries, such as a tokenizer. A task's function gets them back on a resume,
+            if it has a parameter named `files`.
     """
 
     model: nn.Module
@@ -80,4 +73,16 @@ class Task:
     metrics: Callable[[Any, Any], Mapping[str, tuple[Number, Number]]] | None = None
     collate: Callable[[list[Any]], Any] | None = None
     blocks: Mapping[str, nn.Module] | None = None
-    _extras: Extras = field(default_factory=Extras, repr=False)
+    block_losses: Mapping[str, BlockLoss] = field(default_factory=dict)
+    check_blocks: bool = True
+    score: str | None = None
+    unit: str = "samples"
+    derive: Callable[[dict[str, float]], dict[str, float]] | None = None
+    decode: Callable[[Any, Any], dict[str, str]] | None = None
+    dense: tuple[str, ...] = ()
+    from_scratch: bool = False
+    untrained: tuple[str, ...] = ()
+    files: Mapping[str, bytes] = field(default_factory=dict)
+
+    def reported(self, means: dict[str, float]) -> dict[str, float]:
+        return self.derive(means) if self.derive and "loss" in means else means

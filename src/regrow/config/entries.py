@@ -20,7 +20,7 @@ from regrow.config.values import interpret, locate, unfold
 
 Key = tuple[str, ...]
 
-CODE_KEYS: tuple[Key, ...] = (("task",), ("sparsity", "method"))
+CODE_KEYS: tuple[Key, ...] = (("task",), ("sparsity", "method"), ("callbacks",))
 
 
 @dataclass(frozen=True)

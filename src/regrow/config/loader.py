@@ -46,13 +46,13 @@ def load(recipes: Sequence[Layer], overrides: Layer, schema_for: Callable[[str],
 
 
 def code_named(config: Config) -> dict[str, str]:
-    """The settings that name Python code, by dotted key."""
+    """The settings that name Python code which decides the weights, by dotted key."""
     found = {}
     for key in CODE_KEYS:
         value: Any = config
         for part in key:
             value = getattr(value, part, None)
-        if value and ":" in value:
+        if isinstance(value, str) and ":" in value:
             found[".".join(key)] = value
     return found
 

@@ -72,11 +72,15 @@ class EvalSection(Section):
     """The value of that score to reach. The result names the first evaluation that does."""
     stop: bool = False
     """End the run at the first evaluation that reaches the target."""
+    patience: PositiveInt | None = None
+    """End the run once this many evaluations in a row have not improved on the best."""
 
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:
         if self.stop and (self.target is None or (self.every is None and self.start is None)):
             raise ValueError("stopping at a target needs eval.target, and eval.every to check it on the way")
+        if self.patience and (self.every is None or not self.enabled):
+            raise ValueError("eval.patience counts evaluations, so it needs eval.enabled and eval.every")
         if self.better and not self.metric:
             raise ValueError("eval.better needs eval.metric, the score that it is about")
         if not self.enabled and (self.stop or self.checkpoints):

@@ -11,7 +11,7 @@ from regrow.config.optimizer import OptimizerSection
 from regrow.config.precision import PrecisionSection
 from regrow.config.recording import CheckpointSection, EvalSection, LogSection
 from regrow.config.schedule import ScheduleSection
-from regrow.config.section import Paths, Section
+from regrow.config.section import Names, Paths, Section
 from regrow.config.sparsity import SparsitySection
 
 
@@ -50,12 +50,14 @@ class BatchSection(Section):
 
 
 class TrainSection(Section):
-    """The length of the run, in epochs or in steps. With neither it is one epoch."""
+    """The length of the run, which by default is one epoch, and the average of its weights."""
 
     epochs: PositiveFloat | None = None
     """Passes over the training data."""
     steps: PositiveInt | None = None
     """Updates."""
+    ema: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """Keep a moving average of the weights with this decay, such as 0.999. It is what is scored and exported."""
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:
@@ -91,6 +93,8 @@ class Config(Section):
     log: LogSection = LogSection()
     eval: EvalSection = EvalSection()
     checkpoint: CheckpointSection = CheckpointSection()
+    callbacks: Names = ()
+    """Your own `regrow.Callback`s, each as `my_file.py:Name`."""
 
     def plain(self) -> dict[str, Any]:
         """Every setting, as JSON and YAML can hold it."""

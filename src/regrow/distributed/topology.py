@@ -1,12 +1,16 @@
 """Where a process stands among the others: which replica it belongs to, and which stages it runs."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
+from regrow.base.errors import InputError
 from regrow.base.group import Group
 from regrow.base.numbers import CPU
 from regrow.base.wording import counted
+from regrow.config.identity import differences
 
 
 @dataclass(frozen=True)
@@ -50,3 +54,10 @@ class Topology:
             text += f" placed {list(self.stage_processes)}"
         text += f" on {counted(self.world.size, 'process', 'es')}"
         return text if self.local_size == self.world.size else f"{text}, {self.local_size} on this host"
+
+
+def require_agreement(world: Group, what: str, mine: Mapping[str, Any], hint: str) -> None:
+    first, *others = world.all_gather_object(mine)
+    for rank, other in enumerate(others, 1):
+        if changed := differences(first, other):
+            raise InputError(f"ranks 0 and {rank} do not have the same {what} ({changed[0]:.200}); {hint}")

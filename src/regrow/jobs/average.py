@@ -14,22 +14,23 @@ from regrow.base.errors import InputError
 from regrow.base.seeding import keeping_generators
 from regrow.config.layout import LayoutSection
 from regrow.config.schema import Config
-from regrow.data.batches import Batches, training_batches
+from regrow.data.batches import Batches
 from regrow.distributed.launch.world import run_alone
 from regrow.distributed.topology import Topology
 from regrow.jobs.destination import folder_destination, require_writable
 from regrow.model.metric_sums import MetricSums, add
-from regrow.model.network import prepare
 from regrow.runs import durable
 from regrow.runs.averaging import average_weights, shares
-from regrow.runs.checkpoint import AVERAGES, Checkpoint, checkpoints_of, read_checkpoint, write_checkpoint
+from regrow.runs.checkpoint import AVERAGES, Checkpoint, checkpoints_of, read_checkpoint, read_trained, write_checkpoint
 from regrow.runs.folder import regular_steps
-from regrow.tasks.building import computing, task_of_checkpoint
+from regrow.tasks.building import task_of_checkpoint
 from regrow.tasks.recipes import for_another_job, stored_config
-from regrow.training.ownership import assign_ownership
+from regrow.training.device import computing
 from regrow.training.pipeline import Pass, Pipeline
+from regrow.training.plan import make_plan
 
 _STATISTICS = ("running_mean", "running_var")
+_ENOUGH_SAMPLES = 50_000
 
 
 def average(
@@ -62,7 +63,9 @@ def average(
         raise InputError(f"{run} is not a run with checkpoints; give a run's own folder")
     newest = read_checkpoint(found[max(found)])
     keep = newest.config.get("checkpoint", {}).get("keep")
-    steps = regular_steps(found, newest.state, keep if isinstance(keep, int) and not last else None) or list(found)
+    steps = regular_steps(
+        found, newest.state.get("saved_as_best", ()), keep if isinstance(keep, int) and not last else None
+    ) or list(found)
     if last is not None and last > len(steps):
         raise InputError(f"--last is {last}, but {run} has {len(steps)}; a run keeps more with checkpoint.keep")
     steps = steps[-(last or 0) :]
@@ -73,7 +76,7 @@ def average(
     require_writable(folder)
 
     newest = newest if newest.step == steps[-1] else read_checkpoint(found[steps[-1]])
-    each = (read_checkpoint(found[step], optimizer=False) for step in steps)
+    each = (read_trained(found[step]) for step in steps)
     model = average_weights(each, shares(len(steps), decay), newest)
     if any(key.endswith(_STATISTICS) for key in model):
         config = stored_config(for_another_job(newest.config), overrides, trust_code=trust_code)
@@ -81,27 +84,23 @@ def average(
         model = run_alone(lambda alone: _with_new_statistics(config, weights, alone), LayoutSection(), 1)
     if folder.exists():
         durable.remove(folder)
-    write_checkpoint(folder, replace(newest, model=model, state=newest.state | {"average_of": steps}))
+    write_checkpoint(folder, replace(newest, model=model, ema={}, state=newest.state | {"average_of": steps}))
     return folder
 
 
 def _with_new_statistics(config: Config, checkpoint: Checkpoint, alone: Topology) -> dict[str, Tensor]:
     with keeping_generators(), computing(config, alone) as alone:
         task = task_of_checkpoint(checkpoint, config)
-        batches, timeline = training_batches(task, config)
-        network = prepare(task, config, batches, timeline, alone.device, checkpoint.sparse)
+        plan = make_plan(task, config, alone, checkpoint.sparse)
         task.model.load_state_dict(checkpoint.model)
-        pipeline = Pipeline(network, assign_ownership(network, config, replicas=1, micro_count=1), alone)
-        recompute_statistics(pipeline, batches)
+        pipeline = Pipeline(plan.network, plan.ownership, alone)
+        _recompute_statistics(pipeline, plan.batches)
     measured = pipeline.state()
     return checkpoint.model | {key: measured[key].cpu() for key in measured if key.endswith(_STATISTICS)}
 
 
-_ENOUGH_SAMPLES = 50_000
-
-
 @torch.no_grad()
-def recompute_statistics(pipeline: Pipeline, batches: Batches) -> None:
+def _recompute_statistics(pipeline: Pipeline, batches: Batches) -> None:
     """From the micro-batches of the first epoch, or its first 50,000 samples. `pipeline` holds the whole model."""
     network, samples = pipeline.network, 0
     total: MetricSums = {}
@@ -110,9 +109,11 @@ def recompute_statistics(pipeline: Pipeline, batches: Batches) -> None:
             micros = range(len(batches.micro_rows(step)))
             data = dict(zip(micros, batches.fetch_many(step, micros), strict=True))
             counts = {micro: network.objective.counts(batch) for micro, batch in data.items()}
-            forward = Pass(pipeline, ("statistics", step), micros, data, counts, wants_metrics=False)
+            forward = Pass(
+                pipeline, ("statistics", step), micros, batches.micro_rows(step), data, counts, wants_metrics=False
+            )
             forward.run()
-            total = reduce(add, forward.tallies.values(), total)
+            total = reduce(add, forward.sums.values(), total)
             samples += sum(batch.rows for batch in data.values())
             if samples >= _ENOUGH_SAMPLES:
                 break

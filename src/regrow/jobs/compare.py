@@ -126,7 +126,7 @@ def _steps_of_unequal_loss(left: _Side, right: _Side) -> list[int]:
 
 def _first_difference(a: Checkpoint, b: Checkpoint) -> dict[str, Any] | None:
     """Among the weights or, if those are equal, the optimiser's state, which will make them differ next."""
-    for left, right in ((a.model, b.model), (_slots(a), _slots(b))):
+    for left, right in ((a.model, b.model), (_averages(a), _averages(b)), (_slots(a), _slots(b))):
         names = sorted(left.keys() | right.keys(), key=in_natural_order)
         unequal = [name for name in names if not _same_bits(left.get(name), right.get(name))]
         if unequal:
@@ -134,6 +134,10 @@ def _first_difference(a: Checkpoint, b: Checkpoint) -> dict[str, Any] | None:
             counts = {"tensors_differing": len(unequal), "tensors": len(names)}
             return {"name": name, **_measure(left.get(name), right.get(name)), **counts}
     return None
+
+
+def _averages(checkpoint: Checkpoint) -> dict[str, Tensor]:
+    return {f"{name}.ema": average for name, average in checkpoint.ema.items()}
 
 
 def _slots(checkpoint: Checkpoint) -> dict[str, Tensor]:

@@ -15,7 +15,7 @@ from torch import nn
 from regrow.base.errors import InputError
 from regrow.base.names import suggest
 from regrow.jobs.destination import destination, folder_destination
-from regrow.runs.checkpoint import Checkpoint, read_checkpoint
+from regrow.runs.checkpoint import Checkpoint, read_trained
 from regrow.runs.durable import PARTIAL, atomically, explaining_failure, sync
 from regrow.runs.outputs import is_output, save_tensors
 from regrow.serving.loading import trained_module
@@ -61,7 +61,7 @@ def export(
     if format == "onnx":
         require_onnx()
     target = _empty_folder(to) if format == "hf" else destination(to, f".{format}", "model")
-    source = path if isinstance(path, nn.Module) else read_checkpoint(path, optimizer=False, best=best)
+    source = path if isinstance(path, nn.Module) else read_trained(path, best=best)
     if format == "hf":
         _export_folder(source, target, trust_code)
     elif format == "onnx":

@@ -10,7 +10,7 @@ from typing import IO, Any
 
 from regrow.base.errors import InputError
 from regrow.jobs.destination import destination, refuse_if_read
-from regrow.runs.checkpoint import read_checkpoint
+from regrow.runs.checkpoint import read_trained
 from regrow.tasks.hub import Origin
 from regrow.tasks.latency import Stopwatch
 from regrow.tasks.recipes import for_another_job, resolve, stored_config
@@ -66,7 +66,7 @@ def predicting(
     given = {name: value for name, value in options.items() if value is not None}
     placing = {key: given.pop(option) for option, key in _PLACING.items() if option in given}
     is_pretrained = not best and _is_pretrained(Path(path).expanduser())
-    checkpoint = None if is_pretrained else read_checkpoint(Path(path), optimizer=False, best=best)
+    checkpoint = None if is_pretrained else read_trained(Path(path), best=best)
     task = str(checkpoint.config.get("task")) if checkpoint else _task_of_pretrained(str(path), given)
     if task not in _PREDICTORS:
         raise InputError(

@@ -1,7 +1,7 @@
 """Batch norm's running statistics, moved once a step and not once a forward pass.
 
 A norm still normalises over its own micro-batch. Its statistics go to scratch buffers and from there into the step's
-tally, so the running ones do not depend on which replica saw which micro-batch, or on recomputation.
+metric sums, so the running ones do not depend on which replica saw which micro-batch, or on recomputation.
 """
 
 from collections.abc import Iterator, Mapping
@@ -40,13 +40,13 @@ class BatchNorms:
             yield
 
     @contextmanager
-    def recording(self, tally: MetricSums) -> Iterator[None]:
-        """Add the statistics of the forward passes inside to `tally`."""
+    def recording(self, sums: MetricSums) -> Iterator[None]:
+        """Add the statistics of the forward passes inside to `sums`."""
         self.discard()
         yield
         for name, calls in self._seen.items():
             for mean, variance, count in calls:
-                add(tally, {("statistics", name): (torch.stack([mean, variance]).double() * count, count)})
+                add(sums, {("statistics", name): (torch.stack([mean, variance]).double() * count, count)})
         self.discard()
 
     def discard(self) -> None:

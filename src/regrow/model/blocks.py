@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from regrow.base.errors import InputError
+from regrow.base.names import matches, require_matches
 from regrow.base.pytree import map_tensors
 from regrow.base.seeding import seed_all, seed_torch
 from regrow.base.serialization import standard_format
-from regrow.base.task import Task
+from regrow.base.task import BlockLoss, Task
 from regrow.optim.precision import Precision
 
 _KNOWN_CODE = ("torch.nn.", "regrow.")
@@ -28,6 +29,7 @@ class Block:
     parameters: Mapping[str, nn.Parameter]
     foreign: bool
     """It runs code that may draw in backward, or from NumPy or `random`: more to seed than a small block is worth."""
+    losses: Sequence[BlockLoss] = ()
     compiled: Callable[..., Any] | None = None
 
     def call(self, value: Any, precision: Precision, address: Sequence[int | str]) -> Any:
@@ -39,6 +41,25 @@ class Block:
         forward = self.module if self.compiled is None else self.compiled
         with precision.autocast():
             return forward(**value) if self.index == 0 and isinstance(value, Mapping) else forward(value)
+
+    def terms(self, output: Any) -> dict[str, Tensor]:
+        """What it adds to the loss. Each name ends in the block's index, so that no two stages have the same."""
+        found: dict[str, Tensor] = {}
+        for loss in self.losses:
+            terms = loss(self.module, widen(output))
+            if not isinstance(terms, Mapping) or not all(
+                isinstance(t, Tensor) and t.numel() == 1 for t in terms.values()
+            ):
+                raise InputError(f"Task.block_losses must give block {self.name!r} a dict of tensors of one element")
+            for name, term in terms.items():
+                key = f"{name}@{self.index}"
+                found[key] = found[key] + term if key in found else term
+        return found
+
+
+def widen(output: Any) -> Any:
+    """An output with its 16-bit tensors in fp32, in which losses and metrics are computed."""
+    return map_tensors(lambda t: t.float() if t.dtype in (torch.bfloat16, torch.float16) else t, output)
 
 
 def standard_copy(tensor: Tensor) -> Tensor:
@@ -66,16 +87,16 @@ def blocks_of(task: Task) -> tuple[Block, ...]:
     if task.blocks is not None:
         if not isinstance(task.blocks, Mapping | nn.ModuleDict) or not task.blocks:
             raise InputError("Task.blocks must be an ordered {name: module} with at least one block")
-        return _chain(task.model, dict(task.blocks.items()))
+        return _chain(task, dict(task.blocks.items()))
     model = task.model
     hooked = model._forward_hooks or model._forward_pre_hooks
     if type(model).forward is nn.Sequential.forward and model._modules and not hooked:
-        return _chain(model, model._modules)  # named_children() would leave out a module's second appearance
-    return one_block(model)
+        return _chain(task, model._modules)  # named_children() would leave out a module's second appearance
+    return one_block(task)
 
 
-def one_block(model: nn.Module) -> tuple[Block, ...]:
-    return _chain(model, {"model": model})
+def one_block(task: Task) -> tuple[Block, ...]:
+    return _chain(task, {"model": task.model})
 
 
 @contextmanager
@@ -93,8 +114,9 @@ def evaluating(model: nn.Module, blocks: Sequence[Block]) -> Iterator[None]:
             module.training = training
 
 
-def _chain(model: nn.Module, modules: Mapping[str, Any]) -> tuple[Block, ...]:
-    names = {parameter: name for name, parameter in model.named_parameters()}
+def _chain(task: Task, modules: Mapping[str, Any]) -> tuple[Block, ...]:
+    require_matches(task.block_losses, [*map(str, modules)], "Task.block_losses")
+    names = {parameter: name for name, parameter in task.model.named_parameters()}
     blocks = []
     for index, (name, module) in enumerate(modules.items()):
         if not isinstance(module, nn.Module):
@@ -106,7 +128,8 @@ def _chain(model: nn.Module, modules: Mapping[str, Any]) -> tuple[Block, ...]:
                     "saved; build the blocks from the model's own modules"
                 )
         parameters = {names[parameter]: parameter for parameter in module.parameters()}
-        blocks.append(Block(index, str(name), module, parameters, is_foreign(module)))
+        losses = [loss for pattern, loss in task.block_losses.items() if matches(str(name), pattern)]
+        blocks.append(Block(index, str(name), module, parameters, bool(losses) or is_foreign(module), losses))
     return tuple(blocks)
 
 

@@ -1,4 +1,4 @@
-"""From a task to a network that is ready to train: sparse, in its precision, cut into blocks and surveyed.
+"""From a task to a network that is ready to train: sparse, in its precision, cut into blocks and profiled.
 
 Every process does this to the whole model, so all of them come to the same answers.
 """
@@ -17,7 +17,7 @@ from regrow.base.names import matches_any
 from regrow.base.numbers import CPU
 from regrow.base.pytree import map_tensors
 from regrow.base.seeding import generator_at
-from regrow.base.task import Extras, Task
+from regrow.base.task import Task
 from regrow.config.lengths import Timeline
 from regrow.config.schema import Config
 from regrow.config.sparsity import SparsitySection
@@ -53,9 +53,9 @@ class Network:
     stateful: Sequence[str]
     """The modules, other than norms, that change their own state in forward."""
     shapes: Mapping[str, torch.Size]
-    """Of the whole state dict, which a process may hold only part of later."""
+    """Of the whole state dict at the start. A process may hold only part of it later."""
     sparse: dict[str, Any]
-    """What a checkpoint says of each sparse layer."""
+    """The description of each sparse layer at the start."""
     on_host: Collection[Tensor]
     """The embedding tables that never go to the device."""
 
@@ -75,7 +75,7 @@ def prepare(
 ) -> Network:
     """Changes the task's model in place. What would go wrong hours into the run is refused here.
 
-    Without a timeline the network will only be scored, so it is surveyed in eval mode. `stored` describes the sparse
+    Without a timeline the network will only be scored, so it is profiled in eval mode. `stored` describes the sparse
     layers of a checkpoint that is about to be loaded, and then decides which layers are sparse, and their sizes.
     """
     model = task.model
@@ -86,7 +86,7 @@ def prepare(
         for name, layer in sparse_layers(model).items():  # zeros would hide from the trial what the loss depends on
             layer.values.data.normal_(std=0.02, generator=generator_at("trial", name))
     elif config.sparsity or timeline:
-        _make_sparse(model, config.sparsity or SparsitySection(), task._extras, int(config.seed))
+        _make_sparse(config.sparsity or SparsitySection(), task, int(config.seed))
     _check_state(model)
     trainable = parameter_settings(model, config.optimizer)
     blocks: Sequence[Block] = blocks_of(task)
@@ -102,8 +102,7 @@ def prepare(
     visit, feed = partial(visiting, device=device, staying=on_host), Feeder(device)
 
     norms, trials = BatchNorms(model), _trial_batches(batches)
-    # A built-in task's last block may stand in for the model's head, and its own tests hold it against that.
-    if task.blocks is not None and not type(blocks[-1].module).__module__.startswith("regrow."):
+    if task.blocks is not None and task.check_blocks:
         inputs = [feed(batch.inputs) if fits_whole else batch.inputs for batch in trials]
         with watching_state(model):
             require_same_as_model(model, blocks, *_as_stored(model, inputs, tf32=config.precision.tf32))
@@ -113,7 +112,7 @@ def prepare(
     first = feed(trials[0])
     with norms.intercepted(), watching_state(model) as stateful:
         objective = Objective(task, shifts_labels(task, first, partial(call_chain, blocks, precision, visit)))
-        blocks, measures = _survey(blocks, objective, precision, first, visit, backward=timeline is not None)
+        blocks, measures = _profile(blocks, objective, precision, first, visit, backward=timeline is not None)
         if timeline and norms.modules and (lone := _lone_row(batches, timeline)):
             call_chain(blocks, precision, visit, feed(lone.inputs))
         if task.count is None:
@@ -136,10 +135,10 @@ def prepare(
     )
 
 
-def _make_sparse(model: nn.Module, section: SparsitySection, extras: Extras, seed: int) -> None:
+def _make_sparse(section: SparsitySection, task: Task, seed: int) -> None:
     """Layers that were pruned before keep their zeros, unless the section excludes them or asks for a dense model."""
-    exclude = (*section.exclude, *extras.dense)
-    init = section.init or ("fresh" if extras.from_scratch else None)
+    model, exclude = task.model, (*section.exclude, *task.dense)
+    init = section.init or ("fresh" if task.from_scratch else None)
     if init is None and section.density != 1 and not all(matches_any(name, exclude) for name in pruned_layers(model)):
         init = "nonzero"
     if section.density is not None or section.layers or init == "nonzero":
@@ -195,7 +194,7 @@ def _check_state(model: nn.Module) -> None:
             parameter.data = parameter.data.clone()  # a view with gaps, which fused optimisers would misread
 
 
-def _survey(
+def _profile(
     blocks: Sequence[Block],
     objective: Objective,
     precision: Precision,
@@ -210,7 +209,7 @@ def _survey(
         if objective.task.blocks is not None:
             raise InputError(f"Task.blocks is not a chain: {entangled}; merge those blocks into one") from None
         log.info("The model runs as one block, since %s.", entangled)
-    whole = one_block(objective.task.model)
+    whole = one_block(objective.task)
     return whole, measure(whole, objective, precision, batch, visit, backward=backward)
 
 

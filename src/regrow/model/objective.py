@@ -11,7 +11,6 @@ from torch import Tensor
 
 from regrow.base.errors import InputError
 from regrow.base.numbers import Number, number
-from regrow.base.pytree import map_tensors
 from regrow.base.task import Task
 from regrow.data.batches import MicroBatch
 from regrow.model.denominators import Denominator
@@ -56,14 +55,14 @@ class Objective:
                 raise InputError(f"{what} {found}; return the mean over the micro-batch, as a tensor of one element")
         return terms
 
-    def tally(self, batch: MicroBatch, terms: Mapping[str, Tensor], counts: Counts) -> MetricSums:
+    def loss_sums(self, batch: MicroBatch, terms: Mapping[str, Tensor], counts: Counts) -> MetricSums:
         """The micro-batch's part of the reported loss, and its size in the task's unit."""
-        size = batch.rows if self.task._extras.unit == "samples" else counts.get(_EVERY_TERM, sum(counts.values()))
-        tally: MetricSums = {("items", ""): (0.0, size)}
+        size = batch.rows if self.task.unit == "samples" else counts.get(_EVERY_TERM, sum(counts.values()))
+        sums: MetricSums = {("items", ""): (0.0, size)}
         for name, term in terms.items():
             if count := count_of(counts, name):  # the mean of nothing is NaN, and NaN times 0 is NaN
-                tally["loss", name] = (number(term) * count, count)
-        return tally
+                sums["loss", name] = (number(term) * count, count)
+        return sums
 
     def metrics(self, output: Any, target: Any) -> MetricSums:
         if self.task.metrics is None:
@@ -92,11 +91,6 @@ def sum_counts(parts: Iterable[Counts]) -> Counts:
     parts = list(parts)
     names = {name: None for part in parts for name in part}
     return {name: math.fsum(part.get(name, 0) for part in parts) for name in names}
-
-
-def widen(output: Any) -> Any:
-    """The model's output with its 16-bit tensors in fp32, in which losses and metrics are computed."""
-    return map_tensors(lambda t: t.float() if t.dtype in (torch.bfloat16, torch.float16) else t, output)
 
 
 def is_labels(target: Any) -> bool:

@@ -1,4 +1,4 @@
-"""A trial pass of one micro-batch before the first step: what each block costs, and whether the blocks are a chain."""
+"""The profiling pass before the first step: what each block costs, and whether the blocks are a chain."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -13,12 +13,13 @@ from torch.utils.flop_counter import flop_registry
 
 from regrow.base.pytree import map_tensors, tensors_in
 from regrow.data.batches import MicroBatch
-from regrow.model.blocks import Block, cut
+from regrow.model.blocks import Block, cut, widen
 from regrow.model.denominators import Trial, WatchingLosses, graph_under
-from regrow.model.objective import Objective, widen
+from regrow.model.objective import Objective
 from regrow.model.stage import propagate
 from regrow.optim.precision import Precision
 
+_ATTENTION = re.compile(r"_scaled_dot_product_(flash|efficient|cudnn|fused)_attention\w*?(_backward)?")
 TRIAL = ("trial",)
 Visitor = Callable[[nn.Module], AbstractContextManager[object]]
 """Has a module on the device while it runs."""
@@ -57,6 +58,7 @@ def measure(
                 value = block.call(value, precision, TRIAL)
                 last = block is blocks[-1]
                 outputs = tensors_in(objective.terms(widen(value), batch.target) if last else value)
+                outputs += block.terms(value).values()
             own = set(block.parameters.values())
             for leaf in (node.variable for node in graph_under(outputs) if hasattr(node, "variable")):
                 if leaf in elsewhere and leaf not in own:
@@ -73,7 +75,7 @@ def measure(
 def try_loss(
     blocks: Sequence[Block], objective: Objective, precision: Precision, visit: Visitor, batch: MicroBatch
 ) -> Trial:
-    """Which of PyTorch's losses make each term of the loss. Only the last block builds a graph."""
+    """Which of PyTorch's losses make each term of the loss."""
     value = call_chain(blocks[:-1], precision, visit, batch.inputs)
     with visit(blocks[-1].module), WatchingLosses() as watching:
         output = blocks[-1].call(value, precision, TRIAL)
@@ -87,11 +89,11 @@ def _in_a_graph(tensor: Tensor) -> Tensor:
     )
 
 
-@torch.no_grad()
 def call_chain(blocks: Sequence[Block], precision: Precision, visit: Visitor, value: Any) -> Any:
+    """No block's graph is kept. Each is built all the same, since a model in training may count on that."""
     for block in blocks:
         with visit(block.module):
-            value = block.call(value, precision, TRIAL)
+            value, _ = cut(block.call(value, precision, TRIAL))
     return value
 
 
@@ -118,9 +120,6 @@ def _same(left: Tensor, right: Tensor) -> bool:
 
 def _bytes_of(tensor: Tensor) -> int:
     return tensor.numel() * tensor.element_size()
-
-
-_ATTENTION = re.compile(r"_scaled_dot_product_(flash|efficient|cudnn|fused)_attention\w*?(_backward)?")
 
 
 class FlopMeter(TorchDispatchMode):

@@ -1,7 +1,7 @@
 """One micro-batch through one stage's blocks, forward and backward.
 
 Each block is an autograd graph of its own. So a boundary between two blocks is the same whether or not a process ends
-there, and a weight that several blocks share has a gradient for each of them. The exceptions are in `joints`.
+there, and a weight that several blocks share has a gradient for each of them. The exceptions are in `shared_graphs`.
 """
 
 from collections.abc import Callable, Collection, Sequence
@@ -35,6 +35,8 @@ class Visit:
     address: Sequence[int | str]
     inputs: list[Tensor]
     outputs: list[Tensor]
+    terms: list[Tensor]
+    """What the block adds to the loss."""
 
 
 @dataclass(frozen=True)
@@ -51,8 +53,9 @@ class Stage:
 
     def forward(
         self, value: Any, micro: int, address: Sequence[int | str], observers: Sequence[Observer]
-    ) -> tuple[Any, list[Visit]]:
-        """With `observers`, every block is a visit of its own."""
+    ) -> tuple[Any, dict[str, Tensor], list[Visit]]:
+        """The output and the blocks' terms of the loss. With `observers`, every block is a visit of its own."""
+        terms: dict[str, Tensor] = {}
         visits: list[Visit] = []
         for block in self.blocks:
             if visits and block.index in self.joined and not observers and is_matrix(value):
@@ -67,15 +70,22 @@ class Stage:
             if recomputed and block.foreign:  # `checkpoint` puts back only PyTorch's, and backward may draw from others
                 call = keeping_generators()(call)
             value = checkpoint(call, use_reentrant=False) if recomputed else call()
-            outputs = tensors_in(value)
+            outputs, added = tensors_in(value), block.terms(value)
+            terms |= added
             if torch.is_grad_enabled():
-                visits.append(Visit([block], address, inputs, outputs))
+                visits.append(Visit([block], address, inputs, outputs, [*added.values()]))
             for observe in observers:
                 observe(micro, block, outputs)
-        return value, visits
+        return value, terms, visits
 
     def backward(
-        self, visits: list[Visit], gradients: Gradients, micro: int, sink: GradientSink, inspector: Inspector | None
+        self,
+        visits: list[Visit],
+        gradients: Gradients,
+        term_weight: float,
+        micro: int,
+        sink: GradientSink,
+        inspector: Inspector | None,
     ) -> Gradients:
         """From the gradients of the stage's outputs to those of its inputs. Each visit is freed once it is used."""
         while visits:
@@ -83,7 +93,8 @@ class Stage:
             first = visit.blocks[0]
             if first.foreign:
                 seed_all(*visit.address, first.index, "backward")
-            propagate(visit.outputs, gradients)
+            weights = [torch.full_like(term, term_weight) for term in visit.terms]
+            propagate([*visit.outputs, *visit.terms], [*gradients, *weights])
             gradients = [None if leaf.grad is None else standard_copy(leaf.grad) for leaf in visit.inputs]
             found = take_gradients(visit.blocks)
             if inspector:

@@ -127,6 +127,13 @@ class Updater:
         """A parameter's live per-weight state, in its shape. Empty before its first update, or if it is not held."""
         return dict(self._slots.get(name, {}))
 
+    def resize(self, name: str, kept: Tensor) -> None:
+        """Keep only these rows of a parameter's state, as the parameter has."""
+        if state := self._slots.get(name):
+            self._slots[name] = self._new_slots(self._parameters[name], on_host=self._offloads)
+            for key, tensor in state.items():
+                self._slots[name][key].copy_(tensor[kept.to(tensor.device)])
+
     def state_dict(self) -> dict[str, dict[str, Tensor]]:
         """The live slots, and the number of updates as `step`, of each parameter that has any."""
         if self._offloads:

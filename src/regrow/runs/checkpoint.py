@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -24,6 +24,7 @@ RESULT = "result.json"
 SET_ASIDE = ".damaged"
 _MODEL = "model.safetensors"
 _OPTIMIZER = "optimizer.safetensors"
+_EMA = "ema.safetensors"
 _FILES = "files/"
 _STEP_NAME = re.compile(r"step-([0-9]{8,})")
 _FIELDS = {"step": int, "config": dict, "sparse": dict, "state": dict, "files": dict}
@@ -49,6 +50,12 @@ class Checkpoint:
     """The task's own, such as a tokenizer."""
     path: Path | None = None
     """The folder that it was read from."""
+    ema: dict[str, Tensor] = field(default_factory=dict, repr=False)
+    """With `train.ema`, the moving average of the tensors in `model` that training changes."""
+
+    def without_tensors(self) -> "Checkpoint":
+        """Small enough to give to every process."""
+        return replace(self, model={}, optimizer={}, ema={})
 
 
 def step_name(step: int) -> str:
@@ -70,16 +77,17 @@ def write_checkpoint(folder: Path, checkpoint: Checkpoint, allow: Callable[[], o
     """Make `folder`, whole or not at all. `allow` is called at the last moment, and may raise."""
     slots = {f"{name}.{slot}": tensor for name, held in checkpoint.optimizer.items() for slot, tensor in held.items()}
     files = {_FILES + name: content for name, content in checkpoint.files.items()}
+    tensors = {_MODEL: checkpoint.model, _OPTIMIZER: slots} | ({_EMA: checkpoint.ema} if checkpoint.ema else {})
     with atomically(folder, allow) as partial:
         partial.mkdir()
-        write_tensors(partial / _MODEL, checkpoint.model)
-        write_tensors(partial / _OPTIMIZER, slots)
+        for name, held in tensors.items():
+            write_tensors(partial / name, held)
         for name, content in files.items():
             if not _stays_inside(name):
                 raise InputError(f"a checkpoint cannot hold a file named {name!r}; give a name without '..'")
             (partial / name).parent.mkdir(parents=True, exist_ok=True)
             (partial / name).write_bytes(content)
-        checksums = {name: _file_sha256(partial / name) for name in (_MODEL, _OPTIMIZER, *files)}
+        checksums = {name: _file_sha256(partial / name) for name in (*tensors, *files)}
         write_state(partial, {key: getattr(checkpoint, key) for key in _FIELDS} | {"files": checksums})
 
 
@@ -96,6 +104,12 @@ def read_checkpoint(path: str | Path, *, optimizer: bool = True, best: bool = Fa
         raise InputError(f"every checkpoint in {path} is damaged; restore one from a copy, or train again")
     example = find_checkpoints(path)[-1]
     raise InputError(f"{path} is neither a run nor a checkpoint; name one of those under it, such as {example}")
+
+
+def read_trained(path: str | Path, *, best: bool = False) -> Checkpoint:
+    """A checkpoint to score or to use: without the optimiser, and with the averaged weights if it has them."""
+    checkpoint = read_checkpoint(path, optimizer=False, best=best)
+    return replace(checkpoint, model=checkpoint.model | checkpoint.ema, ema={})
 
 
 def last_whole_checkpoint(run: Path, *, optimizer: bool = True) -> Checkpoint | None:
@@ -185,10 +199,11 @@ def _load(folder: Path, with_optimizer: bool) -> Checkpoint:
         for key, tensor in (_read_tensors(folder / _OPTIMIZER) if with_optimizer else {}).items():
             name, _, slot = key.rpartition(".")
             optimizer.setdefault(name, {})[slot] = tensor
+        ema = _read_tensors(folder / _EMA) if _EMA in content["files"] else {}
         names = [name for name in content["files"] if name.startswith(_FILES)]
         files = {name.removeprefix(_FILES): (folder / name).read_bytes() for name in names}
     return Checkpoint(
-        content["step"], content["config"], model, optimizer, content["sparse"], content["state"], files, folder
+        content["step"], content["config"], model, optimizer, content["sparse"], content["state"], files, folder, ema
     )
 
 

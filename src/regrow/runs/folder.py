@@ -3,7 +3,7 @@
 import errno
 import json
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from itertools import count
 from pathlib import Path
@@ -29,11 +29,11 @@ from regrow.runs.checkpoint import (
 from regrow.runs.digests import tensor_digests
 from regrow.runs.lock import LOCK, Lock, locking
 from regrow.runs.metrics import METRICS, append_record, drop_records_after, strict_json
-from regrow.runs.mlperf import MLPERF_LOG
 from regrow.runs.patterns import PATTERNS, SUFFIX
 from regrow.runs.state_file import STATE, Damaged
 from regrow.runs.trackers import TRACKERS
 
+MLPERF_LOG = "mlperf.log"
 _PROFILE = "profile"
 
 log = logging.getLogger("regrow")
@@ -143,7 +143,11 @@ class RunFolder:
             if not folder.exists():
                 write_checkpoint(folder, checkpoint, self._require_ownership)
             steps = [step for step in by_step(self._checkpoints) if step <= checkpoint.step]
-            staying = {checkpoint.step, checkpoint.state.get("best"), *regular_steps(steps, checkpoint.state, keep)}
+            staying = {
+                checkpoint.step,
+                checkpoint.state.get("best"),
+                *regular_steps(steps, checkpoint.state.get("saved_as_best", ()), keep),
+            }
             self.remove_checkpoints(step for step in steps if step not in staying)
         return folder
 
@@ -230,10 +234,9 @@ class RunFolder:
                 durable.sync(path)
 
 
-def regular_steps(steps: Iterable[int], newest_state: Mapping[str, Any], keep: int | None) -> list[int]:
+def regular_steps(steps: Iterable[int], saved_as_best: Collection[int], keep: int | None) -> list[int]:
     """The newest `keep` of these checkpoints, leaving out those that were saved only for being the best so far."""
-    extra = newest_state.get("saved_as_best", ())
-    return [step for step in steps if step not in extra][-(keep or 0) :]
+    return [step for step in steps if step not in saved_as_best][-(keep or 0) :]
 
 
 def _holds(folder: Path, checkpoint: Checkpoint) -> bool:

@@ -11,7 +11,7 @@ from regrow.base.errors import InputError
 from regrow.base.seeding import keeping_generators
 from regrow.base.task import Task
 from regrow.optim.precision import Precision
-from regrow.runs.checkpoint import Checkpoint, read_checkpoint
+from regrow.runs.checkpoint import Checkpoint, read_trained
 from regrow.sparse.stored import restore
 from regrow.tasks.building import task_of_checkpoint
 from regrow.tasks.recipes import stored_config
@@ -73,4 +73,4 @@ def load(path: str | os.PathLike[str], *, best: bool = False, trust_code: bool =
     A built-in task's model needs only the checkpoint. That of your own task is built by your function, which needs
     `trust_code`. The global generators and the number of threads stay as they were.
     """
-    return trained_module(read_checkpoint(Path(path), optimizer=False, best=best), trust_code=trust_code)
+    return trained_module(read_trained(Path(path), best=best), trust_code=trust_code)

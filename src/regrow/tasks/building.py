@@ -1,37 +1,28 @@
 """Making what a config describes in the same way in every job and every process."""
 
 import logging
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Collection, Iterable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 
+from regrow.base.callback import Callback
 from regrow.base.errors import InputError
 from regrow.base.seeding import seed_all
 from regrow.base.task import Task
 from regrow.base.wording import listed
 from regrow.config.loader import code_named
 from regrow.config.schema import Config
-from regrow.distributed.topology import Topology
-from regrow.model.compiling import compiler_set_up
 from regrow.runs.checkpoint import Checkpoint
 from regrow.runs.code import changed_code
 from regrow.sparse.rules import Rule, find_rule
 from regrow.tasks.drawn import without_load_report
 from regrow.tasks.recipes import NO_OBJECTS, Objects
 from regrow.tasks.registry import import_named, make_task, task_files
-from regrow.training.device import on_device
 from regrow.training.provenance import code_of
 
 log = logging.getLogger("regrow")
-
-
-@contextmanager
-def computing(config: Config, topology: Topology) -> Iterator[Topology]:
-    """Set the device and the compiler up as the config says. The topology comes back with the device in it."""
-    with on_device(config, topology) as placed, compiler_set_up(config):
-        yield placed
 
 
 def with_fixed_seed(config: Config) -> Config:
@@ -66,6 +57,18 @@ def rule_of(config: Config, objects: Objects) -> Rule | None:
     if not isinstance(rule := _find(method, objects), Rule):
         raise InputError(f"sparsity.method: {method} is a {type(rule).__name__}; give a regrow.Rule")
     return rule
+
+
+def callbacks_of(config: Config, objects: Objects, given: Iterable[object]) -> list[Callback]:
+    """Those that the config names, and then the `given` ones. A class is called with no arguments."""
+    callbacks = []
+    for found in (*(_find(name, objects) for name in config.callbacks), *given):
+        callback = found() if isinstance(found, type) and issubclass(found, Callback) else found
+        if not isinstance(callback, Callback):
+            name = getattr(found, "__name__", type(found).__name__)
+            raise InputError(f"the callback {name} is no regrow.Callback; give a subclass of it, or an instance of one")
+        callbacks.append(callback)
+    return callbacks
 
 
 def user_code(config: Config, objects: Objects, keys: Collection[str] | None = None) -> list[object]:

@@ -24,7 +24,7 @@ from regrow.base.names import suggest
 from regrow.base.wording import listed
 from regrow.config.sparsity import SparsitySection
 from regrow.data.paths import existing
-from regrow.runs.checkpoint import Checkpoint, checkpoints_of, is_checkpoint, read_checkpoint
+from regrow.runs.checkpoint import Checkpoint, checkpoints_of, is_checkpoint, read_trained
 from regrow.sparse.stored import densify, describe, restore
 from regrow.tasks.drawn import new_head, redraw_classifier
 from regrow.tasks.pruned import Pruned
@@ -79,7 +79,7 @@ class Origin:
             raise InputError(f"{label} {'is a file' if path else 'does not exist'}. {_HINT}")
         if not (is_checkpoint(path) or checkpoints_of(path)):
             return cls(label, str(path))
-        checkpoint = read_checkpoint(path, optimizer=False)
+        checkpoint = read_trained(path)
         if CONFIG not in checkpoint.files:
             raise InputError(f"{label} is a checkpoint, but not of a transformers model. {_HINT}")
         return cls(label, files=checkpoint.files, checkpoint=checkpoint)

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any
 
@@ -15,7 +15,7 @@ from regrow.config.schema import Config
 from regrow.tasks.registry import schema_for
 
 Objects = Mapping[str, object]
-"""The functions and rules that were given as they are, by the names that stand for them in the config."""
+"""The functions, rules and callbacks that were given as they are, by the names that stand for them in the config."""
 NO_OBJECTS: Objects = MappingProxyType({})
 
 
@@ -43,9 +43,8 @@ def resolve(
         raise InputError(f"a recipe is a built-in name, a file, a mapping or a Config, not a {type(recipe).__name__}")
     layers = with_bases(top)
     config = load(layers, Layer("overrides", _with_names(overrides or {}, objects)), schema_for)
-    return Recipe(
-        _name(layers, config), config, {name: objects[name] for name in code_named(config).values() if name in objects}
-    )
+    named = {*code_named(config).values(), *config.callbacks}
+    return Recipe(_name(layers, config), config, {name: objects[name] for name in named & objects.keys()})
 
 
 def stored_config(plain: Mapping[str, Any], overrides: Mapping[str, Any] | None = None, *, trust_code: bool) -> Config:
@@ -77,17 +76,26 @@ def summaries() -> dict[str, str]:
 
 
 def _with_names(settings: Mapping[str, Any], objects: dict[str, object], above: Key = ()) -> dict[str, Any]:
-    """The settings with a name in place of each function or rule, which goes into `objects`."""
+    """The settings with a name in place of each function, rule or callback, which goes into `objects`."""
     named = dict(settings)
     for name, value in settings.items():
         key = (*above, *str(name).split("."))
-        if key in CODE_KEYS and (callable(value) or is_dataclass(value)):
-            code = getattr(value, "func", value)  # a partial goes by the function that it wraps
-            named[name] = f"{code.__module__}:{getattr(code, '__qualname__', type(code).__name__)}"
-            objects[named[name]] = value
+        if key in CODE_KEYS:
+            is_list = isinstance(value, list | tuple)
+            named[name] = [_name_for(item, objects) for item in value] if is_list else _name_for(value, objects)
         elif isinstance(value, Mapping) and any(known[:-1] == key for known in CODE_KEYS):
             named[name] = _with_names(value, objects, key)
     return named
+
+
+def _name_for(value: Any, objects: dict[str, object]) -> Any:
+    if value is None or isinstance(value, str | os.PathLike | int | float | Mapping):
+        return value
+    code = getattr(value, "func", value)  # a partial goes by the function that it wraps
+    name = f"{code.__module__}:{getattr(code, '__qualname__', type(code).__name__)}"
+    while objects.setdefault(name, value) is not value:
+        name += "'"
+    return name
 
 
 def _name(layers: list[Layer], config: Config) -> str:

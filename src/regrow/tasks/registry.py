@@ -1,6 +1,7 @@
 """Finding a task by its name: its schema at once, and its code only when it is made."""
 
 import hashlib
+import inspect
 import sys
 from collections.abc import Callable, Mapping
 from importlib import import_module
@@ -69,7 +70,8 @@ def make_task(
     if home := BUILT_IN_TASKS.get(config.task):
         return import_module(f"{home.package}.task").make(config, files)
     make = function or import_named(config.task)
-    task = make(config) if callable(make) else None
+    wants_files = callable(make) and "files" in inspect.signature(make).parameters
+    task = make(config, **({"files": files} if wants_files else {})) if callable(make) else None
     if not isinstance(task, Task):
         found = f"returned a {type(task).__name__}" if callable(make) else f"is a {type(make).__name__}"
         raise InputError(f"{config.task} {found}; give a function that takes the config and returns a regrow.Task")

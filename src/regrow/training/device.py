@@ -18,6 +18,7 @@ from regrow.base.wording import counted
 from regrow.config.layout import ComputeSection
 from regrow.config.schema import Config
 from regrow.distributed.topology import Topology
+from regrow.model.compiling import compiler_set_up
 from regrow.model.placement import host_embeddings, move, tensors_of
 
 GPU = "cuda"
@@ -43,13 +44,23 @@ def first_device(compute: ComputeSection) -> torch.device:
     return torch.device(GPU, 0) if uses_gpu(compute) else CPU
 
 
+def require_gpus(config: Config) -> None:
+    """Before this machine's processes are started."""
+    processes = config.layout.process_count
+    if uses_gpu(config.compute) and (gpus := torch.cuda.device_count()) < processes:
+        raise InputError(
+            f"each process needs a GPU of its own, but the layout has {processes} processes and this machine has "
+            f"{counted(gpus, 'GPU')}; give fewer layout.replicas or layout.stages, or {_ON_THE_CPU}"
+        )
+
+
 def device_name(compute: ComputeSection) -> str:
     return _gpus().get_device_name() if uses_gpu(compute) else "cpu"
 
 
 @contextmanager
-def on_device(config: Config, topology: Topology) -> Iterator[Topology]:
-    """The topology with this process's device in it. Every process of the job enters."""
+def computing(config: Config, topology: Topology) -> Iterator[Topology]:
+    """Set the device and the compiler up, and give the topology with the device in it. Every process enters."""
     device = _choose(config.compute, topology)
     with ExitStack() as stack, _explaining_failures():
         if device != CPU:
@@ -58,12 +69,13 @@ def on_device(config: Config, topology: Topology) -> Iterator[Topology]:
             for group in (topology.world, topology.replicas):
                 if group.size > 1:  # NCCL connects at a group's first operation, which all its members must join
                     dist.all_reduce(torch.zeros(1, device=device), group=group.handle)
+        stack.enter_context(compiler_set_up(config))
         yield replace(topology, device=device)
 
 
 @contextmanager
 def gpu_arithmetic(config: Config) -> Iterator[None]:
-    """For a job without a layout: a GPU rounds as it does under `on_device`. PyTorch's default has TF32 in cuDNN."""
+    """For a job without a layout: a GPU rounds as it does under `computing`. PyTorch's default has TF32 in cuDNN."""
     with ExitStack() as stack:
         if uses_gpu(config.compute):
             _set_arithmetic(config, stack)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from regrow.base.numbers import read
-from regrow.base.task import Extras, Task
+from regrow.base.task import Task
 from regrow.config.schema import Config
 from regrow.data.batches import Batches
 from regrow.data.loading import Loader
@@ -26,7 +26,7 @@ def evaluate(pipeline: Pipeline, batches: Batches, config: Config) -> dict[str, 
     share = pipeline.topology.share(batches.steps_per_epoch)
     to_read = share if pipeline.reads_data else range(0)
     at_a_time = 1 + _IN_FLIGHT * pipeline.last
-    tallies: dict[int, MetricSums] = {}
+    sums: dict[int, MetricSums] = {}
     with (
         Loader.on(layout, batches, range, to_read) as loader,
         evaluating(network.task.model, network.blocks),
@@ -35,14 +35,10 @@ def evaluate(pipeline: Pipeline, batches: Batches, config: Config) -> dict[str, 
             micros = share[start : start + at_a_time]
             data = {micro: loader.at(micro)[0] for micro in micros if micro in to_read}
             counts = {micro: network.objective.counts(batch) for micro, batch in data.items()}
-            scoring = Pass(pipeline, (config.seed, "val"), micros, data, counts)
+            rows = {micro: batches.micro_rows(micro)[0] for micro in micros}
+            scoring = Pass(pipeline, (config.seed, "val"), micros, rows, data, counts)
             scoring.run()
-            tallies |= scoring.tallies
-    everyone = pipeline.topology.world.all_gather_object(read(subtrees_of(tallies, share)))
+            sums |= scoring.sums
+    everyone = pipeline.topology.world.all_gather_object(read(subtrees_of(sums, share)))
     total = total_across(everyone, pipeline.topology.pipeline.size)
-    return {"count": items(total)} | derived(network.task._extras, scores(total))
-
-
-def derived(extras: Extras, means: dict[str, float]) -> dict[str, float]:
-    """What the task reports, given the means of its loss and metrics."""
-    return extras.derive(means) if extras.derive and "loss" in means else means
+    return {"count": items(total)} | network.task.reported(scores(total))

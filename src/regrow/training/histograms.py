@@ -8,28 +8,24 @@ from torch import Tensor
 
 from regrow.base.names import matches_any, require_matches
 from regrow.base.seeding import generator_at
-from regrow.config.lengths import Timeline
-from regrow.config.recording import LogSection
 from regrow.distributed.writer import Writer
 from regrow.model.blocks import Block
-from regrow.optim.updater import Updater
 from regrow.runs.trackers.histogram import Histogram, histogram
 from regrow.sparse.regrowth import Regrowth
+from regrow.training.state import TrainState
 
 _MOST_SCORES = 2**20  # of one layer; a larger one is sampled, since it never holds anything of its dense size
 
 
-class Watcher:
-    """A step goes: `begin`, then whatever there is to see if it is `looking`, and `collect`.
+class Histograms:
+    """A step goes: `begin`, then whatever there is to see if it is `looking`, and `collect`."""
 
-    `leads` says that this process speaks for the parameters that it updates, which other replicas may update too.
-    """
-
-    def __init__(
-        self, section: LogSection, timeline: Timeline, blocks: Sequence[Block], regrowth: Regrowth, *, leads: bool
-    ) -> None:
-        require_matches(section.activations, [block.name for block in blocks], "log.activations")
-        self._section, self._timeline, self._regrowth, self._leads = section, timeline, regrowth, leads
+    def __init__(self, state: TrainState, regrowth: Regrowth) -> None:
+        plan = state.plan
+        require_matches(plan.config.log.activations, [block.name for block in plan.network.blocks], "log.activations")
+        self._state, self._section, self._timeline, self._regrowth = state, plan.config.log, plan.timeline, regrowth
+        # Where every replica updates a parameter, the first one reports it.
+        self._leads = plan.ownership.owners is not None or state.topology.replicas.rank == 0
         self._found: dict[str, Histogram] = {}
         self._scores: list[tuple[str, int, Tensor]] = []
         self.looking = False
@@ -55,16 +51,16 @@ class Watcher:
         for name, gradient in gradients.items() if self._leads else ():
             self._see(f"gradients/{name}", gradient, loss_scale)
 
-    def collect(self, writer: Writer, weights: Mapping[str, Tensor], updater: Updater) -> dict[str, Histogram]:
+    def collect(self, writer: Writer) -> dict[str, Histogram]:
         """The whole model's histograms of the step that has just ended, on the writer alone. All processes call it."""
         if not (self.looking or self._regrowth.observer):
             return {}
         if self.looking and self._leads:
-            for name, weight in weights.items():
+            for name, weight in self._state.pipeline.updated.items():
                 self._see(f"weights/{name}", weight)
-            for name in updater.state_dict():
-                for slot, tensor in updater.slots(name).items():
-                    self._see(f"{slot}/{name}", tensor)
+            for name in self._state.optimizer.state_dict():
+                for key, tensor in self._state.optimizer.slots(name).items():
+                    self._see(f"{key}/{name}", tensor)
         parts = writer.collect((self._found, self._scores))
         self._found, self._scores = {name: each for found, _ in parts for name, each in found.items()}, []
         tiles = defaultdict(list)

@@ -1,4 +1,4 @@
-"""The machine under a run: what of it decides the last bits, and how much of its memory has been used."""
+"""The machine under a run: what of it decides the last bits, and how a run uses its memory."""
 
 import ctypes
 import os
@@ -18,6 +18,10 @@ from regrow.sparse.kernels import backend_name
 from regrow.training.device import device_name, peak_device_memory
 
 _CPU_INFO = Path("/proc/cpuinfo")
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # as in malloc.h
+_NEVER = -1
+_LARGEST = 32 << 20  # that glibc takes from its heap. Left alone, it arrives there too, and trims at twice that.
+_VARIABLES = {"MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_", "GLIBC_TUNABLES"}
 
 
 def describe_machine(compute: ComputeSection) -> dict[str, str]:
@@ -45,12 +49,6 @@ def _processor() -> str:
     lines = _CPU_INFO.read_text().splitlines() if _CPU_INFO.exists() else []
     makers = [line.partition(":")[2].strip() for line in lines if line.startswith(("vendor_id", "CPU implementer"))]
     return " ".join([platform.machine(), *makers[:1], torch.backends.cpu.get_cpu_capability()])
-
-
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # as in malloc.h
-_NEVER = -1
-_LARGEST = 32 << 20  # that glibc takes from its heap. Left alone, it arrives there too, and trims at twice that.
-_VARIABLES = {"MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_", "GLIBC_TUNABLES"}
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Who holds what: the blocks of each stage, the processes that have each weight, and the replica that updates it."""
+"""Parameter ownership: each stage's blocks, the processes that hold a weight, and the replica that updates it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -31,6 +31,9 @@ class Ownership:
     """The blocks that use each trainable parameter: several for a tied one."""
     owners: Mapping[str, int] | None
     """With a sharded optimiser, the replica that updates each trainable parameter."""
+
+    def updates(self, replica: int, name: str) -> bool:
+        return self.owners is None or self.owners[name] == replica
 
     def holders(self, name: str) -> tuple[int, ...]:
         return tuple(sorted({self.block_processes[block] for block in self.uses[name]}))

@@ -8,29 +8,38 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from regrow.base.numbers import number
 from regrow.base.pytree import tensors_in
 from regrow.base.seeding import seed_all
 from regrow.data.batches import MicroBatch
 from regrow.distributed.link import Link
 from regrow.distributed.schedule import Op, Transfer, process_order
 from regrow.distributed.topology import Topology
-from regrow.model.blocks import is_foreign
+from regrow.model.blocks import is_foreign, widen
 from regrow.model.metric_sums import MetricSums
 from regrow.model.network import Network
 from regrow.model.non_finite import Inspector
-from regrow.model.objective import Counts, count_of, widen
+from regrow.model.objective import Counts, count_of
 from regrow.model.placement import Feeder, move, tensors_of
 from regrow.model.shared_graphs import blocks_sharing_a_graph
 from regrow.model.stage import Gradients, GradientSink, Observer, Stage, Visit
+from regrow.sparse.sparsify import sparse_layers
 from regrow.training.ownership import Ownership, release_others
 from regrow.training.stopwatch import Stopwatch
 
 
 class Pipeline:
-    """This process's stages, and its link to the processes that run the others. Making it frees the others' weights."""
+    """This process's stages, and its link to the processes that run the others. Making it frees the others' weights.
+
+    Attributes:
+        uses: Each trainable parameter of these stages, by its name and the index of a block that uses it.
+        parameters: The same by name.
+        updated: Those of them whose optimiser state is here.
+        layers: The sparse layers of these stages.
+    """
 
     def __init__(self, network: Network, ownership: Ownership, topology: Topology) -> None:
-        self.network, self.topology = network, topology
+        self.network, self.ownership, self.topology = network, ownership, topology
         self.released = release_others(network, ownership, topology.pipeline.rank)
         held = tensors_of(network.task.model, *(block.module for block in network.blocks))
         move(
@@ -47,6 +56,19 @@ class Pipeline:
             for index, blocks in enumerate(ownership.split)
             if index in topology.stages
         }
+        self.uses = {
+            (name, block.index): parameter
+            for stage in self.stages.values()
+            for block in stage.blocks
+            for name, parameter in block.parameters.items()
+            if name in ownership.uses
+        }
+        self.parameters = {name: parameter for (name, _), parameter in self.uses.items()}
+        self.updated = {
+            name: p for name, p in self.parameters.items() if ownership.updates(topology.replicas.rank, name)
+        }
+        every_layer = sparse_layers(network.task.model)
+        self.layers = {name: layer for name, layer in every_layer.items() if layer.values not in self.released}
 
     @property
     def reads_data(self) -> bool:
@@ -80,6 +102,7 @@ class Learning:
 
     schedule: Literal["1f1b", "afab"]
     step_counts: Counts
+    step_rows: int
     loss_scale: float
     sink: GradientSink
     after_backward: Callable[[int], None]
@@ -92,6 +115,8 @@ class Pass:
     pipeline: Pipeline
     address: Sequence[int | str]
     micros: range
+    rows: Mapping[int, int] | Sequence[int]
+    """Of each micro-batch. A stage in the middle has no data to count them in."""
     batches: Mapping[int, MicroBatch]
     counts: Mapping[int, Counts]
     learning: Learning | None = None
@@ -100,7 +125,7 @@ class Pass:
     wants_metrics: bool = True
     wants_sample: bool = False
 
-    tallies: dict[int, MetricSums] = field(default_factory=lambda: defaultdict(dict))
+    sums: dict[int, MetricSums] = field(default_factory=lambda: defaultdict(dict))
     sample: dict[str, str] | None = None
     _visits: dict[tuple[int, int], list[Visit]] = field(default_factory=dict)
     _results: dict[Op, Any] = field(default_factory=dict)
@@ -131,8 +156,10 @@ class Pass:
         if self.inspector and stage == 0:
             self.inspector.data(micro, tensors_in(value))
         observers = [*self.observers, self.inspector.output] if self.inspector else self.observers
-        with pipeline.network.norms.recording(self.tallies[micro]):
-            value, visits = pipeline.stages[stage].forward(value, micro, (*self.address, micro), observers)
+        with pipeline.network.norms.recording(self.sums[micro]):
+            value, terms, visits = pipeline.stages[stage].forward(value, micro, (*self.address, micro), observers)
+        rows = self.rows[micro]
+        self.sums[micro] |= {("loss", name): (number(term) * rows, rows) for name, term in terms.items()}
         if self.learning:
             self._visits[stage, micro] = visits
         if stage == pipeline.last:
@@ -147,10 +174,10 @@ class Pass:
             output = widen(output)
         seed_all(*self.address, micro, "loss")
         terms = network.objective.terms(output, target)
-        self.tallies[micro] |= network.objective.tally(batch, terms, counts)
+        self.sums[micro] |= network.objective.loss_sums(batch, terms, counts)
         if self.wants_metrics:
-            self.tallies[micro] |= network.objective.metrics(output, target)
-        if self.wants_sample and micro == 0 and (decode := network.task._extras.decode):
+            self.sums[micro] |= network.objective.metrics(output, target)
+        if self.wants_sample and micro == 0 and (decode := network.task.decode):
             with torch.no_grad():
                 self.sample = decode(output, target)
 
@@ -176,7 +203,8 @@ class Pass:
         else:
             gradients = pipeline.result_of(Op(True, stage + 1, op.micro))
         visits = self._visits.pop((stage, micro))
-        gradients = pipeline.stages[stage].backward(visits, gradients, micro, learning.sink, self.inspector)
+        weight = self.rows[micro] / learning.step_rows * learning.loss_scale
+        gradients = pipeline.stages[stage].backward(visits, gradients, weight, micro, learning.sink, self.inspector)
         pipeline.network.norms.discard()
         if stage:
             self._results[op] = gradients

@@ -4,6 +4,7 @@ Checkpoints and the result record all three, and the same command is held agains
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from regrow.base.errors import InputError
@@ -11,7 +12,7 @@ from regrow.base.task import Task
 from regrow.base.wording import listed
 from regrow.config.schema import Config
 from regrow.data.batches import Batches, MicroBatch, training_batches
-from regrow.data.fingerprint import batch_digest, fingerprint
+from regrow.data.fingerprint import Fingerprint, batch_digest, fingerprint
 from regrow.data.loading import Loader
 from regrow.distributed.topology import Topology
 from regrow.runs.code import changed_code, code_digests
@@ -28,16 +29,22 @@ class Provenance:
     """
 
     def __init__(
-        self, task: Task, config: Config, topology: Topology, entry_points: Iterable[object], origin: Any = None
+        self, task: Task, config: Config, topology: Topology, entry_points: Iterable[object] = (), origin: Any = None
     ) -> None:
         self._task, self._config, self._topology, self._origin = task, config, topology, origin
         self.code = code_of(task, entry_points)
-        parts = {name: data for name in _PARTS if (data := getattr(task, name)) is not None}
-        self._fingerprints = {name: fingerprint(data, f"Task.{name}") for name, data in parts.items()}
-        self.data = {name: found.digest for name, found in self._fingerprints.items()}
         self._accepted: list[dict[str, Any]] = []
         self._watched, self._my_sum = range(0), 0
         self._unwatched: dict[str, str] = {}
+
+    @cached_property
+    def _fingerprints(self) -> dict[str, Fingerprint]:
+        parts = {name: data for name in _PARTS if (data := getattr(self._task, name)) is not None}
+        return {name: fingerprint(data, f"Task.{name}") for name, data in parts.items()}
+
+    @property
+    def data(self) -> dict[str, str]:
+        return {name: found.digest for name, found in self._fingerprints.items()}
 
     def begin(self, step: int) -> None:
         """Start the record of what is read at `step`."""

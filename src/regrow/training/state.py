@@ -1,91 +1,230 @@
-"""Between the tensors that are spread over a layout and a checkpoint, which bears no trace of one."""
+"""All that a checkpoint holds, spread over the processes of a run. A checkpoint bears no trace of how it was spread."""
 
-from collections.abc import Collection, Iterable, Mapping
-from dataclasses import replace
-from typing import TypeVar
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict
+from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
 from regrow.base.errors import InputError, RunError
 from regrow.base.pytree import map_tensors
+from regrow.distributed.topology import Topology
 from regrow.distributed.writer import Writer
 from regrow.model.network import Network
+from regrow.optim.ema import MovingAverage
+from regrow.optim.loss_scale import LossScale
+from regrow.optim.updater import Updater
 from regrow.runs.checkpoint import Checkpoint
 from regrow.runs.digests import tensor_digests, weights_sha256
+from regrow.training.gradients import GradientAccumulator
+from regrow.training.history import History
+from regrow.training.machine import describe_machine
 from regrow.training.pipeline import Pipeline
-from regrow.training.trainer import Trainer
+from regrow.training.plan import Plan
+from regrow.training.provenance import Provenance
 
 T = TypeVar("T")
-Slots = dict[str, dict[str, Tensor]]
 
 
-def check_weights(trainer: Trainer, step: int) -> str:
-    """The checksum of the whole model, once its weights are found finite and the same wherever they are held."""
-    network = trainer.network
-    broken = [name for name, parameter in trainer.parameters.items() if not parameter.isfinite().all()]
-    found = trainer.topology.world.all_gather_object((tensor_digests(trainer.pipeline.state()), broken))
-    if broken := [name for _, names in found for name in names]:
-        raise RunError(
-            f"step {step}: the update left {broken[0]} with values that are not finite; lower optimizer.lr, or set "
-            "optimizer.clip_norm"
+class TrainState:
+    """One process's part of it. Every process calls each public method, in the same order, but for `resize`.
+
+    Attributes:
+        step: The steps completed.
+        pipeline: The stages of the model that this process holds.
+        stopped_by: What ended the run before its last step.
+        saved_as_best: The steps that were saved for no other reason than their score.
+        callbacks: The state of each of the user's callbacks, by name.
+    """
+
+    def __init__(self, plan: Plan, topology: Topology, provenance: Provenance) -> None:
+        config, network = plan.config, plan.network
+        self.plan, self.topology, self.provenance = plan, topology, provenance
+        self.pipeline = Pipeline(network, plan.ownership, topology)
+        self.gradients = GradientAccumulator(self.pipeline, exact=config.compute.exact)
+        self.optimizer = Updater(
+            self.pipeline.updated,
+            network.trainable,
+            config.optimizer,
+            config.precision,
+            int(config.seed),
+            offload=config.layout.offload_optimizer,
         )
-    # Without `compute.exact`, each replica's copy of such a module goes its own way, and the first one's is saved.
-    may_differ = () if trainer.config.compute.exact else network.stateful
-    digests: dict[str, str] = {}
-    for rank, (held, _) in enumerate(found):
-        for name, digest in held.items():
-            if digests.setdefault(name, digest) != digest and name.rpartition(".")[0] not in may_differ:
-                raise RunError(
-                    f"step {step}: the processes no longer agree on {name} (rank {rank} differs), so nothing is saved; "
-                    "look for a module that changes its state only now and then, or for hosts that are not alike"
-                )
-    return weights_sha256(digests)
+        self.ema = MovingAverage(self._trained_tensors(), config.train.ema) if config.train.ema else None
+        self.loss_scale = LossScale(config.precision, plan.timeline)
+        self.history = History()
+        self.step = 0
+        self.stopped_by: str | None = None
+        self.saved_as_best: list[int] = []
+        self.callbacks: dict[str, Any] = {}
+
+    @property
+    def is_complete(self) -> bool:
+        return self.step == self.plan.timeline.total_steps or self.stopped_by is not None
+
+    def best_step(self) -> int | None:
+        evaluations = self.history.evaluations
+        return self.plan.goal(evaluations[-1]["val"]).best_of(evaluations)["step"] if evaluations else None
+
+    def per_weight(self, layer: str) -> dict[str, Tensor]:
+        """All that this process keeps for each weight of a sparse layer, which must move when its connections do."""
+        average = self.ema.averages.get(self.pipeline.layers[layer].values) if self.ema else None
+        return self.optimizer.slots(values_name(layer)) | ({} if average is None else {"ema": average})
+
+    def resize(self, layer: str, kept: Tensor) -> None:
+        """Shrink a sparse layer to the blocks at these rising indices into its `values`, with all that goes with them.
+
+        Every replica that holds the layer calls it, between two steps.
+        """
+        module = self.pipeline.layers[layer]
+        module._shrink(kept)
+        self.optimizer.resize(values_name(layer), kept)
+        if self.ema and module.values in self.ema.averages:
+            self.ema.averages[module.values] = self.ema.averages[module.values][kept]
+        self.gradients = GradientAccumulator(self.pipeline, exact=self.plan.config.compute.exact)
+
+    def sparse_layers(self) -> dict[str, Any]:
+        """The description of each sparse layer of the whole model, as it is now."""
+        counts = self._from_stages({name: len(layer.positions) for name, layer in self.pipeline.layers.items()})
+        return {name: {**described, "blocks": counts[name]} for name, described in self.plan.network.sparse.items()}
+
+    def to_checkpoint(self, writer: Writer) -> Checkpoint:
+        """Only the writer's has the tensors."""
+        config, network = self.plan.config, self.plan.network
+        self.history.catch_up()
+        self._checksum(self.pipeline.state())
+        first = self.topology.replicas.rank == 0
+        mine = (
+            self.pipeline.state() if first else {},
+            self.optimizer.state_dict() if first or self.plan.ownership.owners is not None else {},
+            self.ema.state_dict() if first and self.ema else {},
+        )
+        parts = writer.collect(map_tensors(Tensor.cpu, mine))
+        model, optimizer, ema = (_merged(part[index] for part in parts) for index in range(3))
+        state = {
+            **self.provenance.record(),
+            "epoch": self.step / self.plan.timeline.steps_per_epoch,
+            "machine": describe_machine(config.compute),
+            "loss_scale": self.loss_scale.state_dict(),
+            "journal": asdict(self.history),
+            "best": self.best_step(),
+            "saved_as_best": self.saved_as_best,
+            "stopped_by": self.stopped_by,
+            "callbacks": self.callbacks,
+        }
+        files = dict(network.task.files)
+        return Checkpoint(self.step, config.plain(), model, optimizer, self.sparse_layers(), state, files, ema=ema)
+
+    def restore(self, checkpoint: Checkpoint, writer: Writer, *, resumed: bool) -> None:
+        """Go on from the writer's checkpoint. Unless `resumed`, it is another run's, whose history stays there."""
+        total = self.plan.timeline.total_steps
+        if checkpoint.step >= total and not resumed:
+            raise InputError(
+                f"{checkpoint.path} is at step {checkpoint.step}, and this recipe ends at step {total}; a run from it "
+                "goes on from its step, so raise train.steps or train.epochs"
+            )
+        writer.does(lambda: require_fit(checkpoint, self.plan.network))
+        load_weights(self.pipeline, writer, checkpoint)
+        self.optimizer.load_state_dict(_hand_out(writer, checkpoint.optimizer, self.pipeline.updated))
+        if self.ema:
+            self.ema.load_state_dict(_hand_out(writer, checkpoint.ema, self.pipeline.state()))
+        self.step, saved = checkpoint.step, checkpoint.state
+        self.loss_scale.load_state_dict(saved["loss_scale"])
+        if resumed:
+            self.history, self.saved_as_best = History(**saved["journal"]), saved.get("saved_as_best", [])
+            self.stopped_by, self.callbacks = saved.get("stopped_by"), saved.get("callbacks", {})
+
+    def result(self) -> dict[str, Any]:
+        """What the run has come to so far."""
+        history, network, pipeline = self.history, self.plan.network, self.pipeline
+        history.catch_up()
+        sparse = {layer.values: layer.nonzeros for layer in pipeline.layers.values()}
+        held = {name: p for name, p in network.task.model.named_parameters() if p not in pipeline.released}
+        result = {
+            "step": self.step,
+            "weights_sha256": self._checksum(pipeline.state()),
+            "ema_sha256": self.ema and self._checksum(pipeline.state() | self.ema.state_dict()),
+            "train": history.train(network.task),
+            "val": history.evaluations[-1]["val"] if history.evaluations else None,
+            "seconds": history.seconds,
+            "time_to_train": history.elapsed,
+            "nonzeros": sum(self._from_stages({name: sparse.get(p, p.numel()) for name, p in held.items()}).values()),
+            "flops": round(network.flops_per_sample * history.samples),
+            "stopped_by": self.stopped_by,
+            **self.provenance.record(),
+        }
+        return {key: value for key, value in result.items() if value is not None}
+
+    def _trained_tensors(self) -> dict[str, Tensor]:
+        """This process's trainable parameters and batch norm statistics, under each of their names."""
+        network = self.plan.network
+        statistics = (buffer for norm in network.norms.modules.values() for buffer in norm.buffers())
+        trained = {*self.pipeline.parameters.values(), *filter(Tensor.is_floating_point, statistics)}
+        whole = network.task.model.state_dict(keep_vars=True)
+        return {
+            name: tensor for name, tensor in whole.items() if tensor in trained and tensor not in self.pipeline.released
+        }
+
+    def _from_stages(self, mine: Mapping[str, T]) -> dict[str, T]:
+        return _merged(self.topology.pipeline.all_gather_object(mine))
+
+    def _checksum(self, held: Mapping[str, Tensor]) -> str:
+        """That of the whole model, once its weights are found finite and the same wherever they are held."""
+        broken = [name for name, parameter in self.pipeline.parameters.items() if not parameter.isfinite().all()]
+        found = self.topology.world.all_gather_object((tensor_digests(held), broken))
+        if broken := [name for _, names in found for name in names]:
+            raise RunError(
+                f"step {self.step}: the update left {broken[0]} with values that are not finite; lower optimizer.lr, "
+                "or set optimizer.clip_norm"
+            )
+        # Without `compute.exact`, each replica's copy of such a module goes its own way, and the first one's is saved.
+        may_differ = () if self.plan.config.compute.exact else self.plan.network.stateful
+        digests: dict[str, str] = {}
+        for rank, (theirs, _) in enumerate(found):
+            for name, digest in theirs.items():
+                if digests.setdefault(name, digest) != digest and name.rpartition(".")[0] not in may_differ:
+                    raise RunError(
+                        f"step {self.step}: the processes no longer agree on {name} (rank {rank} differs), so nothing "
+                        "is saved; look for a module or a callback that changes it in only some, or for unlike hosts"
+                    )
+        return weights_sha256(digests)
 
 
-def collect_tensors(trainer: Trainer, writer: Writer) -> tuple[dict[str, Tensor], Slots]:
-    """The whole model and optimiser state, on the writer alone."""
-    first_replica = trainer.topology.replicas.rank == 0
-    model = trainer.pipeline.state() if first_replica else {}
-    slots = trainer.updater.state_dict() if first_replica or trainer.ownership.owners is not None else {}
-    parts = writer.collect(map_tensors(Tensor.cpu, (model, slots)))
-    return _merged(model for model, _ in parts), _merged(slots for _, slots in parts)
+def values_name(layer: str) -> str:
+    """The name of the parameter that holds a sparse layer's weights."""
+    return f"{layer}.values" if layer else "values"
 
 
-def load_tensors(pipeline: Pipeline, writer: Writer, checkpoint: Checkpoint, updated: Collection[str] = ()) -> Slots:
-    """Load this process's part of the writer's checkpoint, and return the optimiser state of the `updated` names."""
-    writer.does(lambda: _check_fit(checkpoint, pipeline.network))
-    wanted = writer.collect((list(pipeline.state()), list(updated)))
-    parts = [(_only(checkpoint.model, a), _only(checkpoint.optimizer, b)) for a, b in wanted]
-    model, slots = writer.hand_out(parts)
-    pipeline.network.task.model.load_state_dict(model, strict=False)
-    return slots
+def load_weights(pipeline: Pipeline, writer: Writer, checkpoint: Checkpoint) -> None:
+    """Load this process's part of the writer's model. Sparse layers take their sizes from the checkpoint."""
+    for name, layer in pipeline.layers.items():
+        if (count := checkpoint.sparse[name]["blocks"]) != len(layer.positions):
+            layer._shrink(torch.zeros(count, dtype=torch.int64))
+    pipeline.network.task.model.load_state_dict(_hand_out(writer, checkpoint.model, pipeline.state()), strict=False)
 
 
-def without_tensors(checkpoint: Checkpoint) -> Checkpoint:
-    """What every process is told of the writer's checkpoint."""
-    return replace(checkpoint, model={}, optimizer={})
-
-
-def _check_fit(checkpoint: Checkpoint, network: Network) -> None:
+def require_fit(checkpoint: Checkpoint, network: Network) -> None:
     saved = {name: tensor.shape for name, tensor in checkpoint.model.items()}
     for name in {**network.shapes, **saved}:
+        layer = name.rpartition(".")[0]
         if name not in saved:
             fault = f"it has no {name}"
         elif name not in network.shapes:
             fault = f"the model has no {name}"
         elif saved[name] != network.shapes[name]:
             fault = f"its {name} has shape {list(saved[name])}, and the model's has {list(network.shapes[name])}"
-        elif (layer := name.rpartition(".")[0]) in network.sparse and checkpoint.sparse.get(layer) != network.sparse[
-            layer
-        ]:
+        elif layer in network.sparse and checkpoint.sparse.get(layer) != network.sparse[layer]:
             fault = f"its sparse layer {layer} has another size or block"
         else:
             continue
         raise InputError(f"{checkpoint.path} does not fit: {fault}; give the model and sparsity that it was made with")
 
 
-def _only(values: Mapping[str, T], names: Collection[str]) -> dict[str, T]:
-    return {name: values[name] for name in names if name in values}
+def _hand_out(writer: Writer, values: Mapping[str, T], mine: Iterable[str]) -> dict[str, T]:
+    """Each process gets those of the writer's `values` that it names."""
+    wanted = writer.collect(list(mine))
+    return writer.hand_out([{name: values[name] for name in names if name in values} for names in wanted])
 
 
 def _merged(parts: Iterable[Mapping[str, T]]) -> dict[str, T]:

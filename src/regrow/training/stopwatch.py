@@ -17,12 +17,13 @@ _UNTIMED = nullcontext()
 
 
 class Stopwatch:
-    """`with stopwatch("forward")` does nothing outside `timing_a_step`. Each moment goes to the innermost phase."""
+    """`with stopwatch("forward")` counts only while it is `enabled`. Each moment goes to the innermost phase."""
 
     def __init__(self, topology: Topology) -> None:
         self._topology = topology
         self._phases: list[Phase] = []
         self._since = 0.0
+        self.enabled = False
         self.reset()
 
     def __call__(self, phase: Phase) -> AbstractContextManager[None]:
@@ -33,8 +34,8 @@ class Stopwatch:
         self.steps = 0
 
     def timing_a_step(self) -> AbstractContextManager[None]:
-        self.steps += 1
-        return self._timing("other")
+        self.steps += self.enabled
+        return self._timing("other") if self.enabled else _UNTIMED
 
     def wait_for_all(self) -> None:
         """Before an exchange, so that waiting for a slower process is not taken for communication."""

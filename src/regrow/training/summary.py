@@ -8,9 +8,6 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from regrow.base.numbers import CPU
 from regrow.base.wording import as_table, counted
-from regrow.config.lengths import Timeline
-from regrow.config.schema import Config
-from regrow.data.batches import Batches
 from regrow.distributed.launch.cores import advice
 from regrow.distributed.topology import Topology
 from regrow.model.network import Network
@@ -19,18 +16,22 @@ from regrow.sparse.kernels import backend_name
 from regrow.sparse.layer import SparseLayer
 from regrow.sparse.sparsify import sparse_layers
 from regrow.training.device import device_name
-from regrow.training.ownership import Ownership
-from regrow.training.trainer import regrowth_schedule
+from regrow.training.plan import Plan
 
 _MOST_LAYERS = 40
 
 log = logging.getLogger("regrow")
 
 
-def announce(
-    config: Config, network: Network, topology: Topology, ownership: Ownership, batches: Batches, timeline: Timeline
-) -> None:
+def announce(plan: Plan, topology: Topology) -> None:
     """To be called while this process still has the whole model."""
+    config, network, ownership, batches, timeline = (
+        plan.config,
+        plan.network,
+        plan.ownership,
+        plan.batches,
+        plan.timeline,
+    )
     log.info("%s", _layer_table(network.task.model, None if config.log.level == "debug" else _MOST_LAYERS))
     micro_count, threads = len(batches.micro_rows(0)), config.compute.threads or 1
     log.info(
@@ -45,12 +46,13 @@ def announce(
     _name_kernels(network)
     if not gpu and (hint := advice(threads, topology.local_size)):
         log.info("%s.", hint)
-    for warning in cautions(config, network, topology.replicas.size, micro_count, timeline):
+    for warning in cautions(plan, topology.replicas.size):
         log.warning("%s", warning)
 
 
-def cautions(config: Config, network: Network, replicas: int, micro_count: int, timeline: Timeline) -> list[str]:
+def cautions(plan: Plan, replicas: int) -> list[str]:
     """Settings that work, but are unlikely to be what was wanted."""
+    config, network, micro_count = plan.config, plan.network, len(plan.batches.micro_rows(0))
     found = [network.precision.notice()]
     stages = config.layout.stage_count
     if micro_count < replicas * stages:
@@ -65,7 +67,7 @@ def cautions(config: Config, network: Network, replicas: int, micro_count: int, 
     if config.sparsity and not network.sparse:
         found.append("sparsity is set, but no layer of the model is sparse")
     elif config.sparsity and config.sparsity.method != "static":
-        floor, last = floor_step(config.schedule, timeline), regrowth_schedule(config.sparsity, timeline).last_step
+        floor, last = floor_step(config.schedule, plan.timeline), plan.regrowth.last_step
         if floor is not None and 0 < floor <= last:
             found.append(
                 f"the learning rate reaches its floor at step {floor:,}, but regrowth moves weights until step "

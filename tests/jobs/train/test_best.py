@@ -45,6 +45,19 @@ def test_it_stays_across_resumes_and_can_be_asked_for_before_the_end(tmp_path):
     assert (list(checkpoints_of(tmp_path)), read_checkpoint(tmp_path, best=True).step) == ([3, 6], 3)
 
 
+@pytest.mark.parametrize("stop_at", [None, 4])
+def test_patience_counts_the_evaluations_since_the_best_across_a_resume(tmp_path, stop_at):
+    train(passing_by, tmp_path, SETTINGS | {"eval.patience": 2}, stop_at=stop_at)
+    result = train(passing_by, tmp_path, SETTINGS | {"eval.patience": 2})
+    assert (result["step"], result["stopped_by"], min(checkpoints_of(tmp_path))) == (5, "eval.patience", 3)
+
+
+def test_it_stays_when_a_resume_does_not_validate(tmp_path):
+    train(passing_by, tmp_path, SETTINGS, stop_at=4)
+    train(passing_by, tmp_path, SETTINGS | {"eval.enabled": False, "checkpoint.keep": 1})
+    assert list(checkpoints_of(tmp_path)) == [3, 8]
+
+
 def test_an_average_is_of_the_newest_checkpoints_without_an_older_best(tmp_path):
     train(passing_by, tmp_path, SETTINGS | {"checkpoint.every": 1, "checkpoint.keep": 2})
     average = read_checkpoint(regrow.average(tmp_path))

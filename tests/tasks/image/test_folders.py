@@ -24,7 +24,7 @@ def labels_of(data):
 
 
 def classes_of(task):
-    return json.loads(task._extras.files["classifier.json"])["classes"]
+    return json.loads(task.files["classifier.json"])["classes"]
 
 
 @pytest.fixture
@@ -208,7 +208,7 @@ def test_a_bad_class_map_is_explained(pets, text, message):
 
 
 def test_a_checkpoints_classes_label_other_folders_by_name(pets, tmp_path):
-    files = task_on(pets)._extras.files
+    files = task_on(pets).files
     other = write_classes(tmp_path / "other", {"cat": 1})
     task = task_on(None, files, data={"val_path": other})
     assert (task.train, labels_of(task.val)) == (None, [2])

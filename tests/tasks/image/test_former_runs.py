@@ -35,9 +35,9 @@ def former(files):
 
 
 def test_its_split_stays_through_a_resume_and_in_the_checkpoints_that_follow(images):
-    resumed = task_on(images, former(task_on(images)._extras.files), seed=5)
+    resumed = task_on(images, former(task_on(images).files), seed=5)
     assert recorded(resumed) == RECORDED
-    assert recorded(task_on(images, resumed._extras.files, seed=6)) == RECORDED
+    assert recorded(task_on(images, resumed.files, seed=6)) == RECORDED
 
 
 def test_a_run_from_its_weights_holds_out_the_same_images_under_any_seed(images, tmp_path):
@@ -49,7 +49,7 @@ def test_a_run_from_its_weights_holds_out_the_same_images_under_any_seed(images,
 
 
 def test_classes_that_it_matched_by_their_order_keep_their_labels(tmp_path):
-    files = former(task_on(write_classes(tmp_path / "numbers", {"0": 2, "1": 2}))._extras.files)
+    files = former(task_on(write_classes(tmp_path / "numbers", {"0": 2, "1": 2})).files)
     task = task_on(write_classes(tmp_path / "names", {"ant": 2, "bee": 2}), files)
-    assert json.loads(task._extras.files["classifier.json"])["classes"] == ["0", "1"]
+    assert json.loads(task.files["classifier.json"])["classes"] == ["0", "1"]
     assert task.train.fetch(torch.arange(2), 0)[1].tolist() == [0, 1]

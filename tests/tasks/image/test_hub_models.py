@@ -111,7 +111,7 @@ def test_as_many_numbered_folders_are_not_taken_for_the_models_classes(tmp_path,
     task = task_on(
         write_classes(tmp_path / "data", dict.fromkeys("012", 2)), model={"pretrained": str(tmp_path / "model")}
     )
-    assert task._extras.untrained == ("classifier.1",)
+    assert task.untrained == ("classifier.1",)
 
 
 def test_named_folders_are_not_scored_in_name_order_against_nameless_classes(tmp_path, pets):
@@ -127,7 +127,7 @@ def test_imagenets_synsets_keep_a_head_of_1000_classes_only_if_it_is_imagenets(t
     save(tmp_path / "model", classes=words)
     folders = write_classes(tmp_path / "data", dict.fromkeys(synsets, 1), size=(1, 1))
     task = task_on(folders, data={"holdout": 0}, model={"pretrained": str(tmp_path / "model")})
-    assert task._extras.untrained == (() if kept else ("classifier.1",))
+    assert task.untrained == (() if kept else ("classifier.1",))
 
 
 def test_a_vit_has_its_blocks_where_transformers_5_0_keeps_the_layers(tmp_path):

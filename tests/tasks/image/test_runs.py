@@ -79,7 +79,7 @@ def test_numbered_classes_keep_a_runs_head_only_on_the_data_that_trained_it(tmp_
     first, other = (write_classes(tmp_path / str(count), dict.fromkeys("01", count)) for count in (4, 5))
     regrow.train({"task": "image", "model.hidden": 4, "data.path": first, "out": tmp_path / "run", **SMALL})
     model = {"pretrained": str(tmp_path / "run")}
-    assert [task_on(data, model=model, seed=7)._extras.untrained for data in (first, other)] == [(), ("head",)]
+    assert [task_on(data, model=model, seed=7).untrained for data in (first, other)] == [(), ("head",)]
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ def test_pixels_travel_as_bytes_and_the_model_standardises_them_by_the_training_
 
 def test_a_checkpoints_statistics_scale_other_data(tmp_path):
     (first, _), (other, _) = write_split(tmp_path / "a", "train", 7), write_split(tmp_path / "b", "train", 3)
-    task = task_on(tmp_path / "b", task_on(tmp_path / "a")._extras.files)
+    task = task_on(tmp_path / "b", task_on(tmp_path / "a").files)
     normal = task.model.hidden1.normalize(task.train.fetch(torch.arange(3), 0)[0])
     np.testing.assert_allclose(normal[:, 0], (other - first.mean()) / first.std(), atol=1e-6)
 
@@ -61,7 +61,7 @@ def test_the_digits_are_split_the_same_way_for_every_seed_with_a_fifth_of_each_c
 def test_the_mlp_is_a_chain_of_named_blocks_with_a_dense_head(folder):
     task = task_on(folder, model={"hidden": [5, 4], "dropout": 0.5})
     assert [name for name, _ in task.model.named_children()] == ["hidden1", "hidden2", "head"]
-    assert task._extras.dense == ("head",)
+    assert task.dense == ("head",)
     w1, b1, w2, b2, w3, b3 = task.model.parameters()
     x = torch.rand(64, 1, 4, 6) * 255
     expected = ((task.model.hidden1.normalize(x).flatten(1) @ w1.T + b1).relu() @ w2.T + b2).relu() @ w3.T + b3
@@ -132,7 +132,7 @@ def test_top_five_counts_a_label_among_the_five_likeliest_and_a_sample_is_shown_
     write_split(tmp_path, "train", 7, classes=7)
     task, logits, labels = task_on(tmp_path), torch.arange(7.0).expand(4, 7), torch.tensor([1, 2, 6, 0])
     assert task.metrics(logits, labels) == {"accuracy": (1, 4), "top5": (2, 4)}
-    assert task._extras.decode(logits, labels) == {"prediction": "6", "target": "1"}
+    assert task.decode(logits, labels) == {"prediction": "6", "target": "1"}
 
 
 @pytest.mark.parametrize("on_device", [False, True])

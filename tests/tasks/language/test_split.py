@@ -24,7 +24,7 @@ def letters_in(sequences):
 
 
 def text_of(task, sequences):
-    return stored_tokenizer(task._extras.files, None).decode(counted(sequences))
+    return stored_tokenizer(task.files, None).decode(counted(sequences))
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,7 @@ def test_a_folder_with_nothing_else_to_train_on_is_refused(folder):
 def test_a_bpe_learns_nothing_from_the_held_out_end(tmp_path):
     (tmp_path / "text.txt").write_text(prose(200) + "zzqq " * 60, encoding="utf-8")
     task = tiny_task(path=tmp_path / "text.txt", tokenizer="bpe", vocab_size=400)
-    vocabulary = json.loads(task._extras.files["tokenizer.json"])["model"]["vocab"]
+    vocabulary = json.loads(task.files["tokenizer.json"])["model"]["vocab"]
     assert text_of(task, task.val).count("zzqq") == 60
     assert "Ġsparse" in vocabulary
     assert [token for token in vocabulary if {"z", "q"} & set(token)] == ["q", "z"]
@@ -82,5 +82,5 @@ def test_every_vocabulary_holds_out_the_same_text_and_no_text_is_lost(tmp_path, 
     for size in (260, 400):
         task = tiny_task(path=tmp_path / "all.txt", tokenizer="bpe", vocab_size=size, holdout=0.25)
         corpus = task.train.corpus
-        trained_on = stored_tokenizer(task._extras.files, None).decode(corpus.read(range(len(corpus)))[0].tolist())
+        trained_on = stored_tokenizer(task.files, None).decode(corpus.read(range(len(corpus)))[0].tolist())
         assert (trained_on, text_of(task, task.val)) == (space.join(words[:3750]), space + space.join(words[3750:]))

@@ -134,7 +134,7 @@ def test_a_sample_shows_the_prediction_beside_its_target(text):
     likeliest = bytes(model(output).argmax(-1)[0, 2:].tolist())
     for block in task.blocks.values():
         output = block(output)
-    shown = task._extras.decode(output, targets)
+    shown = task.decode(output, targets)
     assert shown["prediction"] == likeliest.replace(b"\xff", b"").decode(errors="replace")
     assert shown["target"] == bytes(targets.tokens[0, 2:].tolist()).decode(errors="replace")
 

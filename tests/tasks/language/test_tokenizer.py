@@ -34,17 +34,17 @@ def lossy(tmp_path):
 
 def test_a_trained_bpe_tokenises_the_stream_as_it_would_the_whole_text(text):
     task = tiny_task(path=text, val_path=text, tokenizer="bpe", vocab_size=290)
-    saved = tokenizers.Tokenizer.from_buffer(task._extras.files["tokenizer.json"])
+    saved = tokenizers.Tokenizer.from_buffer(task.files["tokenizer.json"])
     assert counted(task.val) == saved.encode(TEXT).ids
     assert len(task.model.head.weight) == saved.get_vocab_size() == 290
-    assert stored_tokenizer(task._extras.files, None).decode(counted(task.val)) == TEXT
+    assert stored_tokenizer(task.files, None).decode(counted(task.val)) == TEXT
     assert everything(task.val)[1].bytes.sum() == len(TEXT.encode())
 
 
 def test_a_checkpoints_tokenizer_is_used_in_place_of_a_new_one(text):
     files = {"tokenizer.json": train_bpe(["other words, and other words again"], 270)}
     task = tiny_task(files, path=text, val_path=text, tokenizer="gone.json")
-    assert task._extras.files["tokenizer.json"] == files["tokenizer.json"]
+    assert task.files["tokenizer.json"] == files["tokenizer.json"]
     assert counted(task.val) == tokenizers.Tokenizer.from_buffer(files["tokenizer.json"]).encode(TEXT).ids
 
 
@@ -85,7 +85,7 @@ def test_a_hub_models_folder_gives_its_tokenizer(text, lossy):
 def test_a_tokenizer_file_reads_as_the_clean_one(text, lossy, tmp_path):
     (tmp_path / "saved.json").write_text(lossy.read_text(), encoding="utf-8-sig", newline="\r\n")
     task = tiny_task(path=text, tokenizer=str(tmp_path / "saved.json"))
-    assert task._extras.files["tokenizer.json"] == lossy.read_bytes()
+    assert task.files["tokenizer.json"] == lossy.read_bytes()
 
 
 @pytest.mark.parametrize("family", ["bert", "gpt2"])

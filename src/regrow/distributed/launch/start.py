@@ -5,7 +5,9 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, TypeVar
+from functools import partial
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import psutil
 
@@ -66,6 +68,15 @@ def run_on_layout(
         if callers_world:
             return world.run_in_default_group(job, layout, threads)
         return world.run_under(launcher, job, layout, threads)
+
+
+def lazily(function: str, *args: object, **options: object) -> Callable[["Topology"], Any]:
+    """The job `function(*args, topology, **options)`, named as `module:name`. Only its processes import the module."""
+    return partial(_call, function, args, options)
+
+
+def _call(function: str, args: tuple[object, ...], options: dict[str, object], topology: "Topology") -> Any:
+    return resolve_name(function)(*args, topology, **options)
 
 
 def _initialised_world() -> Launcher | None:

@@ -2,34 +2,17 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from regrow.base.errors import InputError
 from regrow.config.layers import built_in_recipes
 from regrow.config.schema import Config
-from regrow.distributed.launch.start import run_on_layout
+from regrow.distributed.launch.start import lazily, run_on_layout
+from regrow.jobs.evaluate.request import Request
 from regrow.tasks.recipes import Recipe, resolve
 
-if TYPE_CHECKING:
-    from regrow.distributed.topology import Topology
-
 _OWN_SECTIONS = ("layout", "compute", "log")
-
-
-@dataclass(frozen=True)
-class Request:
-    """What each process of an evaluation is told. `given` holds the layout and the logging."""
-
-    source: Path | Recipe
-    overrides: Mapping[str, Any]
-    given: Config
-    trust_code: bool
-    pooled: bool
-    best: bool
-    to: str | os.PathLike[str] | None
 
 
 def evaluate(
@@ -75,20 +58,9 @@ def evaluate(
             raise InputError("a pool gives each checkpoint one process; leave out --pool, or replicas and stages")
         layout = layout.model_copy(update={"replicas": pool})
     request = Request(source, overrides, given, trust_code, layout is not given.layout, best, to)
-    return run_on_layout(partial(_score, request), layout, given.compute.threads, partial(_check, request))
+    job, check = (lazily(f"regrow.jobs.evaluate.scoring:{name}", request) for name in ("evaluate_here", "check_layout"))
+    return run_on_layout(job, layout, given.compute.threads, check)
 
 
 def _is_recipe(path: str | os.PathLike[str]) -> bool:
     return Path(path).suffix.lower() in (".yaml", ".yml") or (path in built_in_recipes() and not Path(path).is_dir())
-
-
-def _check(request: Request, alone: "Topology") -> None:
-    from regrow.jobs.layout_check import check_scoring
-
-    check_scoring(request, alone)
-
-
-def _score(request: Request, topology: "Topology") -> dict[str, Any]:
-    from regrow.jobs.evaluate.scoring import evaluate_here  # a process that only launches others need not load PyTorch
-
-    return evaluate_here(request, topology)

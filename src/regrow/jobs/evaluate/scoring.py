@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,27 +17,27 @@ from regrow.config.schema import Config
 from regrow.data.batches import Batches
 from regrow.data.fingerprint import fingerprint
 from regrow.distributed.launch.cores import advice
-from regrow.distributed.topology import Topology
+from regrow.distributed.topology import Topology, require_agreement
 from regrow.distributed.writer import Writer
 from regrow.jobs.destination import destination
-from regrow.jobs.evaluate import Request
-from regrow.jobs.train.start import require_agreement
+from regrow.jobs.evaluate.request import Request
 from regrow.model.network import prepare
 from regrow.runs import durable
-from regrow.runs.checkpoint import find_checkpoints, find_folders, read_checkpoint
+from regrow.runs.checkpoint import Checkpoint, find_checkpoints, find_folders, read_trained
 from regrow.runs.folder import is_run
 from regrow.runs.metrics import strict_json
 from regrow.runs.state_file import Damaged
 from regrow.sparse.stored import Descriptions
-from regrow.tasks.building import computing, task_of, task_of_checkpoint, with_fixed_seed
-from regrow.tasks.recipes import Recipe, for_another_job, stored_config
+from regrow.tasks.building import task_of, task_of_checkpoint, with_fixed_seed
+from regrow.tasks.recipes import Objects, Recipe, for_another_job, stored_config
 from regrow.tasks.registry import BUILT_IN_TASKS
 from regrow.training.console import speaking
+from regrow.training.device import computing, require_gpus
 from regrow.training.evaluation import evaluate, validation_batches
 from regrow.training.goal import Goal
 from regrow.training.ownership import assign_ownership
 from regrow.training.pipeline import Pipeline
-from regrow.training.state import load_tensors, without_tensors
+from regrow.training.state import load_weights, require_fit
 
 Outcome = tuple[dict[str, Any], Goal | None]
 """A checkpoint's result and what it is judged by, or how it is damaged and None."""
@@ -70,11 +70,35 @@ def evaluate_here(request: Request, topology: Topology) -> dict[str, Any]:
     return result
 
 
+def check_layout(request: Request, alone: Topology) -> None:
+    """Refuse a layout that cannot work, before its processes start. The first whole checkpoint stands for all."""
+    source = request.source
+
+    def check(config: Config, checkpoint: Checkpoint | None, objects: Objects) -> None:
+        require_gpus(config)
+        with computing(config, alone) as placed:
+            _build(config, task_of(config, checkpoint, objects), checkpoint.sparse if checkpoint else None, placed)
+
+    with speaking(request.given.log, aloud=False):
+        if isinstance(source, Recipe):
+            return check(with_fixed_seed(source.config), None, source.objects)
+        folders = find_checkpoints(source)
+        for folder in () if request.pooled else folders:  # a pool gives each checkpoint a process, so any model fits
+            with suppress(Damaged):
+                checkpoint = read_trained(folder).without_tensors()
+                return check(_config_of(checkpoint, request), checkpoint, {})
+    return None
+
+
+def _config_of(checkpoint: Checkpoint, request: Request) -> Config:
+    return stored_config(for_another_job(checkpoint.config), request.overrides, trust_code=request.trust_code)
+
+
 def _chosen(source: Path, best: bool) -> list[Path]:
     if not best:
         return find_checkpoints(source)
     runs = find_folders(source, is_run) or [source]
-    return [path for run in runs if (path := read_checkpoint(run, optimizer=False, best=True).path)]
+    return [path for run in runs if (path := read_trained(run, best=True).path)]
 
 
 def _score_checkpoints(folders: Sequence[Path], request: Request, topology: Topology, writer: Writer) -> list[Outcome]:
@@ -84,18 +108,19 @@ def _score_checkpoints(folders: Sequence[Path], request: Request, topology: Topo
     with ExitStack() as built:
         for folder in folders:
             try:
-                checkpoint = writer.does(partial(read_checkpoint, folder, optimizer=False), without_tensors)
+                checkpoint = writer.does(partial(read_trained, folder), Checkpoint.without_tensors)
             except Damaged as damage:
                 outcomes.append(({"checkpoint": str(folder), "error": str(damage)}, None))
                 continue
-            config = stored_config(for_another_job(checkpoint.config), request.overrides, trust_code=request.trust_code)
+            config = _config_of(checkpoint, request)
             if built_for != (config, checkpoint.files, checkpoint.sparse):
                 built.close()
                 built_for = config, checkpoint.files, checkpoint.sparse
                 placed = built.enter_context(computing(config, topology))
                 task = task_of_checkpoint(checkpoint, config)
-                pipeline, batches = build_for_scoring(config, task, checkpoint.sparse, placed)
-            load_tensors(pipeline, writer, checkpoint)
+                pipeline, batches = _build(config, task, checkpoint.sparse, placed)
+            writer.does(partial(require_fit, checkpoint, pipeline.network))
+            load_weights(pipeline, writer, checkpoint)
             where = {"checkpoint": str(folder), "step": checkpoint.step, "epoch": checkpoint.state["epoch"]}
             outcomes.append(_score(where, pipeline, batches, config))
     return outcomes
@@ -109,17 +134,15 @@ def _score_pretrained(recipe: Recipe, topology: Topology) -> Outcome:
     where = {"checkpoint": str(pretrained or config.task), "step": 0, "epoch": 0.0}
     with computing(config, topology) as placed:
         task = task_of(config, None, recipe.objects)
-        if untrained := task._extras.untrained:
+        if untrained := task.untrained:
             raise InputError(
                 f"{pretrained} has no weights for {listed(untrained)} that fit this task and data, so the scores would "
                 "be those of random ones; train the recipe and score its run, or give data that it was trained for"
             )
-        return _score(where, *build_for_scoring(config, task, None, placed), config)
+        return _score(where, *_build(config, task, None, placed), config)
 
 
-def build_for_scoring(
-    config: Config, task: Task, stored: Descriptions | None, topology: Topology
-) -> tuple[Pipeline, Batches]:
+def _build(config: Config, task: Task, stored: Descriptions | None, topology: Topology) -> tuple[Pipeline, Batches]:
     if task.val is None:
         raise InputError(f"the task {config.task} has no validation data; give it some, as Task.val or data.val_path")
     if topology.world.size > 1:
@@ -133,7 +156,7 @@ def build_for_scoring(
 
 def _score(where: dict[str, Any], pipeline: Pipeline, batches: Batches, config: Config) -> Outcome:
     val = evaluate(pipeline, batches, config)
-    return where | {"val": val}, Goal.of(config.eval, pipeline.network.task._extras.score, val)
+    return where | {"val": val}, Goal.of(config.eval, pipeline.network.task.score, val)
 
 
 def _summary(outcomes: Sequence[Outcome]) -> dict[str, Any]:

@@ -13,30 +13,29 @@ from regrow.base.seeding import keeping_generators
 from regrow.config.layout import readable_size
 from regrow.config.lengths import Timeline
 from regrow.config.schema import Config
-from regrow.data.batches import Batches, training_batches
+from regrow.data.batches import Batches
 from regrow.distributed.launch.world import run_alone
 from regrow.distributed.schedule import idle_share
 from regrow.distributed.topology import Topology
 from regrow.jobs.plan.footprint import footprints
-from regrow.jobs.train.run import make_validator
-from regrow.jobs.train.start import Start, default_out, find_start
-from regrow.model.network import Network, prepare
-from regrow.runs.folder import RunFolder
+from regrow.jobs.train.start import Start, preview_start
+from regrow.model.network import Network
 from regrow.sparse.sparsify import sparse_layers
-from regrow.tasks.building import rule_of, task_of
+from regrow.tasks.building import callbacks_of, rule_of, task_of
 from regrow.tasks.recipes import Recipe
 from regrow.training.console import speaking
 from regrow.training.ownership import Ownership, assign_ownership, block_costs
+from regrow.training.plan import make_plan
+from regrow.training.provenance import Provenance
+from regrow.training.state import TrainState
+from regrow.training.step import Trainer
 from regrow.training.summary import cautions
-from regrow.training.trainer import assemble
 
 
 def plan_here(recipe: Recipe) -> dict[str, Any]:
     given = recipe.config
     with speaking(given.log, aloud=True), keeping_generators(), torch.enable_grad():
-        folder = RunFolder(given.out or default_out(recipe, None))  # only entering it would make it
-        folder.refuse_if_foreign()
-        start = find_start(given, folder, None).without_tensors()
+        start = preview_start(recipe, None)
         return run_alone(partial(_plan, recipe, start), given.layout, start.compute.threads or 1)
 
 
@@ -45,13 +44,11 @@ def _plan(recipe: Recipe, start: Start, alone: Topology) -> dict[str, Any]:
     replicas = [Topology(replicas=Group(rank, count)) for rank in range(count)]
     config = start.settle(recipe.config, replicas[0])
     task = task_of(config, start.checkpoint, recipe.objects)
-    batches, timeline = training_batches(task, config)
-    network = prepare(task, config, batches, timeline, stored=start.sparse_layers(config))
-    micro_count = len(batches.micro_rows(0))
+    plan = make_plan(task, config, replicas[0], start.sparse_layers(config))
+    network, ownership, micro_count = plan.network, plan.ownership, len(plan.batches.micro_rows(0))
     shares = [replica.share(micro_count) for replica in replicas]
-    ownership = assign_ownership(network, config, count, micro_count)
 
-    found = cautions(config, network, count, micro_count, timeline)
+    found = cautions(plan, count)
     split = recommended = _split(network, config, ownership, shares)
     if config.layout.split:
         free = config.model_copy(update={"layout": config.layout.model_copy(update={"split": ()})})
@@ -69,7 +66,7 @@ def _plan(recipe: Recipe, start: Start, alone: Topology) -> dict[str, Any]:
         "out": str(start.folder),
         "start_step": start.step,
         "finished": bool(start.result),
-        "batch": _batch(batches, timeline, replicas),
+        "batch": _batch(plan.batches, plan.timeline, replicas),
         "blocks": _blocks(network, config),
         "split": split,
         "recommended": None if recommended == split else recommended,
@@ -77,8 +74,9 @@ def _plan(recipe: Recipe, start: Start, alone: Topology) -> dict[str, Any]:
         # A random seed is the run's to draw, unless it has begun.
         "config": config.plain() | ({} if start.checkpoint or start.result else {"seed": recipe.config.seed}),
     }
-    # For what they refuse. They come last, since assembling frees weights.
-    make_validator(assemble(config, network, alone, ownership, batches, timeline, rule_of(config, recipe.objects)))
+    # For what they refuse. They come last, since a state frees the weights of other stages.
+    callbacks_of(config, recipe.objects, ())
+    Trainer(TrainState(plan, alone, Provenance(task, config, alone)), rule_of(config, recipe.objects))
     return result
 
 

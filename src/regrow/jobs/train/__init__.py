@@ -1,24 +1,22 @@
 """Training a recipe: `regrow train` and `regrow.train`."""
 
 import os
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from regrow.base.callback import Callback
 from regrow.base.errors import InputError
 from regrow.config.schema import Config
-from regrow.distributed.launch.start import run_on_layout
+from regrow.distributed.launch.start import lazily, run_on_layout
 from regrow.tasks.recipes import Recipe, resolve
-
-if TYPE_CHECKING:
-    from regrow.distributed.topology import Topology
 
 
 def train(
     config: Config | Mapping[str, Any] | str | os.PathLike[str],
     overrides: Mapping[str, Any] | None = None,
     *,
+    callbacks: Sequence[Callback | type[Callback]] | Callback = (),
     stop_at: int | None = None,
     from_checkpoint: str | os.PathLike[str] | None = None,
     accept_changes: bool = False,
@@ -32,6 +30,7 @@ def train(
         config: A built-in recipe's name, a YAML file, a mapping or a `Config`. In a mapping, `task` may be the function
             that makes the task.
         overrides: Settings to lay over it, by dotted key: `{"optimizer.lr": 0.01, "out": "runs/mine"}`.
+        callbacks: They are called after those that the recipe names. With several processes, each gets a copy.
         stop_at: Save and stop once this many steps are complete.
         from_checkpoint: A checkpoint, or a run, whose step, weights and optimiser state a new run goes on from.
         accept_changes: Resume although the data or your code has changed since the run was saved.
@@ -54,11 +53,19 @@ def train(
         raise InputError("give only one of --from, --each, --data-only and --compile-only")
     source = None if from_checkpoint is None else Path(from_checkpoint).expanduser()
 
+    if isinstance(callbacks, Callback | type):
+        callbacks = [callbacks]
+
     def run(recipe: Recipe) -> dict[str, Any]:
-        job = partial(_train, recipe, stop_at, source, accept_changes)
-        if data_only or compile_only:
-            job = partial(_load_only, recipe, stop_at) if data_only else partial(_compile_only, recipe)
-        check = partial(_check, recipe, source, not (data_only or compile_only))
+        options = {"stop_at": stop_at, "source": source, "accept_changes": accept_changes, "callbacks": list(callbacks)}
+        job = lazily("regrow.jobs.train.run:run", recipe, **options)
+        if data_only:
+            job = lazily("regrow.jobs.train.trials:load_only", recipe, stop_at=stop_at)
+        if compile_only:
+            job = lazily("regrow.jobs.train.trials:compile_only", recipe)
+        check = lazily(
+            "regrow.jobs.train.run:check_layout", recipe, source=source, writes_run=not (data_only or compile_only)
+        )
         return run_on_layout(job, recipe.config.layout, recipe.config.compute.threads, check)
 
     if each is None:
@@ -66,32 +73,3 @@ def train(
     from regrow.jobs.train.each import train_each
 
     return train_each(Path(each), lambda more: resolve(config, {**(overrides or {}), **more}), run)
-
-
-# These import their work only when they run: a process that just launches others need not load PyTorch.
-
-
-def _check(recipe: Recipe, source: Path | None, writes_run: bool, alone: "Topology") -> None:
-    from regrow.jobs.layout_check import check_training
-
-    check_training(recipe, source, alone, writes_run=writes_run)
-
-
-def _train(
-    recipe: Recipe, stop_at: int | None, source: Path | None, accept_changes: bool, topology: "Topology"
-) -> dict[str, Any]:
-    from regrow.jobs.train.run import train_here
-
-    return train_here(recipe, stop_at, source, accept_changes, topology)
-
-
-def _load_only(recipe: Recipe, stop_at: int | None, topology: "Topology") -> dict[str, Any]:
-    from regrow.jobs.train.data_only import load_only
-
-    return load_only(recipe, stop_at, topology)
-
-
-def _compile_only(recipe: Recipe, topology: "Topology") -> dict[str, Any]:
-    from regrow.jobs.train.compile_only import compile_only
-
-    return compile_only(recipe, topology)

@@ -20,7 +20,6 @@ from regrow.runs.folder import RunFolder
 from regrow.sparse.stored import Descriptions
 from regrow.tasks.recipes import Recipe, stored_config
 from regrow.training.machine import describe_machine
-from regrow.training.state import without_tensors
 
 _OTHER_RUN = "give another --out, and with it --from to go on from this run's weights"
 
@@ -48,7 +47,7 @@ class Start:
 
     def without_tensors(self) -> "Start":
         """Small enough to give to every process."""
-        return replace(self, checkpoint=self.checkpoint and without_tensors(self.checkpoint))
+        return replace(self, checkpoint=self.checkpoint and self.checkpoint.without_tensors())
 
     def settle(self, config: Config, topology: Topology) -> Config:
         """The config with all that it left open filled in."""
@@ -98,17 +97,17 @@ def find_start(config: Config, folder: RunFolder, source: Path | None) -> Start:
     return Start(folder.path, seed, compute, own, own is not None, origin, result)
 
 
+def preview_start(recipe: Recipe, source: Path | None) -> Start:
+    """What `find_start` would find, without making or locking the folder."""
+    folder = RunFolder(recipe.config.out or default_out(recipe, source))
+    folder.refuse_if_foreign()
+    return find_start(recipe.config, folder, source).without_tensors()
+
+
 def shared_settings(config: Config) -> dict[str, Any]:
     """What every process must be given alike. Paths may differ from host to host."""
     sections = {"compute", "layout", "log", "eval", "checkpoint"}
     return recipe_of(config) | config.model_dump(mode="json", include=sections, exclude={"layout": {"compile_cache"}})
-
-
-def require_agreement(world: Group, what: str, mine: Mapping[str, Any], hint: str) -> None:
-    first, *others = world.all_gather_object(mine)
-    for rank, other in enumerate(others, 1):
-        if changed := differences(first, other):
-            raise InputError(f"ranks 0 and {rank} do not have the same {what} ({changed[0]:.200}); {hint}")
 
 
 def warn_of_unlike_hosts(world: Group, compute: ComputeSection) -> None:

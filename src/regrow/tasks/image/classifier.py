@@ -12,7 +12,7 @@ from regrow.base.errors import InputError
 from regrow.base.seeding import keeping_generators
 from regrow.config.section import Section
 from regrow.data.paths import existing
-from regrow.runs.checkpoint import Checkpoint, checkpoints_of, is_checkpoint, read_checkpoint
+from regrow.runs.checkpoint import Checkpoint, checkpoints_of, is_checkpoint, read_trained
 from regrow.sparse.stored import densify, describe, restore
 from regrow.tasks import hub
 from regrow.tasks.image.config import ImageConfig, ImageModelSection
@@ -116,7 +116,7 @@ def start_of(section: ImageModelSection, files: Mapping[str, bytes], seed: int |
         processor = processor_of(origin)
         classes = tuple(str(names[index]) for index in sorted(names))
         return Start(None, classes, preprocessing_of(processor), origin, processor)
-    checkpoint = read_checkpoint(path, optimizer=False)
+    checkpoint = read_trained(path)
     if not (theirs := _stored(files_with_split(checkpoint), section)):
         raise InputError(f"model.pretrained {path} is a checkpoint, but not of the image task; give one that is")
     data = tuple(checkpoint.state.get("data", {}).values())

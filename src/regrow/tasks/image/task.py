@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from regrow.base.task import BatchedData, Extras, Task
+from regrow.base.task import BatchedData, Task
 from regrow.tasks.image.classes import Head, choose_classes, read_class_map
 from regrow.tasks.image.classifier import build, start_of
 from regrow.tasks.image.config import ImageConfig
@@ -49,13 +49,12 @@ def make(config: ImageConfig, files: Mapping[str, bytes]) -> Task:
         loss=partial(_loss, config.model.label_smoothing),
         metrics=_metrics,
         blocks=classifier.blocks,
-        _extras=Extras(
-            from_scratch=not config.model.pretrained,
-            untrained=classifier.untrained,
-            dense=classifier.dense,
-            decode=partial(_decode, classes.names),
-            files=classifier.files,
-        ),
+        from_scratch=not config.model.pretrained,
+        untrained=classifier.untrained,
+        dense=classifier.dense,
+        decode=partial(_decode, classes.names),
+        files=classifier.files,
+        check_blocks=False,
     )
 
 

@@ -69,7 +69,7 @@ def with_split(make: Callable[[Split], Task], files: Mapping[str, bytes]) -> Tas
             stored = _APART
     if stored == _APART:
         task = make(Split.APART)
-    return replace(task, _extras=replace(task._extras, files={**task._extras.files, _FILE: stored}))
+    return replace(task, files={**task.files, _FILE: stored})
 
 
 def sources_of(section: DataSection, text_key: str, holdout: float | None, split: Split, *, progress: bool) -> Sources:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from regrow.base.errors import InputError
 from regrow.base.numbers import Number
-from regrow.base.task import Extras, Task
+from regrow.base.task import Task
 from regrow.config.sparsity import SparsitySection
 from regrow.model.objective import IGNORED
 from regrow.tasks.language.config import LanguageConfig, TextSection
@@ -41,15 +41,14 @@ def _task(config: LanguageConfig, files: Mapping[str, bytes], split: Split) -> T
         count=_count,
         metrics=_metrics,
         blocks=dict(model.named_children(), head=LazyHead(cast(Head, model.head), config.model.vocab_chunks)),
-        _extras=Extras(
-            from_scratch=True,
-            dense=("embedding", "head"),
-            unit="tokens",
-            score="loss",
-            derive=_report,
-            decode=partial(_decode, tokenizer),
-            files=tokenizer.files,
-        ),
+        from_scratch=True,
+        dense=("embedding", "head"),
+        unit="tokens",
+        score="loss",
+        derive=_report,
+        decode=partial(_decode, tokenizer),
+        files=tokenizer.files,
+        check_blocks=False,
     )
 
 

@@ -1,17 +1,18 @@
 """A run's profile: a PyTorch trace of a few steps from each process, and a table of where a step's time goes."""
 
 import logging
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
 
+from regrow.base.callback import Callback, Event
 from regrow.base.wording import counted
 from regrow.distributed.writer import Writer
 from regrow.runs.folder import RunFolder
-from regrow.training.loop import StepRecord
 from regrow.training.stopwatch import PHASES, Phase, Stopwatch
 
 _TRACED_STEPS = 5
@@ -19,32 +20,32 @@ _TRACED_STEPS = 5
 log = logging.getLogger("regrow")
 
 
-class Profiler:
-    """Every process has one. The first step warms up, the next few are traced, and the rest make the table.
+class Profile(Callback):
+    """The first step warms up, the next few are traced, and the rest make the table.
 
     Tracing slows a step, so the table takes in traced ones only where the run has no others.
     """
 
-    def __init__(self, stopwatch: Stopwatch, writer: Writer, folder: RunFolder, steps: range) -> None:
+    def __init__(self, stopwatch: Stopwatch, writer: Writer, folder: RunFolder, steps: range, stack: ExitStack) -> None:
         self._stopwatch, self._writer, self._folder, self._steps = stopwatch, writer, folder, steps
+        self._traced, self._tracing = steps[1 : 1 + _TRACED_STEPS] or steps, stack.enter_context(ExitStack())
+        self._trace: Any = None
+        stopwatch.enabled = True
 
-    def timed(self, records: Iterator[StepRecord]) -> Generator[StepRecord, None, None]:
-        """The same records. What their reader does between them is not timed."""
-        traced = self._steps[1 : 1 + _TRACED_STEPS] or self._steps
-        with ExitStack() as tracing:
-            for step in self._steps:
-                if step in (traced.start, traced.stop):
-                    self._stopwatch.reset()
-                if step == traced.start:
-                    trace = tracing.enter_context(torch.profiler.profile(record_shapes=True, acc_events=True))
-                with self._stopwatch.timing_a_step():
-                    record = next(records)
-                if step == traced[-1]:
-                    tracing.close()
-                    self._save_traces(trace)
-                yield record
+    def on_start(self, event: Event) -> None:
+        self.on_step(event)
 
-    def report(self) -> None:
+    def on_step(self, event: Event) -> None:
+        if self._traced and event.step == self._traced.stop:
+            self._tracing.close()
+            self._save_traces(self._trace)
+        if event.step in self._steps and event.step in (self._traced.start, self._traced.stop):
+            self._stopwatch.reset()
+            if event.step == self._traced.start:
+                self._trace = self._tracing.enter_context(torch.profiler.profile(record_shapes=True, acc_events=True))
+
+    def on_end(self, event: Event) -> None:
+        self._tracing.close()
         if not (steps := self._stopwatch.steps):
             return
         mine = {phase: 1000 * seconds / steps for phase, seconds in self._stopwatch.seconds.items()}

@@ -85,7 +85,7 @@ def test_a_vocabulary_learns_nothing_from_the_held_out_end_or_a_test_file(tmp_pa
     (tmp_path / "text.txt").write_text(prose(200) + "zzqq " * 60, encoding="utf-8")
     (tmp_path / "test.txt").write_text("jjxx " * 60)
     task = tiny_task(tmp_path, {"data.path": str(tmp_path), "data.tokenizer": None})
-    [definition] = (content for name, content in task._extras.files.items() if name.endswith("tokenizer.json"))
+    [definition] = (content for name, content in task.files.items() if name.endswith("tokenizer.json"))
     vocabulary = json.loads(definition)["model"]["vocab"]
     assert "sparse" in vocabulary
     assert not set("zqjx") & set("".join(vocabulary))

@@ -122,7 +122,7 @@ def test_a_sample_shows_the_predicted_tokens_beside_the_true_ones(corpus):
         "prediction": (output.prediction_logits.argmax(-1), output.seq_relationship_logits[0].argmax()),
         "target": (labels, targets.unrelated[0]),
     }
-    assert task._extras.decode(through_blocks(task, inputs), targets) == {
+    assert task.decode(through_blocks(task, inputs), targets) == {
         name: " ".join([*(vocabulary[token] for token in tokens[labels != -100]), ["(next)", "(unrelated)"][label]])
         for name, (tokens, label) in rows.items()
     }

@@ -116,7 +116,7 @@ def test_what_a_folder_names_for_validation_or_testing_is_never_trained_on(recip
 
     assert trained_on(".") == {"testimony.json"}
     assert trained_on("test", "Test_1.json") == {"test/a.json", "Test_1.json"}
-    stored = task_of(recipe)._extras.files
+    stored = task_of(recipe).files
     assert trained_on(".", files=stored) == {"testimony.json"}
     of_version_0_1 = {name: content for name, content in stored.items() if name.startswith("hf/")}
     assert trained_on(".", files=of_version_0_1) == set(names)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from regrow.base.errors import InputError
 from regrow.base.numbers import Number
-from regrow.base.task import Extras, Task
+from regrow.base.task import Task
 from regrow.tasks.bert.blocks import encoder_blocks, is_bert
 from regrow.tasks.bert.model import dense_layers, load_model, load_tokenizer, origin_of
 from regrow.tasks.bert.pretrain.config import PretrainConfig
@@ -46,14 +46,13 @@ def _task(config: PretrainConfig, files: Mapping[str, bytes], split: Split) -> T
         count=_count,
         metrics=_metrics,
         blocks=encoder_blocks(model) | {"head": Heads(model, config.model.vocab_chunks)},
-        _extras=Extras(
-            from_scratch=not config.model.pretrained,
-            untrained=untrained_layers(model),
-            dense=dense_layers(model),
-            score="loss",
-            decode=partial(_decode, tokenizer),
-            files=files,
-        ),
+        from_scratch=not config.model.pretrained,
+        untrained=untrained_layers(model),
+        dense=dense_layers(model),
+        score="loss",
+        decode=partial(_decode, tokenizer),
+        files=files,
+        check_blocks=False,
     )
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from regrow.base.errors import InputError
 from regrow.base.numbers import Number
-from regrow.base.task import Extras, Task
+from regrow.base.task import Task
 from regrow.tasks.bert.blocks import Encoded, encoder_blocks, is_bert
 from regrow.tasks.bert.model import dense_layers, load_model, load_tokenizer, origin_of
 from regrow.tasks.bert.squad.answers import Decoder
@@ -65,14 +65,13 @@ def make(config: SquadConfig, files: Mapping[str, bytes]) -> Task:
         count=_count,
         metrics=partial(_metrics, decoder, version_2=scored_as_2),
         blocks=_blocks(model),
-        _extras=Extras(
-            from_scratch=not config.model.pretrained,
-            untrained=untrained_layers(model),
-            dense=dense_layers(model),
-            score="f1",
-            decode=partial(_sample, decoder),
-            files=files,
-        ),
+        from_scratch=not config.model.pretrained,
+        untrained=untrained_layers(model),
+        dense=dense_layers(model),
+        score="f1",
+        decode=partial(_sample, decoder),
+        files=files,
+        check_blocks=False,
     )
 
 

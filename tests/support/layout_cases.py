@@ -133,13 +133,13 @@ class Drifting(Scale):
         self.register_buffer("seen", torch.zeros(()))
 
     def forward(self, x):
-        if x.max() == 4:
+        if x.max() == 8:
             self.seen += 1
         return super().forward(x)
 
 
 def drifting(config):
-    return regrow.Task(Drifting(), TensorDataset(torch.arange(1.0, 5), torch.ones(4)), loss=F.mse_loss)
+    return regrow.Task(Drifting(), TensorDataset(torch.arange(1.0, 9), torch.ones(8)), loss=F.mse_loss)
 
 
 def held_by_each_process(out):

@@ -3,6 +3,7 @@
 import json
 import random
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from regrow.config.layout import LayoutSection
 from regrow.distributed.launch.start import run_on_layout
 from regrow.runs.checkpoint import read_checkpoint
 from regrow.sparse.stored import densify
+from regrow.training.callbacks.dispatch import Callbacks
 
 QUIET = {"log.level": "warning", "log.progress": False, "compute.threads": 1}
 IN_ORDER = {"data.shuffle": False, "optimizer.lr": 0.1, "log.every": 1, "log.window": 1}
@@ -199,3 +201,15 @@ def one_wrong_of(count):
         return regrow.Task(nn.Sequential(Scale(), Scale()), data, data, F.cross_entropy, metrics=token_accuracy)
 
     return make
+
+
+def halving_layers(at):
+    """While this lasts, every sparse layer loses each second block after step `at`."""
+    step = Callbacks.step
+
+    def shrinking(callbacks, record):
+        for name, layer in callbacks._state.pipeline.layers.items() if record.step == at else ():
+            callbacks._state.resize(name, torch.arange(0, len(layer.positions), 2))
+        step(callbacks, record)
+
+    return patch.object(Callbacks, "step", shrinking)

@@ -1,0 +1,49 @@
+"""An exponential moving average of a model's weights."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+
+class MovingAverage:
+    """It starts as the weights of the first update, as PyTorch's `AveragedModel` does, and is kept in at least fp32.
+
+    `weights` are named as in a state dict, so a tied one has several names, and a single average.
+    """
+
+    def __init__(self, weights: Mapping[str, Tensor], decay: float) -> None:
+        self._weights, self._decay = weights, decay
+        self.averages: dict[Tensor, Tensor] = {}
+
+    @torch.no_grad()
+    def update(self) -> None:
+        for weight in dict.fromkeys(self._weights.values()):
+            if (average := self.averages.get(weight)) is None:
+                self.averages[weight] = _wide_copy(weight)
+            else:
+                average.lerp_(weight.to(average.dtype), 1 - self._decay)
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """The model has the averages as its weights while this lasts."""
+        live = {weight: weight.data for weight in self.averages}
+        try:
+            for weight, average in self.averages.items():
+                weight.data = average.to(weight.dtype)
+            yield
+        finally:
+            for weight, data in live.items():
+                weight.data = data
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {name: self.averages[weight] for name, weight in self._weights.items() if weight in self.averages}
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        saved = {weight: state[name] for name, weight in self._weights.items() if name in state}
+        self.averages = {weight: _wide_copy(weight).copy_(average) for weight, average in saved.items()}
+
+
+def _wide_copy(weight: Tensor) -> Tensor:
+    return weight.detach().to(torch.promote_types(weight.dtype, torch.float32), copy=True)

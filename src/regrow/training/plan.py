@@ -1,0 +1,67 @@
+"""What follows from a task and a config before the first step. Every process works out the same."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from regrow.base.errors import InputError
+from regrow.base.task import Task
+from regrow.config.lengths import Timeline
+from regrow.config.schema import Config
+from regrow.config.sparsity import SparsitySection
+from regrow.data.batches import Batches, training_batches
+from regrow.distributed.topology import Topology
+from regrow.model.network import Network, prepare
+from regrow.optim.schedules import rate_schedule
+from regrow.sparse.schedule import RegrowthSchedule
+from regrow.sparse.stored import Descriptions
+from regrow.training.evaluation import validation_batches
+from regrow.training.goal import Goal
+from regrow.training.ownership import Ownership, assign_ownership
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config
+    batches: Batches
+    val_batches: Batches | None
+    """None if the run does not validate."""
+    timeline: Timeline
+    network: Network
+    ownership: Ownership
+    rate: Callable[[int], float]
+    regrowth: RegrowthSchedule
+
+    def goal(self, val: Mapping[str, float]) -> Goal:
+        """What judges the run, given any evaluation's scores. An earlier one may lack today's `eval.metric`."""
+        section = self.config.eval
+        return Goal.of(section, self.network.task.score, {section.metric or "loss": math.nan, **val})
+
+
+def make_plan(task: Task, config: Config, topology: Topology, stored: Descriptions | None = None) -> Plan:
+    """Refuses what would go wrong later. `stored` describes the sparse layers of a checkpoint that will be loaded."""
+    batches, timeline = training_batches(task, config)
+    network = prepare(task, config, batches, timeline, topology.device, stored)
+    ownership = assign_ownership(network, config, topology.replicas.size, len(batches.micro_rows(0)))
+    if not ownership.uses:
+        raise InputError("the model has no parameter to train; check optimizer.freeze and `requires_grad`")
+    rate = rate_schedule(config.schedule, config.optimizer, timeline, config.batch.size)
+    regrowth = _regrowth_schedule(config.sparsity or SparsitySection(), timeline)
+    return Plan(config, batches, _val_batches(task, config), timeline, network, ownership, rate, regrowth)
+
+
+def _regrowth_schedule(section: SparsitySection, timeline: Timeline) -> RegrowthSchedule:
+    every, delay = timeline.steps(section.every), timeline.steps(section.delay)
+    return RegrowthSchedule(
+        timeline.total_steps, every, section.ratio, section.until, delay, section.phase, section.period
+    )
+
+
+def _val_batches(task: Task, config: Config) -> Batches | None:
+    if task.val is not None and config.eval.enabled:
+        return validation_batches(task, config)
+    needs = {f"eval.{key}": getattr(config.eval, key) for key in ("stop", "patience", "checkpoints")}
+    for setting, wanted in (needs | {"checkpoint.keep: best": config.checkpoint.keep == "best"}).items():
+        if wanted:
+            raise InputError(f"{setting} needs {'eval.enabled' if task.val is not None else 'validation data'}")
+    return None
