@@ -9,7 +9,7 @@ import yaml
 from mutations import mutated, with_odd_value
 
 from regrow.base.errors import InputError
-from regrow.config.reading import Bare
+from regrow.config.yaml_reader import Bare
 from regrow.runs.config_file import read_config, write_config
 from regrow.tasks.recipes import resolve
 

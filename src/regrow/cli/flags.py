@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from regrow.base.errors import InputError
-from regrow.config.reading import Bare
+from regrow.config.yaml_reader import Bare
 
 
 class SettingsCommand(click.Command):

@@ -14,9 +14,9 @@ from regrow.base.errors import InputError
 from regrow.base.names import suggest
 from regrow.config.fields import entry_type, item_types, options, section_in, settings
 from regrow.config.layers import Layer
-from regrow.config.reading import MOST_LEVELS, TOO_DEEP, Bare
 from regrow.config.section import Section
 from regrow.config.values import interpret, locate, unfold
+from regrow.config.yaml_reader import MOST_LEVELS, TOO_DEEP, Bare
 
 Key = tuple[str, ...]
 

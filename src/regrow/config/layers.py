@@ -8,8 +8,8 @@ from typing import Any
 
 from regrow.base.errors import InputError
 from regrow.base.names import suggest
-from regrow.config.reading import Bare, Table, read_recipe
 from regrow.config.values import interpret, locate
+from regrow.config.yaml_reader import Bare, Table, read_recipe
 
 _BUILT_IN = Path(__file__).parents[1] / "recipes"
 

@@ -6,12 +6,12 @@ from typing import Any
 from pydantic import ValidationError
 
 from regrow.base.errors import InputError
-from regrow.config.choice import ChoiceSection
 from regrow.config.entries import CODE_KEYS, Entry, Key, entries_of
+from regrow.config.error_messages import explain
 from regrow.config.fields import section_in
 from regrow.config.layers import Layer
-from regrow.config.mistakes import explain
 from regrow.config.schema import Config
+from regrow.config.section import ChoiceSection
 from regrow.config.values import interpret
 
 # Keys that say the same thing in different ways. Where they disagree, the later layer's stand.

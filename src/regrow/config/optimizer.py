@@ -5,8 +5,7 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
-from regrow.config.choice import ChoiceSection
-from regrow.config.section import Name, Names, Section
+from regrow.config.section import ChoiceSection, Name, Names, Section
 
 Smoothing = Annotated[float, Field(ge=0, lt=1)]
 

@@ -5,9 +5,8 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
-from regrow.config.choice import ChoiceSection
 from regrow.config.lengths import Interval, Length
-from regrow.config.section import OneOrMore
+from regrow.config.section import ChoiceSection, OneOrMore
 
 _NEEDED = {
     "step": ("milestones", '[30000, 60000] or ["30 epochs", "60 epochs"]'),

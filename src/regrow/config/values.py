@@ -8,7 +8,7 @@ from types import NoneType
 from typing import Any, Literal, get_args, get_origin
 
 from regrow.config.fields import entry_type, item_types, options
-from regrow.config.reading import Bare, parse
+from regrow.config.yaml_reader import Bare, parse
 
 _NULLS = ("", "~", "null", "Null", "NULL")
 _SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}

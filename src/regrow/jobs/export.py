@@ -14,8 +14,8 @@ from torch import nn
 
 from regrow.base.errors import InputError
 from regrow.base.names import suggest
-from regrow.jobs.destination import destination, folder_destination
 from regrow.runs.checkpoint import Checkpoint, read_trained
+from regrow.runs.destination import destination, folder_destination
 from regrow.runs.durable import PARTIAL, atomically, explaining_failure, sync
 from regrow.runs.outputs import is_output, save_tensors
 from regrow.serving.loading import trained_module

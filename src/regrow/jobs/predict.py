@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from regrow.base.errors import InputError
-from regrow.jobs.destination import destination, refuse_if_read
 from regrow.runs.checkpoint import read_trained
+from regrow.runs.destination import destination, refuse_if_read
 from regrow.tasks.hub import Origin
 from regrow.tasks.latency import Stopwatch
 from regrow.tasks.recipes import for_another_job, resolve, stored_config

@@ -19,11 +19,11 @@ from regrow.data.fingerprint import fingerprint
 from regrow.distributed.launch.cores import advice
 from regrow.distributed.topology import Topology, require_agreement
 from regrow.distributed.writer import Writer
-from regrow.jobs.destination import destination
 from regrow.jobs.evaluate.request import Request
 from regrow.model.network import prepare
 from regrow.runs import durable
 from regrow.runs.checkpoint import Checkpoint, find_checkpoints, find_folders, read_trained
+from regrow.runs.destination import destination
 from regrow.runs.folder import is_run
 from regrow.runs.metrics import strict_json
 from regrow.runs.state_file import Damaged

@@ -4,10 +4,10 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from regrow.jobs.destination import destination
 from regrow.jobs.report.groups import group_by_seed
 from regrow.jobs.report.page import render
 from regrow.jobs.report.runs import read_runs
+from regrow.runs.destination import destination
 from regrow.runs.durable import write_text
 
 

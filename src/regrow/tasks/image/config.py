@@ -7,9 +7,8 @@ from typing import Annotated, ClassVar, Literal, Self, get_args
 from pydantic import ConfigDict, Field, NonNegativeFloat, PositiveInt, model_validator
 
 from regrow.base.names import suggest
-from regrow.config.choice import ChoiceSection
 from regrow.config.schema import Config, DataSection
-from regrow.config.section import Name, OneOrMore, Section
+from regrow.config.section import ChoiceSection, Name, OneOrMore, Section
 
 Share = Annotated[float, Field(ge=0, lt=1)]
 Portion = Annotated[float, Field(gt=0, le=1)]

@@ -12,8 +12,8 @@ from pydantic_core import ErrorDetails
 from regrow.base.names import suggest
 from regrow.config.entries import Key
 from regrow.config.fields import describe, entry_type, item_types, options, section_in
-from regrow.config.reading import NUMBER_HINT
 from regrow.config.section import Section
+from regrow.config.yaml_reader import NUMBER_HINT
 
 _MOST_LINES = 5
 _LONGEST_VALUE = 60
