@@ -1,9 +1,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from engine_cases import QUIET, TAGGING, Scale, train, weights_of
 from torch import nn
 from torch.utils.data import TensorDataset
+from training_cases import QUIET, TAGGING, Scale, train, weights_of
 
 import regrow
 from regrow.runs.checkpoint import find_checkpoints, read_checkpoint

@@ -7,23 +7,23 @@ import pytest
 import torch
 import torch.nn.functional as F
 from click.testing import CliRunner
-from engine_cases import QUIET, lines_of, train, weights_of
 from image_files import write_classes
 from squad_cases import model_folder, records, tiny_model, tiny_recipe, write_lines
 from torch.utils.data import TensorDataset
+from training_cases import QUIET, lines_of, train, weights_of
 
 import regrow
 from regrow.cli.main import main
 
 # The weight falls by 1 a step, from 0, and the validation data wants it at -3: the losses are 4, 1, 0, 1, 4, 9.
 TASK = """
-import engine_cases, regrow, torch, torch.nn.functional as F
+import training_cases, regrow, torch, torch.nn.functional as F
 from regrow.runs.checkpoint import read_checkpoint
 
 made = []
 
 def make(config):
-    model = engine_cases.Scale(0.0)
+    model = training_cases.Scale(0.0)
     if config.model.pretrained:
         model.load_state_dict(read_checkpoint(config.model.pretrained).model)
     made.append(model)

@@ -3,9 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from engine_cases import IN_ORDER, train, weights_of
 from torch import nn
 from torch.utils.data import TensorDataset
+from training_cases import IN_ORDER, train, weights_of
 
 import regrow
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from engine_cases import train
 from torch import nn
+from training_cases import train
 
 import regrow
 

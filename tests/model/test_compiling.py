@@ -3,9 +3,9 @@ from functools import partial
 
 import pytest
 import torch
-from engine_cases import TAGGING, Scale, on_processes, train, weights_of
 from torch import nn
 from torch.utils.data import TensorDataset
+from training_cases import TAGGING, Scale, on_processes, train, weights_of
 
 import regrow
 

@@ -3,8 +3,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from engine_cases import IN_ORDER, train, weights_of
 from torch import nn
+from training_cases import IN_ORDER, train, weights_of
 
 import regrow
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import pytest
 import torch
 import torch.nn.functional as F
-from engine_cases import IN_ORDER, Scale, line, train, weights_of
 from torch import nn
 from torch.utils.data import TensorDataset
+from training_cases import IN_ORDER, Scale, line, train, weights_of
 
 import regrow
 from regrow.runs.checkpoint import read_checkpoint

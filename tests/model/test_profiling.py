@@ -1,8 +1,8 @@
 import torch
 import torch.nn.functional as F
-from engine_cases import train
 from torch.utils.data import TensorDataset
 from torch.utils.flop_counter import flop_registry
+from training_cases import train
 
 import regrow
 from regrow.model.profiling import FlopMeter

@@ -1,9 +1,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from engine_cases import train
 from torch import nn
 from torch.utils.data import TensorDataset
+from training_cases import train
 
 import regrow
 from regrow.model.blocks import blocks_of

@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from engine_cases import QUIET, TAGGING, train
 from run_cases import checkpoint_at, make_run, snapshot
 from safetensors.torch import save
+from training_cases import QUIET, TAGGING, train
 
 import regrow
 from regrow.base.errors import InputError

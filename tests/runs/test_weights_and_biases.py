@@ -6,8 +6,8 @@ import shutil
 from types import SimpleNamespace
 
 import pytest
-from engine_cases import TAGGING, lines_of, train
 from tracker_records import wandb_records, wandb_values
+from training_cases import TAGGING, lines_of, train
 
 from regrow.runs.trackers import weights_and_biases
 from regrow.runs.trackers.entry import Entry

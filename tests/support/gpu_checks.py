@@ -6,9 +6,9 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from engine_cases import PLAIN_TAGGING, QUIET, TAGGING, Scale, line, lines_of, train, untimed, weights_of
 from torch import nn
 from torch.utils.data import TensorDataset
+from training_cases import PLAIN_TAGGING, QUIET, TAGGING, Scale, line, lines_of, train, untimed, weights_of
 
 import regrow
 

@@ -3,9 +3,9 @@
 import pytest
 import squad_cases
 import torch
-from engine_cases import train
 from gpu_checks import ON_GPU
 from PIL import Image
+from training_cases import train
 
 import regrow
 

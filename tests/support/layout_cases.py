@@ -5,7 +5,11 @@ import math
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from engine_cases import (
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils.parametrizations import spectral_norm
+from torch.utils.data import TensorDataset
+from training_cases import (
     TAGGING,
     Scale,
     Sentences,
@@ -14,10 +18,6 @@ from engine_cases import (
     tagging,
     train,
 )
-from torch import nn
-from torch.nn.parallel import DistributedDataParallel
-from torch.nn.utils.parametrizations import spectral_norm
-from torch.utils.data import TensorDataset
 
 import regrow
 from regrow.runs.checkpoint import read_checkpoint

@@ -1,8 +1,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from engine_cases import Scale, line, train
 from torch.utils.data import TensorDataset
+from training_cases import Scale, line, train
 
 import regrow
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 import pytest
-from engine_cases import TAGGING, halving_layers, on_processes, tagging, train, untimed
+from training_cases import TAGGING, halving_layers, on_processes, tagging, train, untimed
 
 import regrow
 from regrow.runs.checkpoint import read_checkpoint

@@ -8,7 +8,21 @@ import cloudpickle
 import pytest
 import torch
 import torch.distributed as dist
-from engine_cases import (
+from layout_cases import (
+    OVERFLOW,
+    drifting,
+    gently,
+    held_by_each_process,
+    overflowing,
+    patchy,
+    patchy_model,
+    three_and_four,
+    under_ddp,
+    unlike,
+    with_spectral_norm,
+)
+from torch import nn
+from training_cases import (
     PLAIN_TAGGING,
     QUIET,
     TAGGING,
@@ -24,20 +38,6 @@ from engine_cases import (
     untimed,
     weights_of,
 )
-from layout_cases import (
-    OVERFLOW,
-    drifting,
-    gently,
-    held_by_each_process,
-    overflowing,
-    patchy,
-    patchy_model,
-    three_and_four,
-    under_ddp,
-    unlike,
-    with_spectral_norm,
-)
-from torch import nn
 
 import regrow
 from regrow.runs.checkpoint import read_checkpoint

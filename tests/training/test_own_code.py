@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from engine_cases import on_processes, train
 from torch import nn
 from torch.utils.data import TensorDataset
+from training_cases import on_processes, train
 
 import regrow
 

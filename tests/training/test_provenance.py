@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 import torch.nn.functional as F
-from engine_cases import Scale, files_of, on_processes, train
+from training_cases import Scale, files_of, on_processes, train
 
 import regrow
 

@@ -7,9 +7,9 @@ from functools import partial
 import cloudpickle
 import pytest
 import simulated_gpu
-from engine_cases import TAGGING, train, untimed
 from gpu_checks import CHECKS, LAYOUTS, ON_GPU, RECIPES
 from gpu_tasks import TASKS, trains_resumes_and_predicts
+from training_cases import TAGGING, train, untimed
 
 import regrow
 from regrow.config.layout import LayoutSection

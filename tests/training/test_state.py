@@ -3,11 +3,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from engine_cases import IN_ORDER, QUIET, TAGGING, Scale, halving_layers, train, weights_of
 from safetensors.torch import load_file
 from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.utils.data import TensorDataset
+from training_cases import IN_ORDER, QUIET, TAGGING, Scale, halving_layers, train, weights_of
 
 import regrow
 from regrow.runs.checkpoint import read_checkpoint

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from engine_cases import IN_ORDER, TAGGING, Scale, line, lines_of, token_loss, train, weights_of
 from torch import nn
 from torch.utils.data import TensorDataset
+from training_cases import IN_ORDER, TAGGING, Scale, line, lines_of, token_loss, train, weights_of
 
 import regrow
 

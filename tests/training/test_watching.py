@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from engine_cases import TAGGING, Scale, line, lines_of, on_processes, tagging, train, weights_of
 from torch import nn
 from torch.utils.data import TensorDataset
 from tracker_records import board_of, histograms_of, scalars_of, wandb_records, wandb_values
+from training_cases import TAGGING, Scale, line, lines_of, on_processes, tagging, train, weights_of
 
 import regrow
 from regrow.runs.checkpoint import read_checkpoint

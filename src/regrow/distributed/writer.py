@@ -28,7 +28,7 @@ class Writer:
     def here(self) -> bool:
         return self.world.rank == self.rank
 
-    def does(self, action: Callable[[], T], abridged: Callable[[T], T] = lambda result: result) -> T:
+    def broadcast(self, action: Callable[[], T], abridged: Callable[[T], T] = lambda result: result) -> T:
         """The writer acts. The others get its result, `abridged` to a small size, or its explanation of a failure."""
         if not self.here:
             outcome: T | RegrowError = self.world.broadcast(None, self.rank)
@@ -43,18 +43,18 @@ class Writer:
         self.world.broadcast(abridged(result), self.rank)
         return result
 
-    def collect(self, value: T) -> list[T]:
+    def gather(self, value: T) -> list[T]:
         """Every process's value on the writer, and nothing on the others."""
         mailbox = Mailbox(self.world)
-        mailbox.send(self.rank, "collected", value)
-        values = [mailbox.receive(rank, "collected") for rank in range(self.world.size) if self.here]
+        mailbox.send(self.rank, "gather", value)
+        values = [mailbox.receive(rank, "gather") for rank in range(self.world.size) if self.here]
         mailbox.flush()
         return values
 
-    def hand_out(self, values: Sequence[T]) -> T:
+    def scatter(self, values: Sequence[T]) -> T:
         """Each process's own of the writer's `values`, sent one at a time. The others give an empty list."""
         mailbox = Mailbox(self.world)
         for rank, value in enumerate(values):
-            mailbox.send(rank, "handed", value)
+            mailbox.send(rank, "scatter", value)
             mailbox.flush()
-        return mailbox.receive(self.rank, "handed")
+        return mailbox.receive(self.rank, "scatter")

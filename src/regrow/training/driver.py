@@ -61,7 +61,7 @@ class Driver:
         callbacks.end(outcome)
         self._raise(self._vote().failure)
         if finished:
-            self._writer.does(lambda: self._folder.write_result(result))
+            self._writer.broadcast(lambda: self._folder.write_result(result))
             self._remove_scored(result)
         elif votes.signal and state.step < end:
             name = signal.Signals(votes.signal).name
@@ -120,7 +120,7 @@ class Driver:
         checkpoint, keep = self._state.to_checkpoint(self._writer), self._config.checkpoint.keep
         # While updates are being skipped the weights may be past saving, and must not push the good ones out.
         count = None if keep == "best" or self._scores_checkpoints or self._state.loss_scale.skips_in_a_row else keep
-        log.debug("Saved %s.", self._writer.does(lambda: self._folder.save(checkpoint, count)))
+        log.debug("Saved %s.", self._writer.broadcast(lambda: self._folder.save(checkpoint, count)))
         self._saved_at = time.monotonic()
 
     def _judge(self) -> dict[str, Any]:
@@ -143,7 +143,7 @@ class Driver:
                 [self._state.plan.goal(scored[-1]["val"]).best_of(scored)["step"]],
             )
             kept += [] if keep == "best" else regular_steps(steps, self._state.saved_as_best, keep)
-            self._writer.does(lambda: self._folder.remove_checkpoints(step for step in steps if step not in kept))
+            self._writer.broadcast(lambda: self._folder.remove_checkpoints(step for step in steps if step not in kept))
 
     def _read_clock(self) -> None:
         before, self._read_at = self._read_at, self._clock()

@@ -61,7 +61,7 @@ class Histograms:
             for name in self._state.optimizer.state_dict():
                 for key, tensor in self._state.optimizer.slots(name).items():
                     self._see(f"{key}/{name}", tensor)
-        parts = writer.collect((self._found, self._scores))
+        parts = writer.gather((self._found, self._scores))
         self._found, self._scores = {name: each for found, _ in parts for name, each in found.items()}, []
         tiles = defaultdict(list)
         for layer, _, scores in sorted((tile for _, held in parts for tile in held), key=lambda tile: tile[:2]):

@@ -100,7 +100,7 @@ class TrainState:
             self.optimizer.state_dict() if first or self.plan.ownership.owners is not None else {},
             self.ema.state_dict() if first and self.ema else {},
         )
-        parts = writer.collect(map_tensors(Tensor.cpu, mine))
+        parts = writer.gather(map_tensors(Tensor.cpu, mine))
         model, optimizer, ema = (_merged(part[index] for part in parts) for index in range(3))
         state = {
             **self.provenance.record(),
@@ -124,7 +124,7 @@ class TrainState:
                 f"{checkpoint.path} is at step {checkpoint.step}, and this recipe ends at step {total}; a run from it "
                 "goes on from its step, so raise train.steps or train.epochs"
             )
-        writer.does(lambda: require_fit(checkpoint, self.plan.network))
+        writer.broadcast(lambda: require_fit(checkpoint, self.plan.network))
         load_weights(self.pipeline, writer, checkpoint)
         self.optimizer.load_state_dict(_hand_out(writer, checkpoint.optimizer, self.pipeline.updated))
         if self.ema:
@@ -223,8 +223,8 @@ def require_fit(checkpoint: Checkpoint, network: Network) -> None:
 
 def _hand_out(writer: Writer, values: Mapping[str, T], mine: Iterable[str]) -> dict[str, T]:
     """Each process gets those of the writer's `values` that it names."""
-    wanted = writer.collect(list(mine))
-    return writer.hand_out([{name: values[name] for name in names if name in values} for names in wanted])
+    wanted = writer.gather(list(mine))
+    return writer.scatter([{name: values[name] for name in names if name in values} for names in wanted])
 
 
 def _merged(parts: Iterable[Mapping[str, T]]) -> dict[str, T]:

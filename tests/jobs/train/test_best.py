@@ -3,8 +3,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from engine_cases import IN_ORDER, Scale, train
 from torch.utils.data import TensorDataset
+from training_cases import IN_ORDER, Scale, train
 
 import regrow
 from regrow.runs.checkpoint import checkpoints_of, read_checkpoint

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from engine_cases import QUIET, TAGGING, line, train
 from layout_cases import with_spectral_norm
 from torch import nn
+from training_cases import QUIET, TAGGING, line, train
 
 import regrow
 from regrow.distributed.launch import start as launch

@@ -8,11 +8,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 import yaml
-from engine_cases import PLAIN_TAGGING, QUIET, TAGGING, files_of, line, lines_of, train, untimed, weights_of
 from safetensors.torch import load_file
 from torch import nn
 from torch.nn.utils import prune
 from torch.utils.data import TensorDataset
+from training_cases import PLAIN_TAGGING, QUIET, TAGGING, files_of, line, lines_of, train, untimed, weights_of
 
 import regrow
 from regrow.runs import durable

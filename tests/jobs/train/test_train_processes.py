@@ -12,7 +12,7 @@ from contextlib import contextmanager
 import psutil
 import pytest
 import yaml
-from engine_cases import QUIET, TAGGING, train, untimed
+from training_cases import QUIET, TAGGING, train, untimed
 
 import regrow
 from regrow.runs.folder import newest_step
@@ -20,10 +20,10 @@ from regrow.runs.folder import newest_step
 # The task of the other tests, but that one process waits in the fifth step for as long as a file tells it to.
 TASK = """
 import os, pathlib, time
-import engine_cases, regrow
+import training_cases, regrow
 
 def make(config):
-    task, folder = engine_cases.tagging(config), pathlib.Path(__file__).parent
+    task, folder = training_cases.tagging(config), pathlib.Path(__file__).parent
 
     def loss(output, target):
         if (config.out / "checkpoints/step-00000004").exists() and (folder / "hold").exists():

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from engine_cases import IN_ORDER, TAGGING, line, lines_of, train, untimed, weights_of
+from training_cases import IN_ORDER, TAGGING, line, lines_of, train, untimed, weights_of
 
 import regrow
 from regrow.runs.checkpoint import read_checkpoint

@@ -49,14 +49,16 @@ def evaluate_here(request: Request, topology: Topology) -> dict[str, Any]:
     source, to, world = request.source, request.to, topology.world
     writer = Writer.elect(world, isinstance(source, Path) and source.exists())
     with speaking(request.given.log, aloud=writer.here), keeping_generators(), torch.enable_grad():
-        file = None if to is None else Path(writer.does(lambda: str(destination(to, ".json"))))
+        file = None if to is None else Path(writer.broadcast(lambda: str(destination(to, ".json"))))
         if isinstance(source, Recipe):
             outcomes = [_score_pretrained(source, topology)]
         elif not request.pooled:
-            outcomes = _score_checkpoints(writer.does(lambda: _chosen(source, request.best)), request, topology, writer)
+            outcomes = _score_checkpoints(
+                writer.broadcast(lambda: _chosen(source, request.best)), request, topology, writer
+            )
         else:
             folders, alone = (
-                writer.does(lambda: _chosen(source, request.best)),
+                writer.broadcast(lambda: _chosen(source, request.best)),
                 Topology(local_rank=topology.local_rank),
             )
             mine = [folders[index] for index in topology.share(len(folders))]  # neighbours, which share a model
@@ -66,7 +68,7 @@ def evaluate_here(request: Request, topology: Topology) -> dict[str, Any]:
             log.info("%s.", hint)
         result = _summary(outcomes)
         if file:
-            writer.does(lambda: durable.write_text(file, strict_json(result, indent=2)))
+            writer.broadcast(lambda: durable.write_text(file, strict_json(result, indent=2)))
     return result
 
 
@@ -108,7 +110,7 @@ def _score_checkpoints(folders: Sequence[Path], request: Request, topology: Topo
     with ExitStack() as built:
         for folder in folders:
             try:
-                checkpoint = writer.does(partial(read_trained, folder), Checkpoint.without_tensors)
+                checkpoint = writer.broadcast(partial(read_trained, folder), Checkpoint.without_tensors)
             except Damaged as damage:
                 outcomes.append(({"checkpoint": str(folder), "error": str(damage)}, None))
                 continue
@@ -119,7 +121,7 @@ def _score_checkpoints(folders: Sequence[Path], request: Request, topology: Topo
                 placed = built.enter_context(computing(config, topology))
                 task = task_of_checkpoint(checkpoint, config)
                 pipeline, batches = _build(config, task, checkpoint.sparse, placed)
-            writer.does(partial(require_fit, checkpoint, pipeline.network))
+            writer.broadcast(partial(require_fit, checkpoint, pipeline.network))
             load_weights(pipeline, writer, checkpoint)
             where = {"checkpoint": str(folder), "step": checkpoint.step, "epoch": checkpoint.state["epoch"]}
             outcomes.append(_score(where, pipeline, batches, config))

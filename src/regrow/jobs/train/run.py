@@ -49,16 +49,16 @@ def run(
     world, given = topology.world, recipe.config
     settings = shared_settings(given) | {"--stop-at": stop_at, "--out": "given" if given.out else "left out"}
     require_agreement(world, "settings", settings, "give every host the same recipe and flags")
-    folder = RunFolder(given.out or Writer(world, 0).does(lambda: default_out(recipe, source)))
+    folder = RunFolder(given.out or Writer(world, 0).broadcast(lambda: default_out(recipe, source)))
     saved = newest_step(folder.path)
     writer = Writer.elect(world, -1 if saved is None else saved)
 
     with ExitStack() as stack, keeping_generators(), torch.enable_grad():
         console = stack.enter_context(speaking(given.log, aloud=writer.here))
-        start = writer.does(lambda: find_start(given, stack.enter_context(folder), source), Start.without_tensors)
+        start = writer.broadcast(lambda: find_start(given, stack.enter_context(folder), source), Start.without_tensors)
         config = start.settle(given, topology)
         if not start.result:
-            writer.does(lambda: require_installed(config.log.trackers))
+            writer.broadcast(lambda: require_installed(config.log.trackers))
             if config.log.mlperf:
                 mlperf.library()
             topology = stack.enter_context(computing(config, topology))
@@ -96,8 +96,8 @@ def run(
             )
             start = start.without_tensors()
 
-        writer.does(lambda: folder.rewind(state.step))
-        writer.does(lambda: folder.write_config(config.plain()))
+        writer.broadcast(lambda: folder.rewind(state.step))
+        writer.broadcast(lambda: folder.write_config(config.plain()))
         total = plan.timeline.total_steps
         steps = range(state.step, total if stop_at is None else min(stop_at, total))
         listening = Callbacks(trainer, listeners, writer, folder, console, steps, stack)

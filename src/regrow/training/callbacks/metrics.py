@@ -84,12 +84,12 @@ class PatternLog(Callback):
 
     def on_regrowth(self, event: Event) -> None:
         layers = {} if self._state.topology.replicas.rank else self._state.pipeline.layers
-        parts = self._writer.collect({name: layer.positions.cpu() for name, layer in layers.items()})
+        parts = self._writer.gather({name: layer.positions.cpu() for name, layer in layers.items()})
         positions, described = (
             {name: each for part in parts for name, each in part.items()},
             self._state.sparse_layers(),
         )
-        self._writer.does(lambda: self._folder.save_pattern(event.step, positions, described))
+        self._writer.broadcast(lambda: self._folder.save_pattern(event.step, positions, described))
 
 
 class Tracking(Callback):

@@ -50,7 +50,7 @@ class Profile(Callback):
             return
         mine = {phase: 1000 * seconds / steps for phase, seconds in self._stopwatch.seconds.items()}
         heading = f"Milliseconds a step, over {counted(steps, 'step')}:"
-        table = "\n".join([heading, *_table(self._writer.collect(mine))])
+        table = "\n".join([heading, *_table(self._writer.gather(mine))])
         log.info("%s", table)
         log.info("The table and the traces are in %s.", self._save({"table.txt": f"{table}\n"}))
 
@@ -58,11 +58,11 @@ class Profile(Callback):
         with TemporaryDirectory() as scratch:
             path = Path(scratch, "trace.json")
             trace.export_chrome_trace(str(path))
-            traces = self._writer.collect(path.read_text("utf-8", "replace"))
+            traces = self._writer.gather(path.read_text("utf-8", "replace"))
         self._save({f"rank-{rank}.json": text for rank, text in enumerate(traces)})
 
     def _save(self, files: Mapping[str, str]) -> Path:
-        return self._writer.does(lambda: self._folder.save_profile(self._steps.start, files))
+        return self._writer.broadcast(lambda: self._folder.save_profile(self._steps.start, files))
 
 
 def _table(by_rank: Sequence[Mapping[Phase, float]]) -> list[str]:

@@ -45,9 +45,9 @@ class Validation(Callback):
         """The evaluation of each whole checkpoint. The newest is loaded last, and stays in the model."""
         known, found = {evaluation["step"]: evaluation for evaluation in self._state.history.evaluations}, []
         assert self._plan.val_batches
-        for step, folder in writer.does(lambda: checkpoints_of(run)).items():
+        for step, folder in writer.broadcast(lambda: checkpoints_of(run)).items():
             try:
-                checkpoint = writer.does(partial(read_trained, folder), Checkpoint.without_tensors)
+                checkpoint = writer.broadcast(partial(read_trained, folder), Checkpoint.without_tensors)
             except Damaged as damage:
                 log.warning("%s; it is not scored", damage)
                 continue

@@ -1,4 +1,4 @@
-"""Small tasks for the engine's tests, and ways to run them and read their runs."""
+"""Small tasks for the tests of training, and ways to run them and read their runs."""
 
 import json
 import random

@@ -4,11 +4,11 @@ from unittest.mock import patch
 import pytest
 import torch
 import torch.nn.functional as F
-from engine_cases import TAGGING, train
 from gpu_checks import CHECKS, LAYOUTS, ON_GPU
 from gpu_tasks import TASKS, recipe_of, trains_resumes_and_predicts
 from torch import nn
 from torch.utils.data import TensorDataset
+from training_cases import TAGGING, train
 
 import regrow
 from regrow.training import loop
