@@ -23,8 +23,8 @@ if TYPE_CHECKING:
     from regrow.serving.loading import load as load
     from regrow.sparse.conv import SparseConv2d as SparseConv2d
     from regrow.sparse.linear import SparseLinear as SparseLinear
-    from regrow.sparse.regrower import Regrower as Regrower
-    from regrow.sparse.rules import Rule as Rule
+    from regrow.sparse.regrowth.regrower import Regrower as Regrower
+    from regrow.sparse.regrowth.rules import Rule as Rule
     from regrow.sparse.sparsify import densify as densify
     from regrow.sparse.sparsify import sparsify as sparsify
 
@@ -36,8 +36,8 @@ _HOMES = {
     "Config": "config.schema",
     "InputError": "base.errors",
     "Interrupted": "base.errors",
-    "Regrower": "sparse.regrower",
-    "Rule": "sparse.rules",
+    "Regrower": "sparse.regrowth.regrower",
+    "Rule": "sparse.regrowth.rules",
     "RunError": "base.errors",
     "SparseConv2d": "sparse.conv",
     "SparseLinear": "sparse.linear",

@@ -13,7 +13,7 @@ from regrow import SparseLinear
 from regrow.sparse.kernels import Plan, gpu, sparse_linear
 from regrow.sparse.kernels.gpu import table
 from regrow.sparse.pattern import BLOCKS
-from regrow.sparse.rules import POOLINGS
+from regrow.sparse.regrowth.rules import POOLINGS
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 

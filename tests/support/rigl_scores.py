@@ -1,7 +1,7 @@
 """What the RigL rule makes of a problem's dense gradient, in float64."""
 
 from regrow.sparse.pattern import Grid
-from regrow.sparse.rules import Tile, gradient_magnitude
+from regrow.sparse.regrowth.rules import Tile, gradient_magnitude
 
 
 def rigl_scores(problem, pooling):

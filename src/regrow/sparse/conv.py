@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from regrow.base.errors import InputError
-from regrow.sparse.evidence import recorded
 from regrow.sparse.kernels import Plan
 from regrow.sparse.kernels.conv import Geometry, sparse_conv2d
 from regrow.sparse.layer import SparseLayer
 from regrow.sparse.pattern import Grid, is_whole
+from regrow.sparse.recording import recorded
 
 Sizes = int | Sequence[int]
 

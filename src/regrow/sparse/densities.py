@@ -3,6 +3,8 @@
 import math
 from collections.abc import Mapping, Sequence
 
+from torch import nn
+
 from regrow.base.errors import InputError
 from regrow.base.names import suggest
 
@@ -34,3 +36,24 @@ def share_density(shapes: Mapping[str, Sequence[int]], density: float, distribut
             budget -= sizes[name]
             del sparse[name]
     return {name: rate * sparse[name] / sizes[name] if name in sparse else 1.0 for name in shapes}
+
+
+def adapters(model: nn.Module) -> set[nn.Module]:
+    """The modules in peft's adapters."""
+    found: set[nn.Module] = set()
+    for module in model.modules():
+        for name, child in module.named_children():
+            if name in getattr(type(module), "adapter_layer_names", ()) or (
+                name == "prompt_encoder" and hasattr(module, "peft_config")
+            ):
+                found.update(child.modules())
+    return found
+
+
+def frozen_parts(model: nn.Module) -> set[nn.Module]:
+    """The modules that are frozen while others train, except the base under adapters, which is the model itself."""
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        return set()
+    adapted = [module for module in model.modules() if "peft_config" in vars(module) or "base_layer" in module._modules]
+    bases = {part for module in adapted for part in module.modules()}
+    return {module for module in model.modules() if not any(p.requires_grad for p in module.parameters())} - bases

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from regrow.base.errors import InputError
 from regrow.sparse.comparing import fits_plan
 from regrow.sparse.copied import CopiedPositions, protect
-from regrow.sparse.evidence import Recorder, recorded_weight
 from regrow.sparse.kernels import Plan, cpu
 from regrow.sparse.pattern import Grid, draw_positions
 from regrow.sparse.pretrained import pattern_in, wrap_save_pretrained
-from regrow.sparse.tracing import TracedPlan, current_positions, current_ticket, enrol
+from regrow.sparse.recording import Recorder, recorded_weight
+from regrow.sparse.tracing import TracedPlan, current_pattern_id, current_positions, enrol
 from regrow.sparse.weight import DenseWeight, refuse
 from regrow.sparse.zeros import occupied
 
@@ -32,6 +32,7 @@ class SparseLayer(nn.Module):
     values: nn.Parameter
     bias: nn.Parameter | None
     positions: Tensor
+    _grid: Grid
     _transposed = False  # whether the dense layer that this one replaced stored its weight as [in, out]
     _dense_class: type[nn.Module] | None = None  # of that layer, for `densify`
     _name = ""  # in the model that was made sparse, for messages
@@ -125,8 +126,13 @@ class SparseLayer(nn.Module):
             return self._compute(input, self._plan())
         if self._recorder is not None:  # a graph's backward cannot call it
             return torch.compiler.disable(SparseLayer.forward)(self, input)
-        ticket, shape = current_ticket(self._key, self.values.detach()), (len(self.positions), self.block, self.block)
-        return self._compute(input, cast(Plan, TracedPlan(ticket, self._grid.out_features, self._grid.width, shape)))
+        pattern_id, shape = (
+            current_pattern_id(self._key, self.values.detach()),
+            (len(self.positions), self.block, self.block),
+        )
+        return self._compute(
+            input, cast(Plan, TracedPlan(pattern_id, self._grid.out_features, self._grid.width, shape))
+        )
 
     def _compute(self, input: Tensor, plan: Plan) -> Tensor:
         raise NotImplementedError

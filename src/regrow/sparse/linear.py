@@ -5,10 +5,10 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from regrow.sparse.evidence import recorded
 from regrow.sparse.kernels import Plan, sparse_linear
 from regrow.sparse.layer import SparseLayer
 from regrow.sparse.pattern import Grid
+from regrow.sparse.recording import recorded
 
 
 class SparseLinear(SparseLayer, nn.Linear):  # type: ignore[misc, override]

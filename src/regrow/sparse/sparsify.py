@@ -22,10 +22,9 @@ from regrow.sparse.conversion import (
     revert,
     weight_of,
 )
-from regrow.sparse.densities import require_distribution, share_density
+from regrow.sparse.densities import adapters, frozen_parts, require_distribution, share_density
 from regrow.sparse.layer import SparseLayer, fresh_bias, fresh_values
 from regrow.sparse.pattern import Grid, draw_positions, require_block, require_density
-from regrow.sparse.roles import adapters, frozen_parts
 from regrow.sparse.selection import RunningBest, all_finite, best_positions
 from regrow.sparse.zeros import has_many_zeros, looks_pruned
 

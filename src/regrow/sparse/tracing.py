@@ -19,9 +19,9 @@ _layers: WeakValueDictionary[int, _Layer] = WeakValueDictionary()
 
 
 class TracedPlan(NamedTuple):
-    """What is read of a `Plan` outside the operators. Only the ticket differs from one pattern to the next."""
+    """What is read of a `Plan` outside the operators. Only the id differs from one pattern to the next."""
 
-    ticket: Tensor
+    pattern_id: Tensor
     out_features: int
     in_features: int
     values_shape: tuple[int, ...]
@@ -38,9 +38,9 @@ def living_layers() -> list[_Layer]:
     return list(_layers.values())
 
 
-def _current_ticket(key: Tensor, values: Tensor) -> Tensor:
+def _current_pattern_id(key: Tensor, values: Tensor) -> Tensor:
     """`values` change with the pattern, and are not read. They tell the compiler what the result depends on."""
-    return _layers[int(key)]._plan().ticket.clone()
+    return _layers[int(key)]._plan().pattern_id.clone()
 
 
 def _current_positions(key: Tensor, values: Tensor) -> Tensor:
@@ -49,10 +49,11 @@ def _current_positions(key: Tensor, values: Tensor) -> Tensor:
 
 
 _library = torch.library.Library("regrow", "FRAGMENT")
+# The operator keeps the name under which exported graphs hold it.
 _library.define("current_ticket(Tensor key, Tensor values) -> Tensor", tags=[torch.Tag.cudagraph_unsafe])
-_library.impl("current_ticket", _current_ticket, "CompositeExplicitAutograd")
-current_ticket = torch.ops.regrow.current_ticket.default
-torch.library.register_fake(current_ticket, lambda key, values: torch.empty_like(key), lib=_library)
+_library.impl("current_ticket", _current_pattern_id, "CompositeExplicitAutograd")
+current_pattern_id = torch.ops.regrow.current_ticket.default
+torch.library.register_fake(current_pattern_id, lambda key, values: torch.empty_like(key), lib=_library)
 _library.define("current_positions(Tensor key, Tensor values) -> Tensor", tags=[torch.Tag.cudagraph_unsafe])
 _library.impl("current_positions", _current_positions, "CompositeExplicitAutograd")
 current_positions = torch.ops.regrow.current_positions.default

@@ -1,19 +1,26 @@
 """A sparse layer's `weight`, for code that was written for a dense layer: it can be read, and not written."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from regrow.base.errors import InputError
-
-if TYPE_CHECKING:
-    from regrow.sparse.layer import SparseLayer
+from regrow.sparse.pattern import Grid
 
 _OPERATORS = ("add", "sub", "mul", "truediv", "pow", "matmul")
 _WRITES = {"__set__", "__setitem__", "register_hook", *(f"__i{name}__" for name in _OPERATORS)}
+
+
+class _Layer(Protocol):
+    values: torch.nn.Parameter
+    _grid: Grid
+    _transposed: bool
+    _name: str
+
+    def dense_weight(self) -> Tensor: ...
 
 
 class DenseWeight:
@@ -22,7 +29,7 @@ class DenseWeight:
     PyTorch's fused transformer path takes it as the sign to call the layer instead of reading its weight.
     """
 
-    def __init__(self, layer: "SparseLayer") -> None:
+    def __init__(self, layer: _Layer) -> None:
         self._layer = layer
 
     shape = property(lambda self: self._layer._grid.shape)

@@ -11,7 +11,7 @@ from regrow.base.seeding import generator_at
 from regrow.distributed.writer import Writer
 from regrow.model.blocks import Block
 from regrow.runs.trackers.histogram import Histogram, histogram
-from regrow.sparse.regrowth import Regrowth
+from regrow.sparse.regrowth.update import Regrowth
 from regrow.training.state import TrainState
 
 _MOST_SCORES = 2**20  # of one layer; a larger one is sampled, since it never holds anything of its dense size

@@ -13,7 +13,7 @@ from regrow.data.batches import Batches, training_batches
 from regrow.distributed.topology import Topology
 from regrow.model.network import Network, prepare
 from regrow.optim.schedules import rate_schedule
-from regrow.sparse.schedule import RegrowthSchedule
+from regrow.sparse.regrowth.schedule import RegrowthSchedule
 from regrow.sparse.stored import Descriptions
 from regrow.training.evaluation import validation_batches
 from regrow.training.goal import Goal

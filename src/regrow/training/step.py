@@ -20,8 +20,8 @@ from regrow.model.metric_sums import MetricSums, is_finite, subtrees_of, total_a
 from regrow.model.non_finite import Fault, Inspector
 from regrow.model.objective import sum_counts
 from regrow.optim.clipping import clip_factor, gradient_norms, total_norm
-from regrow.sparse.regrowth import Regrowth
-from regrow.sparse.rules import Rule
+from regrow.sparse.regrowth.rules import Rule
+from regrow.sparse.regrowth.update import Regrowth
 from regrow.training.histograms import Histograms
 from regrow.training.history import Regrown
 from regrow.training.pipeline import Learning, Pass

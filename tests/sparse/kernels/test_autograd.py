@@ -85,8 +85,10 @@ def test_flops_are_counted_at_the_sparse_cost(device, input_needs_grad, passes):
 def test_the_operators_keep_to_their_schemas_and_shape_functions(backend):
     p = random_problem(5, 10, 7, 4)
     checks = "test_schema", "test_faketensor"
-    torch.library.opcheck(ops.forward, (p.x, p.values, p.bias, p.plan.ticket, 10), test_utils=checks)
-    torch.library.opcheck(ops.backward, (p.grad, p.x, p.values, p.plan.ticket, [True, False, True]), test_utils=checks)
+    torch.library.opcheck(ops.forward, (p.x, p.values, p.bias, p.plan.pattern_id, 10), test_utils=checks)
+    torch.library.opcheck(
+        ops.backward, (p.grad, p.x, p.values, p.plan.pattern_id, [True, False, True]), test_utils=checks
+    )
 
 
 def test_a_compiled_graph_is_whole_and_survives_a_new_pattern():

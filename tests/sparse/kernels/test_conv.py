@@ -225,9 +225,9 @@ def test_the_operators_keep_pytorchs_rules_and_their_fakes_agree(form):
     plan, leaves = problem(geometry := GEOMETRIES["everything"], 4)
     x, values, bias = (leaf.detach() for leaf in leaves)
     x, checks = x.contiguous(memory_format=form), ("test_schema", "test_faketensor")
-    arguments = x, values, bias, plan.ticket, plan.out_features, *geometry
+    arguments = x, values, bias, plan.pattern_id, plan.out_features, *geometry
     torch.library.opcheck(conv.forward, arguments, test_utils=checks)
-    arguments = conv.forward(*arguments), x, values, plan.ticket, [True, True, True], *geometry
+    arguments = conv.forward(*arguments), x, values, plan.pattern_id, [True, True, True], *geometry
     torch.library.opcheck(conv.backward, arguments, test_utils=checks)
 
 

@@ -13,7 +13,7 @@ from kernel_problems import random_problem
 from sparse.kernels import test_conv as conv_cases
 
 from regrow.sparse.pattern import BLOCKS
-from regrow.sparse.rules import POOLINGS
+from regrow.sparse.regrowth.rules import POOLINGS
 
 pytest.importorskip("triton")
 

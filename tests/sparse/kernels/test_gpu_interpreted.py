@@ -18,7 +18,7 @@ from regrow import Regrower, SparseLinear
 from regrow.sparse.kernels import Plan, gpu, reference
 from regrow.sparse.kernels.gpu import table
 from regrow.sparse.pattern import BLOCKS
-from regrow.sparse.rules import POOLINGS
+from regrow.sparse.regrowth.rules import POOLINGS
 
 pytest.importorskip("triton")
 
@@ -187,8 +187,8 @@ def test_rigl_grows_the_same_blocks_of_a_large_layer_through_the_kernel(interpre
         return layer.positions
 
     expected, kernel = pattern_after_regrowth(), mock.Mock(side_effect=partial(interpret, "growth_scores"))
-    monkeypatch.setattr("regrow.sparse.evidence._FOLD_LIMIT", 0)
-    monkeypatch.setattr("regrow.sparse.regrowth._on_triton", lambda layer: True)
+    monkeypatch.setattr("regrow.sparse.regrowth.gradients._FOLD_LIMIT", 0)
+    monkeypatch.setattr("regrow.sparse.regrowth.update._on_triton", lambda layer: True)
     monkeypatch.setattr("regrow.sparse.kernels.gpu.growth_scores", kernel)
     assert pattern_after_regrowth().equal(expected)
     assert kernel.called

@@ -61,13 +61,13 @@ def _check(name: str, tensor: Tensor, shape: tuple[int, ...], x: Tensor) -> None
 
 
 def _forward(x: Tensor, values: Tensor, bias: Tensor | None, layer: Operators) -> Tensor:
-    return layer.forward(x, values, bias, layer.plan.ticket, layer.plan.out_features, *layer.geometry)
+    return layer.forward(x, values, bias, layer.plan.pattern_id, layer.plan.out_features, *layer.geometry)
 
 
 def _backward(grad: Tensor, x: Tensor, values: Tensor, layer: Operators, needed: Sequence[bool]) -> Gradients:
     if torch.is_grad_enabled():  # create_graph=True
         return _Backward.apply(grad, x, values, layer, needed)
-    return layer.backward(grad, x, values, layer.plan.ticket, needed, *layer.geometry)
+    return layer.backward(grad, x, values, layer.plan.pattern_id, needed, *layer.geometry)
 
 
 class _Forward(torch.autograd.Function):

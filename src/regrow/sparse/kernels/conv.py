@@ -67,11 +67,11 @@ def sparse_conv2d(x: Tensor, values: Tensor, bias: Tensor | None, plan: Plan, ge
 _GEOMETRY = "int in_channels, int[2] kernel, int[2] stride, int[4] padding, int[2] dilation"
 _library = torch.library.Library("regrow", "FRAGMENT")
 _library.define(
-    f"sparse_conv2d(Tensor x, Tensor values, Tensor? bias, Tensor ticket, int out_channels, {_GEOMETRY}) -> Tensor",
+    f"sparse_conv2d(Tensor x, Tensor values, Tensor? bias, Tensor pattern_id, int out_channels, {_GEOMETRY}) -> Tensor",
     tags=ops.TAGS,
 )
 _library.define(
-    f"sparse_conv2d_backward(Tensor grad, Tensor x, Tensor values, Tensor ticket, bool[3] needed, {_GEOMETRY})"
+    f"sparse_conv2d_backward(Tensor grad, Tensor x, Tensor values, Tensor pattern_id, bool[3] needed, {_GEOMETRY})"
     " -> (Tensor?, Tensor?, Tensor?)",
     tags=ops.TAGS,
 )
@@ -79,22 +79,24 @@ forward = torch.ops.regrow.sparse_conv2d.default
 backward = torch.ops.regrow.sparse_conv2d_backward.default
 
 
-def _forward(x: Tensor, values: Tensor, bias: Tensor | None, ticket: Tensor, out_channels: int, *sizes: Any) -> Tensor:
-    plan, geometry = plan_of(ticket), Geometry(*sizes)
+def _forward(
+    x: Tensor, values: Tensor, bias: Tensor | None, pattern_id: Tensor, out_channels: int, *sizes: Any
+) -> Tensor:
+    plan, geometry = plan_of(pattern_id), Geometry(*sizes)
     if not _on_vector_kernels(x, plan, geometry):
         return _expanded_forward(x, values, bias, plan, geometry)
-    y = _forward_shape(x, values, bias, ticket, out_channels, *sizes)
+    y = _forward_shape(x, values, bias, pattern_id, out_channels, *sizes)
     cpu.convolve(x, values, bias, y, plan, _axes(x, y, geometry))
     return y
 
 
 def _backward(
-    grad: Tensor, x: Tensor, values: Tensor, ticket: Tensor, needed: Sequence[bool], *sizes: Any
+    grad: Tensor, x: Tensor, values: Tensor, pattern_id: Tensor, needed: Sequence[bool], *sizes: Any
 ) -> Gradients:
-    plan, geometry = plan_of(ticket), Geometry(*sizes)
+    plan, geometry = plan_of(pattern_id), Geometry(*sizes)
     if not _on_vector_kernels(x, plan, geometry):
         return _expanded_backward(grad, x, values, plan, geometry, needed)
-    gradients = _backward_shapes(grad, x, values, ticket, needed)
+    gradients = _backward_shapes(grad, x, values, pattern_id, needed)
     cpu.convolve_backward(grad, x, values, gradients, plan, _axes(x, grad, geometry))
     return gradients
 
@@ -123,13 +125,13 @@ _library.impl("sparse_conv2d_backward", _backward, "CompositeExplicitAutograd")
 
 
 def _forward_shape(
-    x: Tensor, values: Tensor, bias: Tensor | None, ticket: Tensor, out_channels: int, *sizes: Any
+    x: Tensor, values: Tensor, bias: Tensor | None, pattern_id: Tensor, out_channels: int, *sizes: Any
 ) -> Tensor:
     return _empty_like(x, (x.shape[0], out_channels, *Geometry(*sizes).output_size(*x.shape[2:])))
 
 
 def _backward_shapes(
-    grad: Tensor, x: Tensor, values: Tensor, ticket: Tensor, needed: Sequence[bool], *sizes: Any
+    grad: Tensor, x: Tensor, values: Tensor, pattern_id: Tensor, needed: Sequence[bool], *sizes: Any
 ) -> Gradients:
     return (
         _empty_like(x, x.shape) if needed[0] else None,
@@ -153,7 +155,7 @@ def _forward_flops(x: Size, values: Size, *_: object, out_shape: Size, **__: obj
 
 @register_flop_formula(torch.ops.regrow.sparse_conv2d_backward)
 def _backward_flops(
-    grad: Size, x: Size, values: Size, ticket: Size, needed: Sequence[bool], *_: object, **__: object
+    grad: Size, x: Size, values: Size, pattern_id: Size, needed: Sequence[bool], *_: object, **__: object
 ) -> int:
     return 2 * grad[0] * math.prod(grad[2:]) * math.prod(values) * (needed[0] + needed[1])
 
@@ -202,12 +204,12 @@ def _expanded_backward(
 def _unfolded_forward(x: Tensor, values: Tensor, bias: Tensor | None, plan: Plan, geometry: Geometry) -> Tensor:
     """The convolution as a sparse linear layer on each image's windows."""
     values = _grid(plan, geometry).clip(values, plan.positions)
-    y = _forward_shape(x, values, bias, plan.ticket, plan.out_features, *geometry)
+    y = _forward_shape(x, values, bias, plan.pattern_id, plan.out_features, *geometry)
     for image, output in zip(x, y, strict=True):
         padded = F.pad(image, (*geometry.padding, 0, -geometry.in_channels % plan.block))
         windows = F.unfold(padded, tuple(geometry.kernel), tuple(geometry.dilation), 0, tuple(geometry.stride))
         rows = windows.unflatten(0, (len(padded), -1)).permute(2, 1, 0).flatten(1)
-        output.copy_(ops.forward(rows, values, bias, plan.ticket, plan.out_features).T.reshape(output.shape))
+        output.copy_(ops.forward(rows, values, bias, plan.pattern_id, plan.out_features).T.reshape(output.shape))
     return y
 
 
@@ -218,7 +220,7 @@ def _unfolded_backward(grad: Tensor, values: Tensor, grad_x: Tensor, plan: Plan,
     window = tuple(geometry.kernel), tuple(geometry.dilation), 0, tuple(geometry.stride)
     unread = grad.new_zeros(math.prod(grad.shape[2:]), plan.in_features)
     for of_output, of_image in zip(grad, grad_x, strict=True):
-        rows, _, _ = ops.backward(of_output.flatten(1).T, unread, values, plan.ticket, (True, False, False))
+        rows, _, _ = ops.backward(of_output.flatten(1).T, unread, values, plan.pattern_id, (True, False, False))
         windows = rows.unflatten(1, (math.prod(geometry.kernel), -1)).permute(2, 1, 0).flatten(0, 1)
         padded = F.fold(windows, (top + height + bottom, left + width + right), *window)
         of_image.copy_(padded[:channels, top : top + height, left : left + width])

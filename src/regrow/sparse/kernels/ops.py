@@ -17,10 +17,10 @@ TAGS = (torch.Tag.cudagraph_unsafe,)
 # torch.library.custom_op would be shorter, but its wrappers cost more than the arithmetic of a small layer.
 _library = torch.library.Library("regrow", "DEF")
 _library.define(
-    "sparse_linear(Tensor x, Tensor values, Tensor? bias, Tensor ticket, int out_features) -> Tensor", tags=TAGS
+    "sparse_linear(Tensor x, Tensor values, Tensor? bias, Tensor pattern_id, int out_features) -> Tensor", tags=TAGS
 )
 _library.define(
-    "sparse_linear_backward(Tensor grad, Tensor x, Tensor values, Tensor ticket, bool[3] needed)"
+    "sparse_linear_backward(Tensor grad, Tensor x, Tensor values, Tensor pattern_id, bool[3] needed)"
     " -> (Tensor?, Tensor?, Tensor?)",
     tags=TAGS,
 )
@@ -41,23 +41,23 @@ def _backend(dtype: torch.dtype, on_cpu: bool, on_cuda: bool) -> ModuleType:
     return gpu if on_cuda and dtype in gpu.DTYPES and gpu.available() else reference
 
 
-def _forward(x: Tensor, values: Tensor, bias: Tensor | None, ticket: Tensor, out_features: int) -> Tensor:
-    return _backend(x.dtype, x.is_cpu, x.is_cuda).forward(x, values, bias, plan_of(ticket))
+def _forward(x: Tensor, values: Tensor, bias: Tensor | None, pattern_id: Tensor, out_features: int) -> Tensor:
+    return _backend(x.dtype, x.is_cpu, x.is_cuda).forward(x, values, bias, plan_of(pattern_id))
 
 
-def _backward(grad: Tensor, x: Tensor, values: Tensor, ticket: Tensor, needed: Sequence[bool]) -> Gradients:
-    return _backend(x.dtype, x.is_cpu, x.is_cuda).backward(grad, x, values, plan_of(ticket), needed)
+def _backward(grad: Tensor, x: Tensor, values: Tensor, pattern_id: Tensor, needed: Sequence[bool]) -> Gradients:
+    return _backend(x.dtype, x.is_cpu, x.is_cuda).backward(grad, x, values, plan_of(pattern_id), needed)
 
 
 _library.impl("sparse_linear", _forward, "CompositeExplicitAutograd")
 _library.impl("sparse_linear_backward", _backward, "CompositeExplicitAutograd")
 
 
-def _forward_shape(x: Tensor, values: Tensor, bias: Tensor | None, ticket: Tensor, out_features: int) -> Tensor:
+def _forward_shape(x: Tensor, values: Tensor, bias: Tensor | None, pattern_id: Tensor, out_features: int) -> Tensor:
     return x.new_empty(*x.shape[:-1], out_features)
 
 
-def _backward_shapes(grad: Tensor, x: Tensor, values: Tensor, ticket: Tensor, needed: Sequence[bool]) -> Gradients:
+def _backward_shapes(grad: Tensor, x: Tensor, values: Tensor, pattern_id: Tensor, needed: Sequence[bool]) -> Gradients:
     return (
         x.new_empty(x.shape) if needed[0] else None,
         x.new_empty(values.shape) if needed[1] else None,
@@ -75,5 +75,5 @@ def _forward_flops(x: Size, values: Size, *_: object, **__: object) -> int:
 
 
 @register_flop_formula(torch.ops.regrow.sparse_linear_backward)
-def _backward_flops(grad: Size, x: Size, values: Size, ticket: Size, needed: Sequence[bool], **_: object) -> int:
+def _backward_flops(grad: Size, x: Size, values: Size, pattern_id: Size, needed: Sequence[bool], **_: object) -> int:
     return 2 * math.prod(x[:-1]) * math.prod(values) * (needed[0] + needed[1])

@@ -27,11 +27,11 @@ class Plan:
         self.block = block
         self.values_shape = (positions.shape[0], block, block)
         self.forms: dict[str, Any] = {}  # by back end, built on first use
-        # Operators take only tensors and numbers. A number would be compiled into a graph, so the ticket is a tensor.
+        # Operators take only tensors and numbers. A number would be compiled into a graph, so the id is a tensor.
         serial = next(_serials)
-        self.ticket = torch.tensor(serial, device="cpu")
+        self.pattern_id = torch.tensor(serial, device="cpu")
         _living[serial] = self
 
 
-def plan_of(ticket: Tensor) -> Plan:
-    return _living[int(ticket)]
+def plan_of(pattern_id: Tensor) -> Plan:
+    return _living[int(pattern_id)]

@@ -12,10 +12,11 @@ from torch.utils.checkpoint import checkpoint
 
 from regrow import InputError, Rule, SparseConv2d, SparseLinear
 from regrow.base.serialization import pack, unpack
-from regrow.sparse import evidence, pattern
-from regrow.sparse.regrowth import Regrowth
-from regrow.sparse.rules import find_rule
-from regrow.sparse.schedule import RegrowthSchedule
+from regrow.sparse import pattern, recording
+from regrow.sparse.regrowth import gradients as growth
+from regrow.sparse.regrowth.rules import find_rule
+from regrow.sparse.regrowth.schedule import RegrowthSchedule
+from regrow.sparse.regrowth.update import Regrowth
 from regrow.sparse.sparsify import sparse_layers
 
 RIGL, SET = find_rule("rigl"), find_rule("set")
@@ -278,7 +279,7 @@ def test_nothing_moves_when_the_gradient_is_not_finite(rule):
     assert regrow(layer, with_gradient(layer, torch.full((4, 4), torch.inf)), rule) is None
 
 
-def test_frozen_and_unused_layers_stay_and_older_evidence_is_forgotten():
+def test_frozen_and_unused_layers_stay_and_older_growth_gradients_are_forgotten():
     layers = {name: SparseLinear(4, 4, density=0.5) for name in ("frozen", "used", "used before")}
     layers["frozen"].requires_grad_(False)
     regrowth = Regrowth(layers, RIGL, at_peak())
@@ -307,20 +308,20 @@ def test_a_large_layer_never_builds_its_dense_matrix():
     assert largest.entries <= 8192 * 4096 / 8
 
 
-def test_a_small_layers_evidence_does_not_grow_with_the_batch():
-    held = evidence.Evidence(pattern.Grid(64, 64, 1))
+def test_a_small_layers_growth_gradients_do_not_grow_with_the_batch():
+    held = growth.GrowthGradients(pattern.Grid(64, 64, 1))
     for micro in range(255):
-        held.add(micro, evidence.Call(torch.ones(16, 64), torch.ones(16, 64)))
+        held.add(micro, recording.Call(torch.ones(16, 64), torch.ones(16, 64)))
     assert len(pack(held)) < 9 * 64 * 64 * 4  # a dense matrix for each level of the tree; the rows would take 128
-    assert torch.equal(evidence.tile_gradient([held], range(64), torch.device("cpu")), torch.full((64, 64), 255 * 16.0))
+    assert torch.equal(growth.tile_gradient([held], range(64), torch.device("cpu")), torch.full((64, 64), 255 * 16.0))
 
 
 def test_a_large_layers_calls_are_stacked_as_rows_whatever_their_leading_dimensions():
     grid = pattern.Grid(4096, 8192, 1)
-    held = evidence.Evidence(grid)
+    held = growth.GrowthGradients(grid)
     for micro, leading in enumerate([(), (2,), (1, 3)]):
-        held.add(micro, evidence.Call(torch.full((*leading, 8192), float(micro)), torch.ones(*leading, 4096)))
-    inputs, gradients = evidence.stacked_calls([held], grid, torch.device("cpu"))
+        held.add(micro, recording.Call(torch.full((*leading, 8192), float(micro)), torch.ones(*leading, 4096)))
+    inputs, gradients = growth.stacked_calls([held], grid, torch.device("cpu"))
     assert inputs[:, 0].tolist() == [0, 1, 1, 2, 2, 2]
     assert gradients.shape == (6, 4096)
 
@@ -381,7 +382,7 @@ def three_layers():
 def test_the_bits_do_not_depend_on_how_micro_batches_are_shared(shares, sharded, monkeypatch):
     monkeypatch.setattr(pattern, "_TILE_ENTRIES", 400)
     model = three_layers()
-    # Some micro-batches have several backward passes and one has none. A replica with four or so folds its evidence.
+    # Some micro-batches have several backward passes and one has none. A replica with four or so folds its calls.
     micros = [
         [torch.randn(rows, 41) for rows in passes] for passes in ([3, 2, 2], [5], [], [4, 0], [1, 2, 1], [6], [2])
     ]
@@ -392,7 +393,7 @@ def test_the_bits_do_not_depend_on_how_micro_batches_are_shared(shares, sharded,
     tiles, expected_tiles = {}, {}
     for rule, reference in ((spy(tiles), spy(expected_tiles)), (SET, SET), (noisy, noisy)):
         with monkeypatch.context() as patch:
-            patch.setattr(evidence, "_FOLD_LIMIT", 0)
+            patch.setattr(growth, "_FOLD_LIMIT", 0)
             (expected,) = on_replicas(model, micros, (7,), reference)
         assert not torch.equal(expected["0.positions"], model[0].positions)
         for state in on_replicas(model, micros, shares, rule, sharded=sharded):

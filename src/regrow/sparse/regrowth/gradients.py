@@ -1,4 +1,4 @@
-"""The gradient that a sparse layer would have had if it were dense, a tile at a time.
+"""Growth gradients: the gradient that a sparse layer would have had if it were dense, a tile at a time.
 
 A tile's gradient has one definition. Each call of the layer gives the product of the tile's output gradients and the
 inputs; a micro-batch's products are added in the order of their backward passes; and micro-batches are added by the
@@ -6,10 +6,9 @@ ordered sum. It makes no difference to the bits who does a part of that, or when
 and output gradients while they are the smaller, and a small layer's sums once they are not.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -18,105 +17,9 @@ from torch import Tensor
 from regrow.base.ordered_sum import OrderedSum, Subtree, finish
 from regrow.sparse.kernels.conv import Geometry
 from regrow.sparse.pattern import Grid
+from regrow.sparse.recording import Call
 
 _FOLD_LIMIT = 2**24  # entries; a larger layer never holds anything of its dense size
-
-
-class Call(NamedTuple):
-    """One call of a layer, as copies in at least fp32, with the features last and zeros up to whole blocks."""
-
-    inputs: Tensor | None
-    """None stands for the identity matrix, so that `gradients` is the transpose of the weight's own gradient."""
-    gradients: Tensor
-    geometry: Geometry | None = None
-    """That of a convolution, whose tensors are `[batch, height, width, channels]`."""
-
-
-Recorder = Callable[[Call], None]
-
-
-def recorded(
-    output: Tensor, inputs: Tensor, values: Tensor, recorder: Recorder | None, geometry: Geometry | None = None
-) -> Tensor:
-    """A layer's `output`, such that each backward pass from there to its `values` hands the call to any `recorder`."""
-    if recorder is None or not output.requires_grad:
-        return output
-    copy = partial(_features_last, block=values.shape[-1], geometry=geometry)
-
-    def record(gradient: Tensor, kept: Tensor) -> None:
-        recorder(Call(kept, copy(gradient), geometry))
-
-    def record_penalty(gradient: Tensor, kept: Tensor) -> None:
-        """The input's gradient is the transposed weight times the output's, so the two sides change places."""
-        recorder(Call(copy(gradient), kept, geometry))
-
-    def listen_to_backward(input_gradient: Tensor, gradient: Tensor) -> Tensor:
-        return _Listener.apply(values, input_gradient, record_penalty, copy(gradient))
-
-    output = output + _Listener.apply(values, output.detach(), record, copy(inputs))
-    return output + _Relay.apply(inputs, output.detach(), listen_to_backward) if inputs.requires_grad else output
-
-
-def recorded_weight(weight: Tensor, grid: Grid, values: Tensor, recorder: Recorder | None) -> Tensor:
-    """A layer's dense `weight`, such that any `recorder` gets its gradient, which `values` get only a part of."""
-    if recorder is None or not weight.requires_grad:
-        return weight
-
-    def record(gradient: Tensor) -> None:
-        matrix = grid.as_blocks(gradient).transpose(1, 2).flatten(2).flatten(0, 1)
-        recorder(Call(None, _features_last(matrix.T, grid.block, None)))
-
-    listen = torch.compiler.disable(_Listener.apply) if torch.compiler.is_dynamo_compiling() else _Listener.apply
-    return weight + listen(values, weight.detach(), record)
-
-
-class _Listener(torch.autograd.Function):
-    """Zeros that seem to depend on a layer's values, so that they get its output's gradient whenever the values do.
-
-    A hook on the output would also hear passes that want only the input's gradient, as for an adversarial example, and
-    would be lost if the output were a view that is changed in place.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, values: Tensor, output: Tensor, record: Callable[..., None], *kept: Tensor) -> Tensor:
-        ctx.save_for_backward(*kept)
-        ctx.record = record
-        return _zeros(output)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[None, ...]:
-        ctx.record(gradient, *ctx.saved_tensors)
-        return (None,) * len(ctx.needs_input_grad)
-
-
-class _Relay(torch.autograd.Function):
-    """Zeros that seem to depend on a layer's input, so that they can add a listener to the input's gradient.
-
-    They do so under `create_graph=True`, where a gradient penalty reaches the weights through that gradient.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, inputs: Tensor, output: Tensor, listen: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-        ctx.like_input, ctx.listen = _zeros(inputs), listen
-        return _zeros(output)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return ctx.listen(ctx.like_input, gradient) if torch.is_grad_enabled() else None, None, None
-
-
-def _zeros(like: Tensor) -> Tensor:
-    return like.new_full((), -0.0).expand_as(like)  # adding +0 would change the bits of -0
-
-
-def _features_last(tensor: Tensor, block: int, geometry: Geometry | None) -> Tensor:
-    tensor = tensor.detach() if geometry is None else tensor.detach().movedim(-3, -1)
-    features = tensor.shape[-1]
-    dtype = torch.promote_types(tensor.dtype, torch.float32)
-    copy = tensor.new_empty((*tensor.shape[:-1], features + -features % block), dtype=dtype)
-    copy[..., :features] = tensor
-    copy[..., features:] = 0
-    return copy
 
 
 def _product(call: Call, outputs: slice, device: torch.device) -> Tensor:
@@ -170,8 +73,8 @@ class _TileSum:
 
 
 @dataclass(eq=False)
-class Evidence:
-    """What one replica has learnt of one layer's dense gradient in one step. It is false until there is any.
+class GrowthGradients:
+    """One replica's part of one layer's dense gradient in one step. It is false until a call is added.
 
     Replicas send it to each other, so all that it holds must be data, as `base.encoding` describes.
     """
@@ -203,11 +106,13 @@ class Evidence:
         return _TileSum(band, self._grid.block, self._calls, device)
 
 
-def stacked_calls(replicas: Sequence[Evidence], grid: Grid, device: torch.device) -> tuple[Tensor, Tensor] | None:
+def stacked_calls(
+    replicas: Sequence[GrowthGradients], grid: Grid, device: torch.device
+) -> tuple[Tensor, Tensor] | None:
     """All the inputs and output gradients of a linear layer, in order and unpadded, if it is too large to be folded."""
     if grid.kernel or grid.shape.numel() <= _FOLD_LIMIT:
         return None
-    calls = [call for evidence in replicas for _, call in evidence._calls]
+    calls = [call for replica in replicas for _, call in replica._calls]
     if any(call.inputs is None for call in calls):
         return None
     inputs = torch.cat([_rows(cast(Tensor, call.inputs).to(device)) for call in calls])
@@ -215,9 +120,9 @@ def stacked_calls(replicas: Sequence[Evidence], grid: Grid, device: torch.device
     return inputs[:, : grid.in_features], gradients[:, : grid.out_features]
 
 
-def tile_gradient(replicas: Sequence[Evidence], band: range, device: torch.device) -> Tensor:
-    """The dense gradient of a band of block rows, from the replicas that have evidence, in their order."""
-    subtrees = (subtree for evidence in replicas for subtree in evidence.subtrees(band, device))
+def tile_gradient(replicas: Sequence[GrowthGradients], band: range, device: torch.device) -> Tensor:
+    """The dense gradient of a band of block rows, from the replicas that have a part of it, in their order."""
+    subtrees = (subtree for replica in replicas for subtree in replica.subtrees(band, device))
     total = finish(subtrees, lambda left, right: left.to(device) + right.to(device))  # others' arrive on the CPU
     assert total is not None
     return total.to(device)

@@ -10,12 +10,13 @@ from torch import Tensor
 from regrow.base.errors import InputError
 from regrow.base.group import Group
 from regrow.base.seeding import generator_at
-from regrow.sparse.evidence import Call, Evidence, stacked_calls, tile_gradient
 from regrow.sparse.kernels import gpu
 from regrow.sparse.layer import SparseLayer
 from regrow.sparse.pattern import draw_positions, exchange
-from regrow.sparse.rules import POOLINGS, ActiveBlocks, Rule, Tile, gradient_magnitude
-from regrow.sparse.schedule import RegrowthSchedule
+from regrow.sparse.recording import Call
+from regrow.sparse.regrowth.gradients import GrowthGradients, stacked_calls, tile_gradient
+from regrow.sparse.regrowth.rules import POOLINGS, ActiveBlocks, Rule, Tile, gradient_magnitude
+from regrow.sparse.regrowth.schedule import RegrowthSchedule
 from regrow.sparse.selection import RunningBest, all_finite, best_positions, lowest
 
 Slots = Callable[[str], Mapping[str, Tensor]]
@@ -64,7 +65,7 @@ class Regrowth:
         self._pooling = pooling
         self._seed = seed
         self._group = group
-        self._evidence: dict[str, Evidence] = {}
+        self._gradients: dict[str, GrowthGradients] = {}
         self._unfiled: dict[str, list[Call]] = {}
 
     def due(self, step: int) -> bool:
@@ -78,15 +79,15 @@ class Regrowth:
             return
         for name, layer in self._layers.items():
             if self._count(layer, step):
-                evidence = self._evidence[name] = Evidence(layer._grid)
+                gradients = self._gradients[name] = GrowthGradients(layer._grid)
                 calls = self._unfiled[name] = []
-                layer._recorder = calls.append if micro is None else partial(evidence.add, micro)
+                layer._recorder = calls.append if micro is None else partial(gradients.add, micro)
 
     def collect(self, micro: int) -> None:
         """File the backward passes since the last call under this global micro-batch index."""
         for name, calls in self._unfiled.items():
             while calls:
-                self._evidence[name].add(micro, calls.pop(0))
+                self._gradients[name].add(micro, calls.pop(0))
 
     @torch.no_grad()
     def propose(
@@ -128,7 +129,7 @@ class Regrowth:
             if self._rule.grow == "random":
                 generator = generator_at(self._seed, "grow", step, name)
                 grown = draw_positions(layer._grid, len(dropped), generator, taken=layer.positions)
-            elif replicas := list(filter(None, self._group.all_gather_object(self._evidence.get(name)))):
+            elif replicas := list(filter(None, self._group.all_gather_object(self._gradients.get(name)))):
                 grown = self._grow(self._rule.grow, name, step, replicas, scale)
             else:
                 continue
@@ -155,7 +156,7 @@ class Regrowth:
         for layer in self._layers.values():
             if layer._recorder is not None:
                 layer._recorder = None
-        self._evidence, self._unfiled = {}, {}
+        self._gradients, self._unfiled = {}, {}
 
     def _count(self, layer: SparseLayer, step: int) -> int:
         active = len(layer.positions)
@@ -187,7 +188,7 @@ class Regrowth:
         return lowest(scores, self._count(layer, step)) if all_finite(scores) else None
 
     def _grow(
-        self, grow: Callable[[Tile], Tensor], name: str, step: int, replicas: list[Evidence], scale: float
+        self, grow: Callable[[Tile], Tensor], name: str, step: int, replicas: list[GrowthGradients], scale: float
     ) -> Tensor | None:
         """The positions that come, or None if a score is not finite. Collective: the replicas share out the tiles."""
         layer, group = self._layers[name], self._group
@@ -215,7 +216,13 @@ class Regrowth:
         return best_positions((run for _, held in found for run in held), count)
 
     def _score(
-        self, grow: Callable[[Tile], Tensor], name: str, step: int, replicas: list[Evidence], scale: float, band: range
+        self,
+        grow: Callable[[Tile], Tensor],
+        name: str,
+        step: int,
+        replicas: list[GrowthGradients],
+        scale: float,
+        band: range,
     ) -> Tensor:
         """The growth score of each block of one tile, computed on the layer's device."""
         grid = self._layers[name]._grid

@@ -3,7 +3,7 @@ import math
 import pytest
 
 from regrow import InputError
-from regrow.sparse.schedule import RegrowthSchedule
+from regrow.sparse.regrowth.schedule import RegrowthSchedule
 
 
 @pytest.mark.parametrize(

@@ -12,12 +12,12 @@ from torch.optim import Optimizer
 
 from regrow.base.errors import InputError
 from regrow.base.group import Group
-from regrow.sparse.averages import Copies
 from regrow.sparse.pattern import is_whole
-from regrow.sparse.regrowth import Regrowth
-from regrow.sparse.rules import Rule, find_rule
-from regrow.sparse.schedule import RegrowthSchedule
-from regrow.sparse.slots import group_of, initial_values, require_movable_state, slots_of
+from regrow.sparse.regrowth.averages import Copies
+from regrow.sparse.regrowth.rules import Rule, find_rule
+from regrow.sparse.regrowth.schedule import RegrowthSchedule
+from regrow.sparse.regrowth.slots import group_of, initial_values, require_movable_state, slots_of
+from regrow.sparse.regrowth.update import Regrowth
 from regrow.sparse.sparsify import sparse_layers
 
 log = logging.getLogger("regrow")
@@ -138,7 +138,7 @@ class Regrower:
         if not all(self._group.all_gather_object(self._gradients is not None)):
             log.warning("The regrowth after step %d is skipped: the optimiser made no update.", self._step + 1)
             return {}
-        scale = self._loss_scale * self._group.size  # DDP averages over ranks what the evidence sums
+        scale = self._loss_scale * self._group.size  # DDP averages over ranks what growth gradients sum
         moves = self._regrowth.propose(self._step, self._gradients or {}, self._slots, scale=scale)
         if moves is None:
             log.warning("The regrowth after step %d is skipped: its scores are not finite.", self._step + 1)
