@@ -27,12 +27,12 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from harness import machine_line, markdown_table
+from regrow.optim.builtin import BuiltinOptimizer
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import TensorDataset
 
 import regrow
-from regrow.optim.updater import Updater
 from regrow.runs.metrics import read_records
 
 VOCABULARY, CONTEXT, DEPTH = 256, 128, 8
@@ -134,9 +134,9 @@ def ddp_rank(rank: int, job: Job, scratch: Path) -> None:
 
 def measuring_loss(scratch: Path, names: list[str], logits: Tensor, target: Tensor) -> Tensor:
     """The loss runs inside each training process, so from here the optimiser's live tensors can be found."""
-    updaters = [found for found in gc.get_objects() if type(found) is Updater]
-    slots = [slot for updater in updaters for name in names for slot in updater.slots(name).values()]
-    state = sum(slot.untyped_storage().nbytes() for slot in slots)
+    optimizers = [found for found in gc.get_objects() if type(found) is BuiltinOptimizer]
+    tensors = [tensor for optimizer in optimizers for name in names for tensor in optimizer.per_weight(name).values()]
+    state = sum(tensor.untyped_storage().nbytes() for tensor in tensors)
     (scratch / str(dist.get_rank())).write_text(json.dumps([state, psutil.Process().memory_info().rss]))
     return token_loss(logits, target)
 

@@ -1,12 +1,12 @@
 import pytest
 import torch
+from regrow.optim.builtin import BuiltinOptimizer
 from torch import nn
 
 from regrow.base.errors import InputError
 from regrow.config.optimizer import OptimizerSection
 from regrow.config.precision import PrecisionSection
 from regrow.optim.settings import parameter_settings
-from regrow.optim.updater import Updater
 from regrow.sparse.linear import SparseLinear
 
 
@@ -56,8 +56,8 @@ def test_with_zero_gradients_only_weight_matrices_shrink(keys):
     for parameter in parameters.values():
         nn.init.ones_(parameter)
     section = OptimizerSection(lr=0.01, weight_decay=0.1, **keys)
-    updater = Updater(parameters, parameter_settings(model, section), section, PrecisionSection(), seed=0)
-    updater.step({name: torch.zeros_like(parameter) for name, parameter in parameters.items()}, 0, section.lr)
+    optimizer = BuiltinOptimizer(parameters, parameter_settings(model, section), section, PrecisionSection(), seed=0)
+    optimizer.step({name: torch.zeros_like(parameter) for name, parameter in parameters.items()}, 0, section.lr)
 
     changed = {name for name, parameter in parameters.items() if (parameter != 1).any()}
     dense = {"norm_proj.weight", "bias.weight", "squeeze.weight"}

@@ -8,7 +8,7 @@ from regrow.config.optimizer import OptimizerSection
 from regrow.config.precision import PrecisionSection
 from regrow.optim.rounding import WINDOW
 from regrow.optim.settings import parameter_settings
-from regrow.optim.updater import Updater, bytes_per_weight
+from regrow.optim.updater import BuiltinOptimizer, bytes_per_weight
 
 STEPS = 20
 NARROW = {"first_moment": "bf16", "second_moment": "bf16"}
@@ -40,7 +40,7 @@ def holding(**tensors):
 def make_updater(model, keys, storage=None, names=None, seed=0):
     section = OptimizerSection(**keys)
     held = {name: model[name] for name in (model if names is None else names)}
-    return Updater(held, parameter_settings(model, section), section, PrecisionSection(**storage or {}), seed)
+    return BuiltinOptimizer(held, parameter_settings(model, section), section, PrecisionSection(**storage or {}), seed)
 
 
 def gradients_at(model, step):

@@ -44,7 +44,7 @@ def _slot_dtypes(section: OptimizerSection, precision: PrecisionSection) -> dict
     return {slot: DTYPES[getattr(precision, moment)] for slot, moment in slot_moments(section).items()}
 
 
-class Updater:
+class BuiltinOptimizer:
     """Updates any subset of a model's parameters. A parameter's bits never depend on which others are with it."""
 
     def __init__(

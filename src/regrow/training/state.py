@@ -14,7 +14,7 @@ from regrow.distributed.writer import Writer
 from regrow.model.network import Network
 from regrow.optim.ema import MovingAverage
 from regrow.optim.loss_scale import LossScale
-from regrow.optim.updater import Updater
+from regrow.optim.updater import BuiltinOptimizer
 from regrow.runs.checkpoint import Checkpoint
 from regrow.runs.digests import tensor_digests, weights_sha256
 from regrow.training.gradients import GradientAccumulator
@@ -43,7 +43,7 @@ class TrainState:
         self.plan, self.topology, self.provenance = plan, topology, provenance
         self.pipeline = Pipeline(network, plan.ownership, topology)
         self.gradients = GradientAccumulator(self.pipeline, exact=config.compute.exact)
-        self.optimizer = Updater(
+        self.optimizer = BuiltinOptimizer(
             self.pipeline.updated,
             network.trainable,
             config.optimizer,
@@ -70,7 +70,7 @@ class TrainState:
     def per_weight(self, layer: str) -> dict[str, Tensor]:
         """All that this process keeps for each weight of a sparse layer, which must move when its connections do."""
         average = self.ema.averages.get(self.pipeline.layers[layer].values) if self.ema else None
-        return self.optimizer.slots(values_name(layer)) | ({} if average is None else {"ema": average})
+        return self.optimizer.per_weight(values_name(layer)) | ({} if average is None else {"ema": average})
 
     def resize(self, layer: str, kept: Tensor) -> None:
         """Shrink a sparse layer to the blocks at these rising indices into its `values`, with all that goes with them.

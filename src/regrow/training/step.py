@@ -162,7 +162,7 @@ class Trainer:
         if owners is not None:
             owners = {name: owners[values_name(name)] for name in state.pipeline.layers if values_name(name) in owners}
         moves = self._regrowth.propose(
-            step, gradients, lambda layer: state.optimizer.slots(values_name(layer)), scale=scale, owners=owners
+            step, gradients, lambda layer: state.optimizer.per_weight(values_name(layer)), scale=scale, owners=owners
         )
         sizes = None if moves is None else {name: (move.moved, move.active) for name, move in moves.items()}
         by_process = state.topology.pipeline.all_gather_object(sizes)
