@@ -12,7 +12,7 @@ from torch import Tensor
 
 from regrow.base.numbers import Number
 from regrow.config.optimizer import OptimizerSection
-from regrow.optim.vectors import norm
+from regrow.optim.norms import norm
 
 Moment = Literal["first_moment", "second_moment"]
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from regrow.base.rounding import ceil
 from regrow.config.lengths import Timeline
 from regrow.config.precision import PrecisionSection
-from regrow.optim.tables import table_lookup
+from regrow.optim.schedules import table_lookup
 
 # A dynamic scale is a power of two, so that scaling and unscaling are exact, and is never below 1.
 _FIRST_EXPONENT = 16

@@ -2,12 +2,11 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from regrow.config.lengths import Timeline
 from regrow.config.optimizer import OptimizerSection
 from regrow.config.schedule import ScheduleSection
-from regrow.optim.tables import table_lookup
 
 _STEP_GAMMA = 0.1
 
@@ -39,6 +38,15 @@ def floor_step(schedule: ScheduleSection, timeline: Timeline) -> int | None:
         return None
     stair = timeline.steps(schedule.staircase or 1)
     return max(_origin(schedule, timeline) + math.ceil(arrival / stair) * stair, timeline.steps(schedule.warmup))
+
+
+def table_lookup(table: Mapping[int | str, float], timeline: Timeline, before: float) -> Callable[[int], float]:
+    """A function from a step to the value at the latest time up to it, or `before` ahead of the first."""
+    # In a short run "10%" and "12%" may fall on one step. The amount then decides, and never the order of the keys.
+    times = sorted(table, key=lambda time: (timeline.steps(time), float(str(time).rstrip("% epochs")), str(time)))
+    steps = [timeline.steps(time) for time in times]
+    values = [before, *(table[time] for time in times)]
+    return lambda step: values[bisect_right(steps, step)]
 
 
 def _origin(schedule: ScheduleSection, timeline: Timeline) -> int:

@@ -59,7 +59,7 @@ class Histograms:
             for name, weight in self._state.pipeline.updated.items():
                 self._see(f"weights/{name}", weight)
             for name in self._state.optimizer.state_dict():
-                for key, tensor in self._state.optimizer.slots(name).items():
+                for key, tensor in self._state.optimizer.per_weight(name).items():
                     self._see(f"{key}/{name}", tensor)
         parts = writer.gather((self._found, self._scores))
         self._found, self._scores = {name: each for found, _ in parts for name, each in found.items()}, []

@@ -16,7 +16,7 @@ from regrow.distributed.shards import assign_owners
 from regrow.model.blocks import Block
 from regrow.model.network import Network
 from regrow.model.placement import tensors_of
-from regrow.optim.updater import bytes_per_weight
+from regrow.optim.builtin import bytes_per_weight
 from regrow.sparse.sparsify import sparse_layers
 
 

@@ -12,9 +12,9 @@ from regrow.base.pytree import map_tensors
 from regrow.distributed.topology import Topology
 from regrow.distributed.writer import Writer
 from regrow.model.network import Network
+from regrow.optim.builtin import BuiltinOptimizer
 from regrow.optim.ema import MovingAverage
 from regrow.optim.loss_scale import LossScale
-from regrow.optim.updater import BuiltinOptimizer
 from regrow.runs.checkpoint import Checkpoint
 from regrow.runs.digests import tensor_digests, weights_sha256
 from regrow.training.gradients import GradientAccumulator

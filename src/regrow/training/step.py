@@ -19,7 +19,7 @@ from regrow.model.compiling import uncompiled
 from regrow.model.metric_sums import MetricSums, is_finite, subtrees_of, total_across
 from regrow.model.non_finite import Fault, Inspector
 from regrow.model.objective import sum_counts
-from regrow.optim.clipping import clip_factor, gradient_norms, total_norm
+from regrow.optim.norms import clip_factor, gradient_norms, total_norm
 from regrow.sparse.regrowth.rules import Rule
 from regrow.sparse.regrowth.update import Regrowth
 from regrow.training.histograms import Histograms

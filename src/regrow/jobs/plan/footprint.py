@@ -12,7 +12,7 @@ from regrow.config.schema import Config
 from regrow.distributed.planner import process_memory
 from regrow.model.network import Network
 from regrow.model.placement import tensors_of
-from regrow.optim.updater import bytes_per_weight
+from regrow.optim.builtin import bytes_per_weight
 from regrow.training.ownership import Ownership, block_costs
 
 

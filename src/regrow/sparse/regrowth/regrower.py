@@ -14,9 +14,9 @@ from regrow.base.errors import InputError
 from regrow.base.group import Group
 from regrow.sparse.pattern import is_whole
 from regrow.sparse.regrowth.averages import Copies
+from regrow.sparse.regrowth.optimizer_state import group_of, initial_values, require_movable_state, slots_of
 from regrow.sparse.regrowth.rules import Rule, find_rule
 from regrow.sparse.regrowth.schedule import RegrowthSchedule
-from regrow.sparse.regrowth.slots import group_of, initial_values, require_movable_state, slots_of
 from regrow.sparse.regrowth.update import Regrowth
 from regrow.sparse.sparsify import sparse_layers
 

@@ -4,7 +4,7 @@ import math
 import pytest
 import torch
 
-from regrow.optim.clipping import clip_factor, gradient_norms, total_norm
+from regrow.optim.norms import clip_factor, gradient_norms, total_norm
 
 
 def test_norms_of_3_and_4_clipped_at_1_are_scaled_by_a_fifth():

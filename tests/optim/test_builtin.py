@@ -6,9 +6,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from regrow.base.errors import InputError
 from regrow.config.optimizer import OptimizerSection
 from regrow.config.precision import PrecisionSection
+from regrow.optim.builtin import BuiltinOptimizer, bytes_per_weight
 from regrow.optim.rounding import WINDOW
 from regrow.optim.settings import parameter_settings
-from regrow.optim.updater import BuiltinOptimizer, bytes_per_weight
 
 STEPS = 20
 NARROW = {"first_moment": "bf16", "second_moment": "bf16"}
@@ -37,7 +37,7 @@ def holding(**tensors):
     return nn.ParameterDict(tensors)
 
 
-def make_updater(model, keys, storage=None, names=None, seed=0):
+def make_optimizer(model, keys, storage=None, names=None, seed=0):
     section = OptimizerSection(**keys)
     held = {name: model[name] for name in (model if names is None else names)}
     return BuiltinOptimizer(held, parameter_settings(model, section), section, PrecisionSection(**storage or {}), seed)
@@ -59,17 +59,17 @@ def rate(step):
     return 0.02 / (1 + step / 10)
 
 
-def train(model, updater, steps=range(STEPS), arrange=lambda gradient: gradient, names=None):
+def train(model, optimizer, steps=range(STEPS), arrange=lambda gradient: gradient, names=None):
     for step in steps:
         gradients = gradients_at(model, step).items()
         held = {name: arrange(gradient) for name, gradient in gradients if names is None or name in names}
-        updater.step(held, step, rate(step))
+        optimizer.step(held, step, rate(step))
     return model
 
 
 def trained(keys, dtype=torch.float32, storage=None, seed=0, **how):
     model = make_model(dtype)
-    return train(model, make_updater(model, keys, storage, seed=seed), **how)
+    return train(model, make_optimizer(model, keys, storage, seed=seed), **how)
 
 
 def assert_same(model, expected, tolerance=0.0):
@@ -138,14 +138,14 @@ def test_lars_and_lamb_match_their_formulas_in_float64(keys, decoupled):
 def test_the_worked_trust_ratio_of_lars():
     model = holding(w=torch.tensor([[3.0, 4.0]], dtype=torch.float64))
     gradient = torch.tensor([[1.0, 0.0]], dtype=torch.float64)
-    make_updater(model, {"name": "lars", "weight_decay": 0.1, "eta": 0.001}).step({"w": gradient}, 0, 1.0)
+    make_optimizer(model, {"name": "lars", "weight_decay": 0.1, "eta": 0.001}).step({"w": gradient}, 0, 1.0)
     assert (3 - model.w[0, 0].item()) / (1 + 0.1 * 3) == pytest.approx(0.00333333, abs=1e-8)
 
 
 @pytest.mark.parametrize("name", ["lars", "lamb"])
 def test_the_trust_ratio_is_one_when_either_norm_is_zero(name):
     model = holding(zero=torch.zeros(2, 2), idle=torch.ones(2, 2))
-    make_updater(model, {"name": name}).step({"zero": torch.ones(2, 2), "idle": torch.zeros(2, 2)}, 0, 0.5)
+    make_optimizer(model, {"name": name}).step({"zero": torch.ones(2, 2), "idle": torch.zeros(2, 2)}, 0, 0.5)
     assert_same(model, {"zero": torch.full((2, 2), -0.5), "idle": torch.ones(2, 2)}, 1e-6)
 
 
@@ -154,14 +154,14 @@ def test_the_trust_ratio_is_one_when_either_norm_is_zero(name):
 def test_sharding_and_resuming_on_other_shards_keep_the_bits(keys, dtype, storage):
     keys, model, saved = {"weight_decay": 0.1, **keys}, make_model(dtype), {}
     for names in (["gain", "kernel"], ["matrix"], []):
-        updater = make_updater(model, keys, storage, names)
-        train(model, updater, range(7), names=names)
-        for name, state in updater.state_dict().items():
+        optimizer = make_optimizer(model, keys, storage, names)
+        train(model, optimizer, range(7), names=names)
+        for name, state in optimizer.state_dict().items():
             saved[name] = {key: tensor.contiguous() for key, tensor in state.items()}
     for names in (["kernel"], ["gain", "matrix"]):
-        updater = make_updater(model, keys, storage, names)
-        updater.load_state_dict(saved)
-        train(model, updater, range(7, STEPS), names=names)
+        optimizer = make_optimizer(model, keys, storage, names)
+        optimizer.load_state_dict(saved)
+        train(model, optimizer, range(7, STEPS), names=names)
     assert_same(model, trained(keys, dtype, storage))
 
 
@@ -179,13 +179,13 @@ def test_where_a_gradient_lies_in_memory_does_not_change_the_bits(keys, dtype, s
 @every_storage
 def test_slots_are_live_so_a_regrown_weight_starts_afresh(keys, dtype, storage):
     model = make_model(dtype)
-    updater = make_updater(model, keys, storage)
-    assert updater.slots("matrix") == updater.slots("elsewhere") == {}
-    train(model, updater, steps=range(3))
-    for tensor in (model.matrix.data, *updater.slots("matrix").values()):
+    optimizer = make_optimizer(model, keys, storage)
+    assert optimizer.per_weight("matrix") == optimizer.per_weight("elsewhere") == {}
+    train(model, optimizer, steps=range(3))
+    for tensor in (model.matrix.data, *optimizer.per_weight("matrix").values()):
         tensor[0] = 0
     survivors = model.matrix[1:].clone()
-    updater.step({"matrix": torch.zeros(7, 19)}, 3, 0.5)
+    optimizer.step({"matrix": torch.zeros(7, 19)}, 3, 0.5)
     assert not model.matrix[0].any()
     assert not torch.equal(model.matrix[1:], survivors)
 
@@ -194,46 +194,49 @@ def test_slots_are_live_so_a_regrown_weight_starts_afresh(keys, dtype, storage):
 @every_storage
 def test_the_state_is_as_large_as_the_planner_is_told(keys, dtype, storage):
     model = make_model(dtype)
-    train(model, updater := make_updater(model, keys, storage), steps=range(1))
-    held = sum(tensor.nbytes for key, tensor in updater.state_dict()["matrix"].items() if key != "step")
+    train(model, optimizer := make_optimizer(model, keys, storage), steps=range(1))
+    held = sum(tensor.nbytes for key, tensor in optimizer.state_dict()["matrix"].items() if key != "step")
     assert held == 7 * 19 * bytes_per_weight(OptimizerSection(**keys), PrecisionSection(**storage))
 
 
 def test_each_moment_has_its_own_format_and_loading_converts():
     model = make_model()
-    train(model, wide := make_updater(model, {"name": "adam"}), steps=range(1))
-    narrow = make_updater(model, {"name": "adam"}, {"second_moment": "bf16"})
+    train(model, wide := make_optimizer(model, {"name": "adam"}), steps=range(1))
+    narrow = make_optimizer(model, {"name": "adam"}, {"second_moment": "bf16"})
     narrow.load_state_dict(wide.state_dict())
-    expected = {"exp_avg": wide.slots("gain")["exp_avg"], "exp_avg_sq": wide.slots("gain")["exp_avg_sq"].bfloat16()}
-    torch.testing.assert_close(narrow.slots("gain"), expected, rtol=0, atol=0)
+    expected = {
+        "exp_avg": wide.per_weight("gain")["exp_avg"],
+        "exp_avg_sq": wide.per_weight("gain")["exp_avg_sq"].bfloat16(),
+    }
+    torch.testing.assert_close(narrow.per_weight("gain"), expected, rtol=0, atol=0)
 
 
 def test_another_optimisers_state_is_set_aside_with_a_warning(caplog):
     model = make_model()
-    train(model, sgd := make_updater(model, {"momentum": 0.9}), steps=range(1))
-    adam = make_updater(model, {"name": "adam"})
+    train(model, sgd := make_optimizer(model, {"momentum": 0.9}), steps=range(1))
+    adam = make_optimizer(model, {"name": "adam"})
     adam.load_state_dict(sgd.state_dict())
     assert adam.state_dict() == {}
     assert "adam starts without it" in caplog.text
 
 
 def test_state_of_another_shape_is_refused_and_not_broadcast():
-    updater = make_updater(make_model(), {"momentum": 0.9})
+    optimizer = make_optimizer(make_model(), {"momentum": 0.9})
     with pytest.raises(InputError, match=r"momentum_buffer of gain has shape \[1\]"):
-        updater.load_state_dict({"gain": {"momentum_buffer": torch.ones(1), "step": torch.tensor(1)}})
+        optimizer.load_state_dict({"gain": {"momentum_buffer": torch.ones(1), "step": torch.tensor(1)}})
 
 
 def test_a_complex_parameter_is_refused():
     with pytest.raises(InputError, match="real numbers"):
-        make_updater(holding(w=torch.ones(2, dtype=torch.complex64)), {})
+        make_optimizer(holding(w=torch.ones(2, dtype=torch.complex64)), {})
 
 
 @pytest.mark.parametrize(("stochastic", "mean"), [(True, 1.1), (False, 1.0)])
 def test_small_updates_to_bf16_weights_add_up_only_with_stochastic_rounding(stochastic, mean):
     model = holding(w=torch.ones(10_000, dtype=torch.bfloat16))
-    updater = make_updater(model, {}, {"stochastic_rounding": stochastic})
+    optimizer = make_optimizer(model, {}, {"stochastic_rounding": stochastic})
     for step in range(100):
-        updater.step({"w": torch.full((10_000,), -0.001)}, step, 1.0)
+        optimizer.step({"w": torch.full((10_000,), -0.001)}, step, 1.0)
     weights = model.w.detach().double()
     assert weights.mean().item() == pytest.approx(mean, abs=0.002)
     # Independent draws make each weight a binomial count of spacings. Draws that repeat would spread much further.
@@ -244,7 +247,7 @@ def test_small_updates_to_bf16_weights_add_up_only_with_stochastic_rounding(stoc
 def test_rounding_noise_differs_by_seed_name_and_piece():
     def pieces(seed):
         model = holding(a=torch.ones(2 * WINDOW), b=torch.ones(2 * WINDOW)).bfloat16()
-        make_updater(model, {}, seed=seed).step({name: torch.ones(2 * WINDOW) for name in model}, 0, 2**-9)
+        make_optimizer(model, {}, seed=seed).step({name: torch.ones(2 * WINDOW) for name in model}, 0, 2**-9)
         return [piece for weight in model.values() for piece in weight.detach().float().split(WINDOW)]
 
     correlations = torch.stack(pieces(0) + pieces(1)).corrcoef()
@@ -256,17 +259,17 @@ def test_a_large_bf16_weight_lands_beside_its_fp32_update(name):
     start = torch.randn(WINDOW // 8 + 1, 2, 2, 3, generator=torch.Generator().manual_seed(5)).bfloat16()
     models = [holding(w=start.to(dtype, memory_format=torch.channels_last)) for dtype in (torch.bfloat16, torch.float)]
     for model in models:
-        make_updater(model, {"name": name}).step(gradients_at(model, 0), 0, 0.5)
+        make_optimizer(model, {"name": name}).step(gradients_at(model, 0), 0, 0.5)
     torch.testing.assert_close(models[0].w.float(), models[1].w, rtol=2**-7, atol=1e-6)
 
 
 def test_a_bf16_second_moment_decays_at_its_true_rate_even_when_weights_round_to_nearest():
     model = holding(w=torch.ones(2000))
-    updater = make_updater(model, {"name": "adam"}, {"stochastic_rounding": False, **NARROW})
+    optimizer = make_optimizer(model, {"name": "adam"}, {"stochastic_rounding": False, **NARROW})
     for step in range(301):
-        updater.step({"w": torch.full((2000,), 1e-6 * (step == 0))}, step, 0.0)
+        optimizer.step({"w": torch.full((2000,), 1e-6 * (step == 0))}, step, 0.0)
     expected = 0.001 * 1e-12 * 0.999**300
-    assert updater.slots("w")["exp_avg_sq"].double().mean().item() / expected == pytest.approx(1, abs=0.005)
+    assert optimizer.per_weight("w")["exp_avg_sq"].double().mean().item() / expected == pytest.approx(1, abs=0.005)
 
 
 @every_optimizer
@@ -276,10 +279,10 @@ def test_the_large_batches_of_a_gpu_give_the_bits_of_a_cpus_pieces(keys, dtype, 
         model = make_model(dtype)
         model["long"] = torch.randn(2 * WINDOW + 5).to(dtype)
         model["wide"] = torch.randn(3, WINDOW // 2).to(dtype)
-        return train(model, make_updater(model, keys, storage), steps=range(2))
+        return train(model, make_optimizer(model, keys, storage), steps=range(2))
 
     expected = after_two_steps()
-    monkeypatch.setattr("regrow.optim.updater._CPU_BATCH", 2 * WINDOW)
+    monkeypatch.setattr("regrow.optim.builtin._CPU_BATCH", 2 * WINDOW)
     assert_same(after_two_steps(), expected)
 
 
@@ -294,9 +297,9 @@ class Launches(TorchDispatchMode):
 def test_off_the_cpu_a_16_bit_update_takes_few_launches():
     shapes = 4 * [(1024, 1024)] + 2 * [(4096, 1024)] + 10 * [(1024,)]  # a layer of BERT-large
     model = holding(**{f"p{n}": torch.empty(shape, device="meta") for n, shape in enumerate(shapes)}).bfloat16()
-    updater = make_updater(model, {"name": "adamw"})
+    optimizer = make_optimizer(model, {"name": "adamw"})
     for step in range(2):  # the first also makes the state
         gradients = {name: torch.empty_like(weight, dtype=torch.float32) for name, weight in model.items()}
         with Launches() as launches:
-            updater.step(gradients, step, 0.1)
+            optimizer.step(gradients, step, 0.1)
     assert launches.count <= 20

@@ -14,10 +14,10 @@ from regrow.base.seeding import derive_seed
 from regrow.config.optimizer import OptimizerSection
 from regrow.config.precision import PrecisionSection
 from regrow.optim.algorithms import Operands, Step, is_elementwise, slot_moments, update
+from regrow.optim.norms import flat
 from regrow.optim.precision import DTYPES
 from regrow.optim.rounding import WINDOW, round_into, round_together
 from regrow.optim.settings import ParameterSettings
-from regrow.optim.vectors import flat
 
 log = logging.getLogger("regrow")
 
@@ -123,7 +123,7 @@ class BuiltinOptimizer:
             for batch in _batches(pieces):
                 self._update_widened(batch, step, self._numbers(settings, number, lr))
 
-    def slots(self, name: str) -> dict[str, Tensor]:
+    def per_weight(self, name: str) -> dict[str, Tensor]:
         """A parameter's live per-weight state, in its shape. Empty before its first update, or if it is not held."""
         return dict(self._slots.get(name, {}))
 
