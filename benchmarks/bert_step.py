@@ -19,8 +19,8 @@ from transformers import BertConfig, BertForQuestionAnswering, BertTokenizer
 from transformers.utils import logging
 
 from regrow.distributed.launch.cores import default_threads
-from regrow.tasks.bert.dropout import quick_dropout
-from regrow.tasks.bert.model import SPECIAL_TOKENS
+from regrow.model.hub.bert import SPECIAL_TOKENS
+from regrow.model.hub.dropout import quick_dropout
 from regrow.tasks.recipes import resolve
 
 RECIPE = resolve("squad-sparse").config

@@ -15,8 +15,8 @@ from harness import machine_line, markdown_table
 from torch import Tensor, nn
 
 import regrow
+from regrow.data.formats.labelled import relabelled
 from regrow.tasks.image.data import ImageData
-from regrow.tasks.image.images import relabelled
 from regrow.tasks.image.preprocessing import Preprocessing
 from regrow.tasks.image.sources import load_images
 from regrow.tasks.recipes import resolve

@@ -16,9 +16,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LM
 import regrow
 from regrow.base.errors import InputError, RunError
 from regrow.jobs.export import export
+from regrow.model.hub.bert import SPECIAL_TOKENS, word_pieces
 from regrow.sparse.sparsify import sparsify
 from regrow.sparse.stored import describe
-from regrow.tasks.bert.model import SPECIAL_TOKENS, word_pieces
 
 
 def plain_model():

@@ -64,7 +64,7 @@ def predict(path: Path, inputs: tuple[str, ...], best: bool, json: bool, **optio
     """
     from regrow.cli.predict_view import json_line, plain, render, speed
     from regrow.jobs.predict import predicting
-    from regrow.tasks.latency import Stopwatch
+    from regrow.serving.latency import Stopwatch
 
     stopwatch, streaming = Stopwatch(), inputs == ("-",)
     given, stream = (_lines_of_stdin(), sys.stdin) if streaming else (inputs, None)
@@ -78,7 +78,7 @@ def predict(path: Path, inputs: tuple[str, ...], best: bool, json: bool, **optio
 
 
 def _lines_of_stdin() -> Iterator[str]:
-    from regrow.tasks.language.decoding import decoded, lines_of
+    from regrow.data.formats.text import decoded, lines_of
 
     content: Any = sys.stdin.buffer
     with decoded(content if isinstance(content, io.BufferedReader) else io.BufferedReader(content), "stdin") as stream:

@@ -14,6 +14,7 @@ from torch import nn
 
 from regrow.base.errors import InputError
 from regrow.base.names import suggest
+from regrow.model.hub.origin import CONFIG, Origin, save_folder, transformers
 from regrow.runs.checkpoint import Checkpoint, read_trained
 from regrow.runs.destination import destination, folder_destination
 from regrow.runs.durable import PARTIAL, atomically, explaining_failure, sync
@@ -22,7 +23,6 @@ from regrow.serving.loading import trained_module
 from regrow.serving.onnx_file import require_onnx, write_onnx
 from regrow.serving.signature import signatures_of_checkpoint, signatures_of_module
 from regrow.sparse.stored import densify, describe
-from regrow.tasks.hub import CONFIG, Origin, save_folder, transformers
 from regrow.tasks.registry import BUILT_IN_TASKS
 
 FORMATS = ("safetensors", "onnx", "hf")

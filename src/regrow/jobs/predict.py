@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import IO, Any
 
 from regrow.base.errors import InputError
+from regrow.model.hub.origin import Origin
 from regrow.runs.checkpoint import read_trained
 from regrow.runs.destination import destination, refuse_if_read
-from regrow.tasks.hub import Origin
-from regrow.tasks.latency import Stopwatch
+from regrow.serving.latency import Stopwatch
 from regrow.tasks.recipes import for_another_job, resolve, stored_config
 from regrow.training.device import gpu_arithmetic
 
@@ -20,8 +20,8 @@ from regrow.training.device import gpu_arithmetic
 _PREDICTORS = {
     "image": "regrow.tasks.image.predict",
     "language": "regrow.tasks.language.predict",
-    "bert-pretrain": "regrow.tasks.bert.vectors",
-    "squad": "regrow.tasks.bert.squad.predict",
+    "bert-pretrain": "regrow.tasks.vectors",
+    "squad": "regrow.tasks.squad.predict",
 }
 _PLACING = {"device": "compute.device", "host_embedding": "layout.host_embedding"}
 

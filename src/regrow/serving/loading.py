@@ -45,7 +45,7 @@ def own_task(checkpoint: Checkpoint, *, trust_code: bool) -> Task:
 
 
 def _image(checkpoint: Checkpoint, config: Any) -> nn.Module:
-    from regrow.tasks.image.classifier import trained_classifier
+    from regrow.tasks.image.model import trained_classifier
 
     return trained_classifier(checkpoint, config).model
 
@@ -59,7 +59,7 @@ def _language(checkpoint: Checkpoint, config: Any) -> nn.Module:
 
 
 def _bert(checkpoint: Checkpoint, config: Any) -> nn.Module:
-    from regrow.tasks.bert.trained import trained_model
+    from regrow.tasks.encoder import trained_model
 
     return trained_model(checkpoint)
 

@@ -131,15 +131,15 @@ def _made_up(checkpoint: Checkpoint, model: Any) -> Callable[[int], Any]:
     """What makes so many rows of input for a built-in task's model, since its data may be gone."""
     draw = partial(torch.randint, generator=generator_at("export"))
     if checkpoint.config["task"] == "image":
-        from regrow.tasks.image.classifier import start_of
         from regrow.tasks.image.config import ImageModelSection
+        from regrow.tasks.image.model import start_of
 
         pixels = start_of(ImageModelSection(), checkpoint.files).preprocessing
         assert pixels
         return lambda rows: draw(pixels.white + 1, (rows, *pixels.shape)).float()
     if checkpoint.config["task"] == "language":
         return lambda rows: draw(model.embedding.tokens.num_embeddings, (rows, _TOKENS))
-    from regrow.tasks.bert.trained import longest_input
+    from regrow.tasks.encoder import longest_input
 
     length, types = min(_TOKENS, longest_input(model)), getattr(model.config, "type_vocab_size", 0)
 

@@ -14,10 +14,10 @@ from regrow.base.task import Task
 from regrow.base.wording import listed
 from regrow.config.loader import code_named
 from regrow.config.schema import Config
+from regrow.model.hub.drawn import without_load_report
 from regrow.runs.checkpoint import Checkpoint
 from regrow.runs.code import changed_code
 from regrow.sparse.regrowth.rules import Rule, find_rule
-from regrow.tasks.drawn import without_load_report
 from regrow.tasks.recipes import NO_OBJECTS, Objects
 from regrow.tasks.registry import import_named, make_task, task_files
 from regrow.training.provenance import code_of

@@ -29,8 +29,8 @@ class _Home(NamedTuple):
 BUILT_IN_TASKS = {
     "image": _Home("regrow.tasks.image", "ImageConfig"),
     "language": _Home("regrow.tasks.language", "LanguageConfig"),
-    "bert-pretrain": _Home("regrow.tasks.bert.pretrain", "PretrainConfig"),
-    "squad": _Home("regrow.tasks.bert.squad", "SquadConfig"),
+    "bert-pretrain": _Home("regrow.tasks.bert_pretrain", "PretrainConfig"),
+    "squad": _Home("regrow.tasks.squad", "SquadConfig"),
 }
 
 
@@ -48,11 +48,11 @@ def schema_for(task: str) -> type[Config]:
 def task_files(checkpoint: "Checkpoint | None") -> Mapping[str, bytes]:
     """What a task needs of a checkpoint to make the same model, and to split the data as it was split."""
     if checkpoint and checkpoint.config["task"] in ("language", "bert-pretrain"):
-        from regrow.tasks.language.split import files_with_split
+        from regrow.data.corpus.split import files_with_split
 
         return files_with_split(checkpoint)
     if checkpoint and checkpoint.config["task"] == "image":
-        from regrow.tasks.image import classifier
+        from regrow.tasks.image import model as classifier
 
         return classifier.files_with_split(checkpoint)
     return checkpoint.files if checkpoint else {}

@@ -12,7 +12,7 @@ import regrow
 from regrow.base.errors import InputError
 from regrow.data import content
 from regrow.runs.checkpoint import read_checkpoint
-from regrow.tasks.image.classifier import trained_classifier
+from regrow.tasks.image.model import trained_classifier
 from regrow.tasks.recipes import stored_config
 
 SMALL = {"data.size": 8, "batch.size": 8, "batch.micro": 2, "train.steps": 3, "eval.every": None, **QUIET}

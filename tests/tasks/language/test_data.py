@@ -9,7 +9,7 @@ from language_cases import counted, everything, prose, tiny_task
 from pydantic import ValidationError
 
 from regrow import InputError
-from regrow.tasks.language import source
+from regrow.data.corpus import source
 
 ASCII = bytes(range(33, 127))
 

@@ -5,10 +5,10 @@ from language_cases import reference_logits
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from regrow.model.logits import LazyLogits
 from regrow.tasks.language.attention import Attention
 from regrow.tasks.language.config import TransformerSection
-from regrow.tasks.language.logits import LazyHead, LazyLogits
-from regrow.tasks.language.model import transformer
+from regrow.tasks.language.model import LazyHead, transformer
 
 
 def model_of(**settings):
@@ -111,7 +111,7 @@ def test_with_tensor_cores_every_product_has_16_bit_factors_and_the_gradient_sta
                 return args[0].to(args[2]) @ args[1].to(args[2])
             return operator(*args, **(kwargs or {}))
 
-    monkeypatch.setattr("regrow.tasks.language.logits._has_tensor_cores", lambda device: True, raising=False)
+    monkeypatch.setattr("regrow.model.logits._has_tensor_cores", lambda device: True, raising=False)
     features, weight, targets = features_weight_targets()
     with TensorCores():
         LazyLogits(features, weight, dtype, chunks=2).cross_entropy(targets).backward()

@@ -7,7 +7,7 @@ import tokenizers
 from language_cases import counted, everything, prose, tiny_task
 
 from regrow import InputError
-from regrow.tasks.language import tokenizer as module
+from regrow.data.corpus import source as module
 from regrow.tasks.language.tokenizer import stored_tokenizer, train_bpe
 
 TEXT = prose(600)

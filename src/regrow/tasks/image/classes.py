@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from regrow.base.errors import InputError
 from regrow.base.names import suggest
-from regrow.tasks.image.folders import class_name
-from regrow.tasks.image.images import Images, classes_seen, numbered, relabelled
+from regrow.data.formats.class_folders import class_name
+from regrow.data.formats.labelled import Images, classes_seen, numbered, relabelled
+from regrow.data.formats.text import whole_text
 from regrow.tasks.image.sources import Splits
-from regrow.tasks.language.decoding import whole_text
 
 _MOST_CLASSES = 1 << 20
 _SYNSET = re.compile(r"n\d{8}")

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from regrow.base.task import BatchedData
+from regrow.data.formats.labelled import Images, InMemory
 from regrow.tasks.image.augment import Augmenter
 from regrow.tasks.image.config import ImageDataSection
-from regrow.tasks.image.images import Images, InMemory
 from regrow.tasks.image.inputs import Mixed
 from regrow.tasks.image.preprocessing import Preprocessing
 

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from regrow.base.seeding import generator_at
 from regrow.base.task import BatchedData
+from regrow.data.formats.labelled import InMemory, numbered
 from regrow.tasks.image.config import ImageDataSection
-from regrow.tasks.image.images import InMemory, numbered
 from regrow.tasks.image.inputs import Unmade
 from regrow.tasks.image.sources import Splits
 

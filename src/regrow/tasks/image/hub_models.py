@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from regrow.base.errors import InputError
 from regrow.config.sparsity import SparsitySection
-from regrow.tasks.hub import Origin
+from regrow.model.hub.origin import Origin
 from regrow.tasks.image.inputs import Normalize
 from regrow.tasks.image.preprocessing import Preprocessing
 

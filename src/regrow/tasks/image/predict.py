@@ -9,13 +9,12 @@ import torch
 from PIL import Image
 
 from regrow.base.errors import InputError
+from regrow.data.formats.images import as_shown, read_image, walk
 from regrow.data.paths import existing
 from regrow.runs.checkpoint import Checkpoint
-from regrow.tasks.image.classifier import trained_classifier
 from regrow.tasks.image.config import ImageConfig
-from regrow.tasks.image.decoding import as_shown, read_image
-from regrow.tasks.image.listing import walk
-from regrow.tasks.latency import Stopwatch
+from regrow.tasks.image.model import trained_classifier
+from regrow.tasks.requests import Timer
 from regrow.training.device import place_to_serve
 
 
@@ -23,7 +22,7 @@ def predict(
     checkpoint: Checkpoint,
     config: ImageConfig,
     inputs: Iterable[str | os.PathLike[str] | Image.Image],
-    stopwatch: Stopwatch,
+    stopwatch: Timer,
     *,
     top_k: int = 5,
 ) -> Iterator[dict[str, Any]]:

@@ -10,14 +10,14 @@ import torch
 from regrow.base.errors import InputError
 from regrow.base.rounding import ceil
 from regrow.base.seeding import derive_seed
+from regrow.data.formats.archives import is_archive, unpacked
+from regrow.data.formats.cifar import find_cifar, is_cifar, read_cifar
+from regrow.data.formats.class_folders import find_class_folders, read_class_folders, without_damaged
+from regrow.data.formats.idx import find_images, is_idx_images, read_pair, validation_beside
+from regrow.data.formats.labelled import Images, InFiles, InMemory, classes_seen, joined, numbered, require_one_size
 from regrow.data.paths import existing
-from regrow.tasks.image.archives import is_archive, unpacked
-from regrow.tasks.image.cifar import find_cifar, is_cifar, read_cifar
 from regrow.tasks.image.config import ImageDataSection
 from regrow.tasks.image.download import downloaded
-from regrow.tasks.image.folders import find_class_folders, read_class_folders, without_damaged
-from regrow.tasks.image.idx import find_images, is_idx_images, read_pair, validation_beside
-from regrow.tasks.image.images import Images, InFiles, InMemory, classes_seen, joined, numbered, require_one_size
 
 _HOLDOUT = 0.1
 _EXPECTED = (

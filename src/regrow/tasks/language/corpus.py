@@ -9,10 +9,10 @@ import numpy as np
 
 from regrow.base.errors import InputError
 from regrow.data.cache import cache_folder, cache_key, cached
-from regrow.tasks.language.arrays import Arrays, write_arrays
-from regrow.tasks.language.source import Source
-from regrow.tasks.language.text import Piece
-from regrow.tasks.language.tokenizer import ByteTokenizer, Integers, SubwordTokenizer, Tokenizer, train_bpe
+from regrow.data.corpus.arrays import Arrays, Integers, write_arrays
+from regrow.data.corpus.source import Source
+from regrow.data.formats.documents import Piece
+from regrow.tasks.language.tokenizer import ByteTokenizer, SubwordTokenizer, Tokenizer, train_bpe
 
 _CHARACTERS_AT_A_TIME = 2**19
 _PIECES_AT_A_TIME = 2**12

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from regrow.model.hub.weights import load_weights
 from regrow.sparse.stored import restore
 from regrow.tasks.language.attention import KeyValueCache
 from regrow.tasks.language.config import TransformerSection
 from regrow.tasks.language.model import transformer
-from regrow.tasks.weights import load_weights
 
 
 def trained_model(

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from regrow.model.logits import LazyLogits, product_dtype
 from regrow.tasks.language.attention import Attention, KeyValueCache
 from regrow.tasks.language.config import TransformerSection
 
@@ -58,6 +59,19 @@ class Head(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return F.linear(self.features(x), self.weight)
+
+
+class LazyHead(nn.Module):
+    """The block that the engine runs in place of the model's head, on the same parameters."""
+
+    def __init__(self, head: Head, chunks: int | None) -> None:
+        super().__init__()
+        self.head = head
+        self.chunks = chunks
+
+    def forward(self, x: Tensor) -> LazyLogits:
+        features = self.head.features(x)
+        return LazyLogits(features, self.head.weight, product_dtype(features), self.chunks)
 
 
 def transformer(section: TransformerSection, vocab_size: int, *, deferred: bool = False) -> nn.Sequential:

@@ -6,12 +6,12 @@ from typing import Any
 
 from regrow.base.errors import InputError
 from regrow.base.seeding import generator_at
+from regrow.data.formats.text import encodable
 from regrow.runs.checkpoint import Checkpoint
 from regrow.tasks.language.config import LanguageConfig
-from regrow.tasks.language.decoding import encodable
 from regrow.tasks.language.generation import generate, trained_model
 from regrow.tasks.language.tokenizer import stored_tokenizer
-from regrow.tasks.latency import Stopwatch
+from regrow.tasks.requests import Timer
 from regrow.training.device import place_to_serve
 
 
@@ -19,7 +19,7 @@ def predict(
     checkpoint: Checkpoint,
     config: LanguageConfig,
     prompts: Iterable[str],
-    stopwatch: Stopwatch,
+    stopwatch: Timer,
     *,
     max_tokens: int = 200,
     temperature: float = 0.8,

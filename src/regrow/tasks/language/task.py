@@ -11,14 +11,14 @@ from regrow.base.errors import InputError
 from regrow.base.numbers import Number
 from regrow.base.task import Task
 from regrow.config.sparsity import SparsitySection
+from regrow.data.corpus.source import Source
+from regrow.data.corpus.split import Split, held_out_of, sources_of, with_split
+from regrow.model.logits import LazyLogits
 from regrow.model.objective import IGNORED
 from regrow.tasks.language.config import LanguageConfig, TextSection
 from regrow.tasks.language.corpus import generated_corpus, text_corpus, trained_bpe
-from regrow.tasks.language.logits import LazyHead, LazyLogits
-from regrow.tasks.language.model import Head, transformer
-from regrow.tasks.language.sequences import Sequences, Targets
-from regrow.tasks.language.source import Source
-from regrow.tasks.language.split import Split, held_out_of, sources_of, with_split
+from regrow.tasks.language.data import Sequences, Targets
+from regrow.tasks.language.model import Head, LazyHead, transformer
 from regrow.tasks.language.tokenizer import Tokenizer, holds_tokenizer, named_tokenizer, stored_tokenizer
 
 _BPE_SIZE = 8192

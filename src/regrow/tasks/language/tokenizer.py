@@ -1,25 +1,20 @@
 """Turning text into tokens and back: as bytes, or by any tokenizer of the `tokenizers` library."""
 
-import heapq
-import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from regrow.base.errors import InputError
+from regrow.base.extras import library
+from regrow.data.corpus.arrays import Integers
+from regrow.data.corpus.source import even_sample
+from regrow.data.formats.text import whole_text
 from regrow.data.paths import existing
-from regrow.tasks.hub import Origin, library
-from regrow.tasks.language.decoding import whole_text
-
-Integers = NDArray[np.integer[Any]]
+from regrow.model.hub.origin import Origin
 
 _FILE = "tokenizer.json"
 _BOUNDARIES = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
-_SAMPLE_CHARACTERS = 2**25
-_SAMPLE_DISTINCT_BYTES = 2**21
 
 
 @dataclass(frozen=True)
@@ -117,27 +112,3 @@ def train_bpe(texts: Iterable[str], vocab_size: int) -> bytes:
     )
     tokenizer.train_from_iterator(even_sample(texts), trainer)
     return tokenizer.to_str().encode()
-
-
-def even_sample(texts: Iterable[str]) -> list[str]:
-    """An even sample of `texts` that the trainer can hold: its memory is a large multiple of the distinct words."""
-    draw = random.Random(0).random
-    reservoir: list[tuple[float, str]] = []
-    characters = 0
-    for text in texts:
-        heapq.heappush(reservoir, (draw(), text))
-        characters += len(text) + 100  # a short text costs more to hold than its characters
-        while characters > _SAMPLE_CHARACTERS:
-            characters -= len(heapq.heappop(reservoir)[1]) + 100
-
-    sample: list[str] = []
-    words: set[str] = set()
-    distinct_bytes = 0
-    for _, text in sorted(reservoir):
-        sample.append(text)
-        new = set(text.split()) - words
-        words |= new
-        distinct_bytes += len("".join(new).encode())
-        if distinct_bytes > _SAMPLE_DISTINCT_BYTES:
-            break
-    return sample

@@ -1,0 +1,62 @@
+"""transformers' BERT as a chain of blocks: the embeddings, then each layer. A task adds its own head."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from regrow.model.hub.dropout import quick_dropout
+
+
+class Encoded(NamedTuple):
+    """What passes from block to block."""
+
+    hidden: Tensor
+    """`[rows, length, hidden_size]`."""
+    visible: Tensor | None
+    """Which keys each query sees, as booleans that broadcast to `[rows, 1, length, length]`. None if all."""
+    rest: dict[str, Any]
+    """The inputs that the encoder has no use for, carried along for the head."""
+
+
+class Embeddings(nn.Module):
+    """Takes the model's own keywords. As there, `attention_mask` marks the real tokens, or is a whole 4-D mask."""
+
+    def __init__(self, embeddings: nn.Module) -> None:
+        super().__init__()
+        self.embeddings = embeddings
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        **rest: Any,
+    ) -> Encoded:
+        hidden = self.embeddings(input_ids=input_ids, token_type_ids=token_type_ids, position_ids=position_ids)
+        if attention_mask is None:
+            return Encoded(hidden, None, rest)
+        visible = attention_mask.bool()
+        return Encoded(hidden, visible[:, None, None] if visible.ndim == 2 else visible, rest)
+
+
+class Layer(nn.Module):
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, value: Encoded) -> Encoded:
+        with quick_dropout(self, value.hidden):
+            return value._replace(hidden=self.layer(value.hidden, value.visible))
+
+
+def is_bert(model: Any) -> bool:
+    """Whether `encoder_blocks` fits it. Any other model runs as one block."""
+    return model.config.model_type == "bert" and not model.config.is_decoder
+
+
+def encoder_blocks(model: Any) -> dict[str, nn.Module]:
+    model.set_attn_implementation("sdpa")  # the one that reads a mask of booleans
+    bert = model.base_model
+    layers = {f"layer{index}": Layer(layer) for index, layer in enumerate(bert.encoder.layer)}
+    return {"embeddings": Embeddings(bert.embeddings), **layers}

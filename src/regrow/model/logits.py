@@ -1,0 +1,117 @@
+"""The vocabulary projection and its loss, a chunk of positions at a time, so that the full logits are never held."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from regrow.base.pytree import map_tensors
+from regrow.model.objective import IGNORED
+
+_LOGITS_IN_A_CHUNK = 2**24
+_ERROR_SCALE = 2**14  # an error is at most 1, so fp16 holds it scaled, and the small ones keep their digits
+
+
+@dataclass
+class LazyLogits:
+    """Stands for `features @ weight.T + bias`, which is computed in `dtype` although the engine widens all three."""
+
+    features: Tensor
+    weight: Tensor
+    dtype: torch.dtype
+    chunks: int | None = None
+    bias: Tensor | None = None
+    likeliest: Tensor | None = None
+    """The best token at each position, kept from the loss's pass so that metrics need no pass of their own."""
+
+    def cross_entropy(self, targets: Tensor) -> Tensor:
+        """The mean over the targets that are not `IGNORED`, in fp32 or wider."""
+        features, weight, bias = self.features.flatten(0, -2).to(self.dtype), self.weight, self.bias
+        if not torch.is_grad_enabled():
+            features, weight, bias = map_tensors(Tensor.detach, (features, weight, bias))
+        chunks = self.chunks or -(-len(features) * len(weight) // _LOGITS_IN_A_CHUNK) or 1
+        with torch.autocast(features.device.type, enabled=False):
+            loss, likeliest = _ChunkedCrossEntropy.apply(features, weight, bias, targets.flatten(), chunks)
+        self.likeliest = likeliest.view(targets.shape)
+        return loss
+
+    @torch.no_grad()
+    def argmax(self) -> Tensor:
+        if self.likeliest is None:
+            self.cross_entropy(self.features.new_full(self.features.shape[:-1], IGNORED, dtype=torch.int64))
+        assert self.likeliest is not None
+        return self.likeliest
+
+
+def product_dtype(features: Tensor) -> torch.dtype:
+    """The type in which a linear layer would multiply `features` here."""
+    device = features.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else features.dtype
+
+
+def _add_product(total: Tensor, errors: Tensor, features: Tensor) -> None:
+    """Add `errors @ features`. It is summed in `total`'s type, since fp16 could not hold a sum over all rows."""
+    if features.dtype != total.dtype and _has_tensor_cores(features.device):
+        # Not `addmm`, which in some versions of PyTorch refuses a `total` that is wider than the factors.
+        product = torch.mm((errors * _ERROR_SCALE).to(features.dtype), features, out_dtype=total.dtype)
+        total.add_(product, alpha=1 / _ERROR_SCALE)
+    else:
+        torch.addmm(total, errors, features.to(total.dtype), out=total)
+
+
+def _has_tensor_cores(device: torch.device) -> bool:
+    """Whether PyTorch multiplies both 16-bit types into fp32 there, as it does from Ampere on."""
+    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+class _ChunkedCrossEntropy(torch.autograd.Function):
+    """Takes each chunk's gradients while its logits are at hand, so no chunk is computed twice.
+
+    They are the gradients of the summed loss, whose size suits 16 bits. Backward applies the mean and the loss scale.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, features: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, chunks: int
+    ) -> tuple[Tensor, Tensor]:
+        wide = torch.promote_types(features.dtype, torch.float32)
+        to_features = torch.empty_like(features) if ctx.needs_input_grad[0] else None
+        to_weight = torch.zeros_like(weight, dtype=wide) if ctx.needs_input_grad[1] else None
+        to_bias = weight.new_zeros(len(weight), dtype=wide) if ctx.needs_input_grad[2] else None
+        weight = weight.to(features.dtype)
+        counted = (targets != IGNORED)[:, None]
+        targets = targets.clamp(min=0)[:, None]
+        losses = features.new_empty(targets.shape, dtype=wide)
+        likeliest = torch.empty_like(targets)
+
+        size = -(-len(features) // chunks) or 1
+        for start in range(0, len(features), size):
+            rows = slice(start, start + size)
+            scores = (features[rows] @ weight.T).to(wide)
+            if bias is not None:
+                scores += bias
+            likeliest[rows] = scores.argmax(1, keepdim=True)
+            scores = scores.log_softmax(1)
+            losses[rows] = -scores.gather(1, targets[rows])
+            if not any(ctx.needs_input_grad):
+                continue
+            scores.exp_().scatter_add_(1, targets[rows], scores.new_full((len(scores), 1), -1)).mul_(counted[rows])
+            if to_features is not None:
+                torch.mm(scores.to(weight.dtype), weight, out=to_features[rows])
+            if to_weight is not None:
+                _add_product(to_weight, scores.T, features[rows])
+            if to_bias is not None:
+                to_bias += scores.sum(0)
+
+        count = counted.sum().clamp(min=1)
+        ctx.save_for_backward(to_features, to_weight, to_bias, count)
+        ctx.mark_non_differentiable(likeliest)
+        return losses.where(counted, 0).sum() / count, likeliest
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        *gradients, count = ctx.saved_tensors
+        scale = upstream / count
+        return *(None if gradient is None else gradient.to(scale.dtype) * scale for gradient in gradients), None, None

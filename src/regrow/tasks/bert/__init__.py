@@ -1,1 +1,0 @@
-"""BERT from transformers, and its two tasks: `bert-pretrain` and `squad`."""

@@ -1,0 +1,50 @@
+"""From the logits of a question's windows to its answer."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from regrow.tasks.squad.windows import NO_ANSWER, Window
+
+
+class Answer(NamedTuple):
+    """`text` is `context[start:end]`, and empty where there is no answer."""
+
+    text: str
+    start: int | None
+    end: int | None
+    score: float | None
+    """The logit of the best span less that of no answer. None if the context is empty."""
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """Takes the best span of at most `longest` tokens, unless no answer beats it by more than `threshold`."""
+
+    longest: int
+    threshold: float = math.inf
+
+    def answer(self, windows: Sequence[Window], starts: Iterable[Tensor], ends: Iterable[Tensor]) -> Answer:
+        """Most windows of a long context rightly see no answer, so the one that is least sure of that decides."""
+        rows = list(zip(windows, starts, ends, strict=True))
+        spans = [self._best_span(*row) for row in rows if row[0].part]
+        if not spans:
+            return Answer("", None, None, None)
+        best, start, end = max(spans, key=lambda span: span[0])
+        score = best - min(float(start[NO_ANSWER] + end[NO_ANSWER]) for _, start, end in rows)
+        if -score > self.threshold:
+            return Answer("", None, None, score)
+        return Answer(windows[0].question.context[start:end], start, end, score)
+
+    def _best_span(self, window: Window, starts: Tensor, ends: Tensor) -> tuple[float, int, int]:
+        """Its logit and its characters, among all spans within the window's context."""
+        longest = min(self.longest, len(window.part))
+        following = F.pad(ends[window.positions], (0, longest - 1), value=-math.inf).unfold(0, longest, 1)
+        logits = starts[window.positions, None] + following
+        first, more = divmod(int(logits.argmax()), longest)
+        more = min(more, len(window.part) - 1 - first)  # a NaN wins even past the end
+        return float(logits[first, more]), *window.characters(window.offset + first, window.offset + first + more)
