@@ -20,8 +20,8 @@ from regrow.distributed.topology import Topology
 from regrow.model.metric_sums import MetricSums, add
 from regrow.runs import durable
 from regrow.runs.checkpoint import AVERAGES, Checkpoint, checkpoints_of, read_checkpoint, read_trained, write_checkpoint
-from regrow.runs.destination import folder_destination, require_writable
 from regrow.runs.folder import regular_steps
+from regrow.runs.outputs import folder_destination, require_writable
 from regrow.tasks.building import task_of_checkpoint
 from regrow.tasks.recipes import for_another_job, stored_config
 from regrow.training.device import computing

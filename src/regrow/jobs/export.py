@@ -16,9 +16,8 @@ from regrow.base.errors import InputError
 from regrow.base.names import suggest
 from regrow.model.hub.origin import CONFIG, Origin, save_folder, transformers
 from regrow.runs.checkpoint import Checkpoint, read_trained
-from regrow.runs.destination import destination, folder_destination
 from regrow.runs.durable import PARTIAL, atomically, explaining_failure, sync
-from regrow.runs.outputs import is_output, save_tensors
+from regrow.runs.outputs import destination, folder_destination, is_output, save_tensors
 from regrow.serving.loading import trained_module
 from regrow.serving.onnx_file import require_onnx, write_onnx
 from regrow.serving.signature import signatures_of_checkpoint, signatures_of_module

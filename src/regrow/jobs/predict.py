@@ -11,7 +11,7 @@ from typing import IO, Any
 from regrow.base.errors import InputError
 from regrow.model.hub.origin import Origin
 from regrow.runs.checkpoint import read_trained
-from regrow.runs.destination import destination, refuse_if_read
+from regrow.runs.outputs import destination, refuse_if_read
 from regrow.serving.latency import Stopwatch
 from regrow.tasks.recipes import for_another_job, resolve, stored_config
 from regrow.training.device import gpu_arithmetic

@@ -23,9 +23,9 @@ from regrow.jobs.evaluate.request import Request
 from regrow.model.network import prepare
 from regrow.runs import durable
 from regrow.runs.checkpoint import Checkpoint, find_checkpoints, find_folders, read_trained
-from regrow.runs.destination import destination
 from regrow.runs.folder import is_run
 from regrow.runs.metrics import strict_json
+from regrow.runs.outputs import destination
 from regrow.runs.state_file import Damaged
 from regrow.sparse.stored import Descriptions
 from regrow.tasks.building import task_of, task_of_checkpoint, with_fixed_seed

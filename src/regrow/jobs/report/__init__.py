@@ -7,8 +7,8 @@ from pathlib import Path
 from regrow.jobs.report.groups import group_by_seed
 from regrow.jobs.report.page import render
 from regrow.jobs.report.runs import read_runs
-from regrow.runs.destination import destination
 from regrow.runs.durable import write_text
+from regrow.runs.outputs import destination
 
 
 def report(runs: str | Path | Iterable[str | Path], to: str | Path = "report.html") -> Path:

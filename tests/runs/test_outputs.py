@@ -9,7 +9,7 @@ from training_cases import QUIET, TAGGING, train
 
 import regrow
 from regrow.base.errors import InputError
-from regrow.runs.destination import destination
+from regrow.runs.outputs import destination
 
 
 def test_only_a_job_with_a_default_name_takes_a_folder_or_makes_one(tmp_path):
