@@ -55,6 +55,17 @@ def test_a_missing_last_norm_is_refused_although_it_changes_nothing_yet(tmp_path
         train(decoder(leave_out="norm"), tmp_path)
 
 
+@pytest.mark.parametrize(("left_out", "message"), [("1", "another output"), ("2", r"dropout at the rates \[\]")])
+def test_a_chain_that_ends_in_a_sparse_layer_or_lacks_only_dropout_is_checked_too(tmp_path, left_out, message):
+    def make(config):
+        model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Dropout(0.5), nn.Linear(4, 4))
+        blocks = {name: module for name, module in model.named_children() if name != left_out}
+        return regrow.Task(model, [(torch.arange(4.0), torch.ones(4))], loss=F.mse_loss, blocks=blocks)
+
+    with pytest.raises(regrow.InputError, match=message):
+        train(make, tmp_path, {"sparsity.density": 0.5})
+
+
 def test_the_bare_layers_of_a_transformers_model_are_explained(tmp_path):
     def make(config):
         sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}

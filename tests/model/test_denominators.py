@@ -37,6 +37,8 @@ def task_with(loss, targets=LABELS):
         (nn.CrossEntropyLoss(WEIGHTS), REAL[0]),
         (nn.BCEWithLogitsLoss(pos_weight=WEIGHTS), REAL[0]),
         (lambda x, y: F.mse_loss(x, y[0], weight=y[1]), REAL),
+        (lambda x, y: F.cross_entropy(x[y != 0], y[y != 0]), torch.tensor([1, 0, 0, 2, 1, 2, 2, 0])),
+        (lambda x, y: F.mse_loss(x[~y.isnan()], y[~y.isnan()]), REAL[1].where(REAL[1] % 7 > 2, torch.nan) / 24),
     ],
 )
 def test_a_weighted_loss_gives_the_update_and_the_score_of_the_whole_batch(tmp_path, loss, targets, micro):
@@ -56,6 +58,8 @@ def test_a_weighted_loss_gives_the_update_and_the_score_of_the_whole_batch(tmp_p
     ("loss", "message"),
     [
         (nn.CrossEntropyLoss(reduction="sum"), "is a sum"),
+        (lambda x, y: F.kl_div(x, x.exp().detach(), reduction="sum"), "is a sum"),
+        (lambda x, y: F.cross_entropy(x[y != 2], y[y != 2]), "do not follow from the target"),
         (lambda x, y: F.cross_entropy(x, y) + F.cross_entropy(x, y, WEIGHTS), "different numbers of items"),
         (lambda x, y: F.cross_entropy(x, 2 - y, WEIGHTS), "do not follow from the target"),
     ],
@@ -64,3 +68,11 @@ def test_a_loss_whose_whole_mean_cannot_be_had_is_refused_only_when_the_batch_is
     with pytest.raises(regrow.InputError, match=message):
         train(task_with(loss), tmp_path / "split", IN_ORDER | {"batch.size": 8, "batch.micro": 3})
     assert train(task_with(loss), tmp_path / "whole", IN_ORDER | {"batch.size": 8})["finished"]
+
+
+def test_a_run_that_was_begun_before_the_check_goes_on(tmp_path, monkeypatch):
+    summed, settings = task_with(nn.CrossEntropyLoss(reduction="sum")), {"batch.micro": 3, "train.steps": 2}
+    with monkeypatch.context() as patch:
+        patch.setattr("regrow.model.network.find_denominators", lambda *_, **__: {})
+        train(summed, tmp_path, settings, stop_at=1)
+    assert train(summed, tmp_path, settings)["finished"]

@@ -47,9 +47,10 @@ def test_the_loss_decides_unless_the_direction_of_ones_own_metric_is_stated(bett
     assert goal.summary(found)["best"]["step"] == step
 
 
-def test_a_target_needs_a_direction():
+@pytest.mark.parametrize("metric", ["mse", "error_top5"])
+def test_a_target_needs_a_direction(metric):
     with pytest.raises(regrow.InputError, match=r"give eval\.better"):
-        Goal.of(EvalSection(metric="mse", target=0.1), None, {"mse": 1, "loss": 1})
+        Goal.of(EvalSection(metric=metric, target=0.1), None, {metric: 1, "loss": 1})
 
 
 @pytest.mark.parametrize(

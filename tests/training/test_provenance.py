@@ -1,5 +1,6 @@
 """Changed code and changed data never resume in silence."""
 
+import random
 import shutil
 
 import pytest
@@ -111,12 +112,12 @@ def test_a_rule_may_be_given_as_it_is_and_another_is_other_code(tmp_path):
         )
 
     assert run("object", regrow.Rule(grow="random"))["weights_sha256"] == run("name", "set")["weights_sha256"]
-    with pytest.raises(regrow.InputError, match=r"other code \(Rule\)"):
+    with pytest.raises(regrow.InputError, match=r"other code \(the value of Rule\)"):
         run("object", regrow.Rule())
 
 
-ITEMS = {}
 COUNT = 203
+ITEMS = {part: torch.arange(COUNT + 1.0) / COUNT for part in ("train", "val")}
 
 
 class Items:
@@ -127,7 +128,7 @@ class Items:
         return COUNT
 
     def __getitem__(self, index):
-        return torch.tensor(ITEMS.get((self.part, index), index / COUNT)) + torch.rand(()), torch.zeros(())
+        return ITEMS[self.part][index] + torch.rand(()), torch.zeros(())
 
 
 def on_items(config):
@@ -135,11 +136,11 @@ def on_items(config):
 
 
 def resume_with_a_change(out, settings, part, index):
-    ITEMS[part, index] = -1.0
+    ITEMS[part][index] += 1
     try:
         return train(on_items, out, settings, stop_at=0)
     finally:
-        ITEMS.clear()
+        ITEMS[part].copy_(torch.arange(COUNT + 1.0) / COUNT)
 
 
 @pytest.mark.parametrize("part", ["train", "val"])
@@ -166,3 +167,38 @@ def test_the_record_of_what_was_read_is_that_of_an_unbroken_run_on_any_layout(tm
     assert [each["step"] for each in on_processes(2, calls).values()] == [2, 4]
     resumed = train(on_items, tmp_path / "run", settings)
     assert (resumed["read"], resumed["code"]) == (whole["read"], whole["code"])
+
+
+def test_data_that_cannot_be_repeated_is_known_by_the_part_of_it_that_can(tmp_path):
+    class Noisy(list):
+        def __getitem__(self, index):
+            return torch.tensor(random.SystemRandom().random()), super().__getitem__(index)
+
+    labels = torch.zeros(50)
+    train(lambda _: regrow.Task(Scale(), Noisy(labels), loss=F.mse_loss), tmp_path, stop_at=0)
+    train(lambda _: regrow.Task(Scale(), Noisy(labels), loss=F.mse_loss), tmp_path, stop_at=0)
+    labels += 1
+    with pytest.raises(regrow.InputError, match="other training data"):
+        train(lambda _: regrow.Task(Scale(), Noisy(labels), loss=F.mse_loss), tmp_path)
+
+
+def test_a_data_set_that_gives_its_own_fingerprint_is_not_read_again(tmp_path):
+    reads, version = [], torch.zeros(())
+
+    class Known(Items):
+        def __getitem__(self, index):
+            reads.append(index)
+            return super().__getitem__(index)
+
+        def fingerprint(self):
+            return str(version.item())
+
+    def make(config):
+        return regrow.Task(Scale(), Known("train"), loss=F.mse_loss)
+
+    train(make, tmp_path)
+    reads.clear()
+    assert (train(make, tmp_path)["finished"], reads) == (True, [])
+    version += 1
+    with pytest.raises(regrow.InputError, match="other training data"):
+        train(make, tmp_path)

@@ -41,8 +41,8 @@ class Fingerprint:
 def fingerprint(data: Any, where: str = "the data set") -> Fingerprint:
     """It is the same in every process. `where` is what a refusal calls the data.
 
-    It covers regrow's own data sets and a `TensorDataset` whole. Of any other it covers the length and a fixed sample
-    of the items, since reading them all could take hours.
+    It covers a `TensorDataset` whole, and a data set that has a `fingerprint` method is taken at its word. Of any other
+    it covers the length and a fixed sample of the items, since reading them all could take hours.
     """
     length = count_samples(data, where)
     whole, chosen = unwrap_subsets(data)
@@ -52,9 +52,12 @@ def fingerprint(data: Any, where: str = "the data set") -> Fingerprint:
             return digest if chosen is None else _digest((digest, chosen))
 
         return Fingerprint(of_subset(whole.fingerprint()), lambda: of_subset(whole.former_fingerprint()))
-    content, sampled = ((whole.tensors, chosen), False) if holds_plain_tensors(whole) else _sample(data, length)
-    digest = _digest(content)
-    return Fingerprint(digest, lambda: digest, sampled)
+    if holds_plain_tensors(whole):
+        digest = _digest((whole.tensors, chosen))
+        return Fingerprint(digest, lambda: digest)
+    if callable(getattr(data, "fingerprint", None)):
+        return Fingerprint(_digest((length, data.fingerprint())), lambda: _of_sample(data, length).former())
+    return _of_sample(data, length)
 
 
 def batch_digest(step: int, batch: MicroBatch) -> int:
@@ -67,25 +70,27 @@ def _quick_digest(tensor: Tensor) -> str:
     return f"{tensor.dtype}{tensor.shape}{xxh3_64_intdigest(bytes_of(tensor).numpy().data)}"
 
 
-def _sample(data: Any, length: int) -> tuple[object, bool]:
-    """What stands for a user's own data set, and whether there is more to know of it."""
+def _of_sample(data: Any, length: int) -> Fingerprint:
     with as_in_a_worker():
-        first, again = _digest_sample(data, length), _digest_sample(data, length)
+        first, again = _read_sample(data, length), _read_sample(data, length)
     if first == again:
-        return (length, first), length > _SAMPLED_ITEMS
+        digest = _digest((length, [hashlib.sha256("\0".join(item).encode()).hexdigest() for item in first]))
+        return Fingerprint(digest, lambda: digest, sampled=length > _SAMPLED_ITEMS)
     log.warning(
         f"{type(data).__name__} gives other items when it is read twice from the same seed, so runs on it cannot be "
-        "repeated, and only its length identifies it; draw from the global generators of torch, NumPy or random"
+        "repeated; draw from the global generators of torch, NumPy or random"
     )
-    return length, False
+    # Its labels, say, may still be the same each time.
+    fields = zip(zip(*first, strict=False), zip(*again, strict=False), strict=False)
+    return Fingerprint(_digest((length, [one for one, other in fields if one == other])), lambda: _digest(length))
 
 
-def _digest_sample(data: Any, length: int) -> list[str]:
-    """One item from each of some equal stretches, which is every item of a small data set."""
+def _read_sample(data: Any, length: int) -> list[list[str]]:
+    """The content of one item from each of some equal stretches, which is every item of a small data set."""
     count = min(length, _SAMPLED_ITEMS)
     stretches = [range(length * part // count, length * (part + 1) // count) for part in range(count)]
     indices = [stretch[derive_seed("fingerprint", stretch.start) % len(stretch)] for stretch in stretches]
-    return [_digest(read_item(data, index, ("fingerprint",))) for index in indices]
+    return [list(_content(read_item(data, index, ("fingerprint",)), tensor_digest)) for index in indices]
 
 
 def _digest(value: Any) -> str:

@@ -90,7 +90,7 @@ def average(
 def _with_new_statistics(config: Config, checkpoint: Checkpoint, alone: Topology) -> dict[str, Tensor]:
     with keeping_generators(), computing(config, alone) as alone:
         task = task_of_checkpoint(checkpoint, config)
-        plan = make_plan(task, config, alone, checkpoint.sparse)
+        plan = make_plan(task, config, alone, checkpoint.sparse, resumed=True)
         task.model.load_state_dict(checkpoint.model)
         pipeline = Pipeline(plan.network, plan.ownership, alone)
         _recompute_statistics(pipeline, plan.batches)

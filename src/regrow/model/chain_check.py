@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from regrow.base.errors import InputError
 from regrow.base.pytree import map_tensors, tensors_in
@@ -20,10 +21,10 @@ def require_same_as_model(model: nn.Module, blocks: Sequence[Block], inputs: Seq
     only_holds_them = type(model).forward is nn.Module.forward and "forward" not in vars(model)
     with evaluating(model, blocks), _constants_varied(model):
         for value in inputs:
-            chained = _floats_of(lambda x: _through_blocks(blocks, x), value)
+            chained, chain_drops = _floats_of(lambda x: _through_blocks(blocks, x), value)
             if only_holds_them:
                 continue
-            direct = _floats_of(lambda x: _through_model(model, x), value)
+            direct, model_drops = _floats_of(lambda x: _through_model(model, x), value)
             # Either may return more than the other, such as a loss beside the logits.
             fewer, more = sorted((chained, direct), key=len)
             for tensor in fewer:
@@ -36,13 +37,34 @@ def require_same_as_model(model: nn.Module, blocks: Sequence[Block], inputs: Seq
                         f"the chain of Task.blocks gives another output than Task.model does, {gap:.2g} of its size "
                         f"away{_left_out(model, blocks)}; {_HINT}"
                     )
+            if chain_drops != model_drops:
+                raise InputError(
+                    f"the chain of Task.blocks has dropout at the rates {chain_drops}, and Task.model at "
+                    f"{model_drops}; {_HINT}"
+                )
 
 
-def _floats_of(call: Callable[[Any], Any], value: Any) -> list[Tensor]:
+class _NotingDropout(TorchFunctionMode):
+    """In eval mode dropout changes no output, but it is called all the same."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.rates: set[float] = set()
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        if "dropout" in getattr(func, "__name__", "") and (rate := (kwargs or {}).get("p")):
+            self.rates.add(rate)
+        return func(*args, **(kwargs or {}))
+
+
+def _floats_of(call: Callable[[Any], Any], value: Any) -> tuple[list[Tensor], list[float]]:
+    """The floating-point outputs, and the rates of the dropout on the way to them."""
     seed_all("chain")  # a model that draws in eval mode then draws the same on both sides
-    return [
-        tensor.to_dense() for tensor in tensors_in(call(map_tensors(Tensor.clone, value))) if tensor.is_floating_point()
-    ]
+    with _NotingDropout() as dropout:
+        outputs = tensors_in(call(map_tensors(Tensor.clone, value)))
+    return [tensor.to_dense() for tensor in outputs if tensor.is_floating_point()], sorted(dropout.rates)
 
 
 def _through_blocks(blocks: Sequence[Block], value: Any) -> Any:

@@ -5,8 +5,11 @@ class weights that is the sum of the targets' weights, and with an `ignore_index
 """
 
 import inspect
+import logging
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import torch
@@ -27,7 +30,10 @@ _BY_ELEMENT = (
     F.binary_cross_entropy_with_logits,
 )
 _DIVIDED_BY_WEIGHTS = (F.mse_loss, F.l1_loss)  # the others divide by the number of elements, whatever their weights
-_SAME_HINT = "or set batch.micro to batch.size"
+_OTHERS = (F.kl_div, *(loss for name, loss in vars(F).items() if name.endswith("_loss") and name[0] != "_"))
+_MASKED_VALUES = (math.nan, 0, -1, 255)  # that a user's own mask commonly leaves out
+
+log = logging.getLogger("regrow")
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +42,7 @@ class Denominator:
 
     part: int
     """Which of the target's tensors holds the class labels or, without an `ignored`, the elements' weights."""
-    ignored: int | None = None
+    ignored: float | None = None
     shifted: bool = False
     """A row's first label is never scored, as in a causal language model."""
     class_weights: Tensor | None = None
@@ -50,14 +56,15 @@ class Denominator:
     def scored(self, target: Any) -> Tensor:
         tensor = tensors_in(target)[self.part].detach().cpu()
         tensor = (tensor[..., 1:] if self.shifted else tensor).flatten()
-        return tensor if self.ignored is None else tensor[tensor != self.ignored].long()
+        return tensor if self.ignored is None else tensor[(tensor != self.ignored) & ~tensor.isnan()].long()
 
 
 @dataclass(frozen=True)
 class LossCall:
-    """One call of one of PyTorch's losses. `scored` is what its denominator is made of, unless that is its size."""
+    """One call of a loss of PyTorch's. `size` is what it divides by, and `scored` the labels or weights behind it."""
 
     name: str
+    size: float = math.nan
     summed: bool = False
     scored: Tensor | None = None
     ignored: int | None = None
@@ -73,7 +80,7 @@ class WatchingLosses(TorchFunctionMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func in _BY_CLASS + _BY_ELEMENT and not result.ndim:
+        if func in (*_BY_CLASS, *_BY_ELEMENT, *_OTHERS) and not result.ndim:
             given = inspect.signature(func).bind(*args, **(kwargs or {}))
             given.apply_defaults()
             self._results.append((result, _described(func, given.arguments)))
@@ -89,35 +96,59 @@ class WatchingLosses(TorchFunctionMode):
 
 @dataclass(frozen=True)
 class Trial:
-    """A micro-batch's target, and the calls that made each term of its loss."""
+    """A micro-batch's target, the count that it has by default, and the calls that made each term of its loss."""
 
     target: Any
+    count: float
     calls: Mapping[str, Sequence[LossCall]]
 
 
-def find_denominators(trials: Sequence[Trial], *, split: bool) -> dict[str, Denominator]:
-    """That of each term which has one. With `split` batches, a term whose whole mean cannot be had is refused."""
+def find_denominators(trials: Sequence[Trial], *, split: bool, resumed: bool) -> dict[str, Denominator]:
+    """That of each term which has one. With `split` batches, a term whose whole mean cannot be had is refused.
+
+    A run that has `resumed` was begun before there was this check, and goes on as it began.
+    """
     found = {}
     for term in trials[0].calls:
-        calls = [trial.calls.get(term, ()) for trial in trials]
-        each = [_denominator_of(same, trials) for same in zip(*calls, strict=False)]
-        what = "the loss" if term == "loss" else f"the loss's term {term!r}"
-        if split and any(call.summed for call in calls[0]):
-            raise InputError(f"{what} is a sum, so the update would depend on batch.micro; give reduction='mean'")
-        lost = [call for call, its in zip(calls[0], each, strict=False) if not its and _is_weighted(call)]
-        if split and lost:
-            raise InputError(
-                f"{what} calls {lost[0].name} with weights that do not follow from the target alone, so the update "
-                f"would depend on batch.micro; give Task.count, with the sum of a micro-batch's weights, {_SAME_HINT}"
-            )
-        if split and not _in_proportion(each, trials):
-            raise InputError(
-                f"{what} adds up means over different numbers of items, so the update would depend on batch.micro; "
-                f"return them as a dict of terms from Task.loss, give Task.count, {_SAME_HINT}"
-            )
-        if known := next(filter(None, each), None):
-            found[term] = known
+        calls = list(zip(*(trial.calls.get(term, ()) for trial in trials), strict=False))
+        denominator, fault = _denominator_or_fault(calls, trials)
+        if denominator:
+            found[term] = denominator
+        if fault and split:
+            what = "the loss" if term == "loss" else f"the loss's term {term!r}"
+            message = f"{what} {fault[0]}, so the update depends on batch.micro"
+            if not resumed:
+                raise InputError(f"{message}; {fault[1]}, or set batch.micro to batch.size")
+            log.warning("%s", message)
     return found
+
+
+def _denominator_or_fault(
+    calls: Sequence[Sequence[LossCall]], trials: Sequence[Trial]
+) -> tuple[Denominator | None, tuple[str, str] | None]:
+    """`calls` has each of a term's calls in every trial. A fault is what is wrong, and what to do."""
+    if any(call[0].summed for call in calls):
+        return None, ("is a sum", "give reduction='mean'")
+    if not (calls := [call for call in calls if not math.isnan(call[0].size)]):
+        return None, None
+    sizes = [each.size for each in calls[0]]
+    if not all(_in_proportion([each.size for each in call], sizes) for call in calls):
+        return None, (
+            "adds up means over different numbers of items",
+            "return them as a dict of terms, give Task.count",
+        )
+    if exact := next(filter(None, (_denominator_of(call, trials) for call in calls)), None):
+        return exact, None
+    if not any(_is_weighted(call[0]) for call in calls):
+        if _in_proportion([trial.count for trial in trials], sizes):
+            return None, None
+        for part, ignored in product(range(len(tensors_in(trials[0].target))), _MASKED_VALUES):
+            if _in_proportion([Denominator(part, ignored).of(trial.target) for trial in trials], sizes):
+                return Denominator(part, ignored), None
+    return None, (
+        f"calls {calls[0][0].name} on items or weights that do not follow from the target alone",
+        "give Task.count, with what it divides by in a micro-batch",
+    )
 
 
 def graph_under(outputs: Iterable[Tensor]) -> Iterator[Any]:
@@ -132,15 +163,19 @@ def graph_under(outputs: Iterable[Tensor]) -> Iterator[Any]:
 
 
 def _described(func: Callable[..., Tensor], given: Mapping[str, Any]) -> LossCall:
-    name, weight, target = func.__name__, given.get("weight"), given["target"].detach().cpu().flatten()
-    weight = None if weight is None else weight.detach().cpu()
-    if given["reduction"] != "mean":
-        return LossCall(name, summed=given["reduction"] == "sum")
+    name, weight = func.__name__, given.get("weight")
+    if given.get("reduction") != "mean" or func not in _BY_CLASS + _BY_ELEMENT:
+        return LossCall(name, summed=given.get("reduction") == "sum")
+    target, weight = given["target"].detach().cpu().flatten(), None if weight is None else weight.detach().cpu()
     if func in _BY_CLASS and not target.is_floating_point():
         ignored, weights = given["ignore_index"], None if weight is None else weight.to(torch.float64, copy=True)
-        return LossCall(name, False, target[target != ignored].long(), ignored, weights)
-    weighted = weight is not None and func in _DIVIDED_BY_WEIGHTS and not _same_in_every_row(weight)
-    return LossCall(name, False, weight.flatten() if weight is not None and weighted else None)
+        labels = target[target != ignored].long()
+        return LossCall(
+            name, len(labels) if weights is None else float(weights[labels].sum()), False, labels, ignored, weights
+        )
+    if weight is not None and func in _DIVIDED_BY_WEIGHTS and not _same_in_every_row(weight):
+        return LossCall(name, float(weight.double().sum()), False, weight.flatten())
+    return LossCall(name, len(target))
 
 
 def _same_in_every_row(weight: Tensor) -> bool:
@@ -166,14 +201,10 @@ def _denominator_of(calls: Sequence[LossCall], trials: Sequence[Trial]) -> Denom
     return None
 
 
-def _in_proportion(denominators: Sequence[Denominator | None], trials: Sequence[Trial]) -> bool:
-    """Whether one weight for each micro-batch can serve all of a term's means. One that has none counts the rows."""
-    if len(denominators) < 2 or not any(denominators):
-        return True
-    rows = [len(tensors_in(trial.target)[0]) for trial in trials]
-    sizes = torch.tensor([[each.of(trial.target) for trial in trials] if each else rows for each in denominators])
-    shares = sizes.double() / sizes.sum(1, keepdim=True)
-    return shares.allclose(shares[:1], equal_nan=True)
+def _in_proportion(left: Sequence[float], right: Sequence[float]) -> bool:
+    return all(math.isclose(a * sum(right), b * sum(left)) for a, b in zip(left, right, strict=True)) and any(
+        left
+    ) == any(right)
 
 
 def _equal(left: Tensor | None, right: Tensor | None) -> bool:

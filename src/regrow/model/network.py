@@ -72,6 +72,8 @@ def prepare(
     timeline: Timeline | None,
     device: torch.device = CPU,
     stored: Descriptions | None = None,
+    *,
+    resumed: bool = False,
 ) -> Network:
     """Changes the task's model in place. What would go wrong hours into the run is refused here.
 
@@ -118,7 +120,7 @@ def prepare(
         if task.count is None:
             tried = [try_loss(blocks, objective, precision, visit, feed(batch)) for batch in trials]
             split = timeline is not None and len(batches.micro_rows(0)) > 1
-            objective = replace(objective, denominators=find_denominators(tried, split=split))
+            objective = replace(objective, denominators=find_denominators(tried, split=split, resumed=resumed))
     return Network(
         task=task,
         blocks=compiled(blocks, exact=config.compute.exact) if config.compute.compile else blocks,

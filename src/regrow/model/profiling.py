@@ -15,7 +15,7 @@ from regrow.base.pytree import map_tensors, tensors_in
 from regrow.data.batches import MicroBatch
 from regrow.model.blocks import Block, cut, widen
 from regrow.model.denominators import Trial, WatchingLosses, graph_under
-from regrow.model.objective import Objective
+from regrow.model.objective import Objective, count_of
 from regrow.model.stage import propagate
 from regrow.optim.precision import Precision
 
@@ -80,7 +80,11 @@ def try_loss(
     with visit(blocks[-1].module), WatchingLosses() as watching:
         output = blocks[-1].call(value, precision, TRIAL)
         terms = objective.terms(map_tensors(_in_a_graph, widen(output)), batch.target)
-    return Trial(batch.target, {name: watching.calls_under(term) for name, term in terms.items()})
+    return Trial(
+        batch.target,
+        count_of(objective.counts(batch), ""),
+        {name: watching.calls_under(term) for name, term in terms.items()},
+    )
 
 
 def _in_a_graph(tensor: Tensor) -> Tensor:

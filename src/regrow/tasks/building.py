@@ -44,7 +44,7 @@ def task_of_checkpoint(checkpoint: Checkpoint, config: Config) -> Task:
     """The task as its code makes it today, which may be just what is wanted: a new metric, say."""
     task = task_of(config, checkpoint)
     before, now = checkpoint.state.get("code", {}), code_of(task, user_code(config, NO_OBJECTS, ["task"]))
-    if changed := sorted(name for name in changed_code(before, now) if name in before and name in now):
+    if changed := [name for name in changed_code(before, now) if name in before and name in now]:
         log.warning("%s was trained with other code (%s), and runs with today's", checkpoint.path, listed(changed))
     return task
 

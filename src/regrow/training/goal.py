@@ -13,7 +13,7 @@ Evaluation = Mapping[str, Any]
 """It has a `step`, an `epoch` and the scores as `val`."""
 
 _LOWER_IS_BETTER = ("loss", "perplexity", "bits_per_byte", "error")
-_HIGHER_IS_BETTER = ("accuracy", "top5", "exact_match", "f1")
+_HIGHER_IS_BETTER = ("accuracy", "exact_match", "f1")
 _STATE_IT = "give eval.better: higher or lower"
 _NEAR_MISS = 0.02
 
@@ -32,9 +32,9 @@ class Goal:
         if section.metric and section.metric not in val:
             raise InputError(f"eval.metric is {section.metric!r}, which is not scored; {suggest(section.metric, val)}")
         metric = section.metric or preferred or ("accuracy" if "accuracy" in val else "loss")
-        if section.better or metric.endswith(_LOWER_IS_BETTER + _HIGHER_IS_BETTER):
-            higher = section.better == "higher" if section.better else metric.endswith(_HIGHER_IS_BETTER)
-            return cls(metric, section.target, higher)
+        higher = metric.endswith(_HIGHER_IS_BETTER) or metric == "top5"
+        if section.better or higher or metric.endswith(_LOWER_IS_BETTER):
+            return cls(metric, section.target, section.better == "higher" if section.better else higher)
         if section.target is not None:
             raise InputError(f"eval.target is a value of {metric!r}, which may be better either way; {_STATE_IT}")
         return cls("loss", None, higher_is_better=False)

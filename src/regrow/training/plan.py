@@ -38,10 +38,12 @@ class Plan:
         return Goal.of(section, self.network.task.score, {section.metric or "loss": math.nan, **val})
 
 
-def make_plan(task: Task, config: Config, topology: Topology, stored: Descriptions | None = None) -> Plan:
+def make_plan(
+    task: Task, config: Config, topology: Topology, stored: Descriptions | None = None, *, resumed: bool = False
+) -> Plan:
     """Refuses what would go wrong later. `stored` describes the sparse layers of a checkpoint that will be loaded."""
     batches, timeline = training_batches(task, config)
-    network = prepare(task, config, batches, timeline, topology.device, stored)
+    network = prepare(task, config, batches, timeline, topology.device, stored, resumed=resumed)
     ownership = assign_ownership(network, config, topology.replicas.size, len(batches.micro_rows(0)))
     if not ownership.uses:
         raise InputError("the model has no parameter to train; check optimizer.freeze and `requires_grad`")

@@ -15,7 +15,7 @@ from regrow.data.batches import Batches, MicroBatch, training_batches
 from regrow.data.fingerprint import Fingerprint, batch_digest, fingerprint
 from regrow.data.loading import Loader
 from regrow.distributed.topology import Topology
-from regrow.runs.code import changed_code, code_digests
+from regrow.runs.code import VALUE_OF, changed_code, code_digests
 
 _PARTS = {"train": "training", "val": "validation"}
 _MODULUS = 2**64
@@ -32,7 +32,15 @@ class Provenance:
         self, task: Task, config: Config, topology: Topology, entry_points: Iterable[object] = (), origin: Any = None
     ) -> None:
         self._task, self._config, self._topology, self._origin = task, config, topology, origin
-        self.code = code_of(task, entry_points)
+        mine = code_of(task, entry_points)
+        everyone = topology.world.all_gather_object(mine)
+        # A value may be a process's own, such as its rank.
+        own = {
+            name
+            for name in mine
+            if name.startswith(VALUE_OF) and any(each.get(name) != mine[name] for each in everyone)
+        }
+        self.code = {name: digest for name, digest in mine.items() if name not in own}
         self._accepted: list[dict[str, Any]] = []
         self._watched, self._my_sum = range(0), 0
         self._unwatched: dict[str, str] = {}
@@ -57,7 +65,7 @@ class Provenance:
         # A run of version 0.1 has no record of its code, and knew some data by other fingerprints.
         now = self.data if "code" in recorded else {name: each.former() for name, each in self._fingerprints.items()}
         data = [name for name, digest in recorded.get("data", {}).items() if digest != now.get(name)]
-        code = sorted(changed_code(recorded["code"], self.code)) if "code" in recorded else []
+        code = changed_code(recorded["code"], self.code) if "code" in recorded else []
         if not (data or code or accept_changes) and "read" in recorded:
             data = self._read_again(recorded["read"], step)
         elif accept_changes or not (data or code):

@@ -77,7 +77,7 @@ def run(
             return start.result | {"out": str(folder.path), "finished": True}
 
         rule, listeners = rule_of(config, recipe.objects), callbacks_of(config, recipe.objects, callbacks)
-        plan = make_plan(task, config, topology, start.sparse_layers(config))
+        plan = make_plan(task, config, topology, start.sparse_layers(config), resumed=start.resumed)
         if world.size > 1:
             hint = "have the task draw only from the global generators, which are seeded, and load the same files"
             require_agreement(world, "starting weights", tensor_digests(task.model.state_dict()), hint)
@@ -114,7 +114,6 @@ def check_layout(recipe: Recipe, alone: Topology, *, source: Path | None, writes
             require_gpus(config)
             alone = stack.enter_context(computing(config, alone))
         task = task_of(config, start.checkpoint if start else None, recipe.objects)
-        plan = make_plan(
-            task, config, replace(alone, replicas=replicas), start.sparse_layers(config) if start else None
-        )
+        stored, resumed = (start.sparse_layers(config), start.resumed) if start else (None, False)
+        plan = make_plan(task, config, replace(alone, replicas=replicas), stored, resumed=resumed)
         plan.network.norms.refuse_synchronised()
