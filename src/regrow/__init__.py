@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from regrow.jobs.plan import plan as plan
     from regrow.jobs.predict import predict as predict
     from regrow.jobs.report import report as report
+    from regrow.jobs.sweep import sweep as sweep
     from regrow.jobs.train import train as train
     from regrow.serving.loading import load as load
     from regrow.sparse.conv import SparseConv2d as SparseConv2d
@@ -52,6 +53,7 @@ _HOMES = {
     "predict": "jobs.predict",
     "report": "jobs.report",
     "sparsify": "sparse.sparsify",
+    "sweep": "jobs.sweep",
     "train": "jobs.train",
 }
 __all__ = list(_HOMES)

@@ -1,20 +1,24 @@
 """Commands that take any setting as a flag, `--section.key VALUE`, beside options of their own."""
 
 import difflib
+import re
 from collections.abc import Collection
 from typing import Any
 
 import click
 
 from regrow.base.errors import InputError
-from regrow.config.yaml_reader import Bare
+from regrow.config.yaml_reader import Bare, parse
+
+# A quoted text where a value can start, or any one character.
+_TOKEN = re.compile(r"""(?<![^\s,:\[{])(?:"(?:\\.|[^"\\])*"|'(?:''|[^'])*')|.""", re.DOTALL)
 
 
 class SettingsCommand(click.Command):
     """Hands the flags to its callback as `overrides`. `sections` limits them, and by default they are all allowed."""
 
     def __init__(self, *args: Any, sections: Collection[str] | None = None, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+        super().__init__(*args, **kwargs | {"options_metavar": "[OPTIONS] [--section.key VALUE]..."})
         self.sections = sections
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -59,3 +63,33 @@ def split_flags(args: list[str], own: Collection[str]) -> tuple[list[str], dict[
             raise InputError(f"{flag}: the value is empty; give one, or null to unset it")
         overrides[key] = Bare(value)
     return others + waiting, overrides
+
+
+def read_vary(options: Collection[str]) -> dict[str, list[Any]]:
+    """The values of each `--vary KEY=A,B,C`, as the flag `--KEY` would get them."""
+    vary: dict[str, list[Any]] = {}
+    for option in options:
+        key, equals, values = (part.strip() for part in option.partition("="))
+        if not (key and equals):
+            raise InputError(f"--vary {option}: write KEY=A,B,C, such as seed=0,1,2")
+        if key in vary:
+            raise InputError(f"{key} is varied twice; give all its values in one --vary")
+        vary[Bare(key)] = _split_values(values, f"--vary {key}")
+    return vary
+
+
+def _split_values(text: str, source: str) -> list[Any]:
+    """At the commas outside brackets and quotes."""
+    values, depth = [""], 0
+    for token in _TOKEN.findall(text):
+        depth += (token in ("[", "{")) - (token in ("]", "}"))
+        if token == "," and depth == 0:
+            values.append("")
+        else:
+            values[-1] += token
+    if depth:
+        raise InputError(f"{source}: the brackets do not match; close them, or put quotes around text that holds any")
+    typed = [Bare(value.strip()) for value in values]
+    if not all(typed):
+        raise InputError(f"{source}: a value is empty; write {source}=A,B,C, with null to unset it")
+    return [parse(value, source) if value.startswith(("'", '"')) else value for value in typed]

@@ -5,12 +5,15 @@ from typing import Any
 
 import click
 
-from regrow.base.errors import RegrowError
-from regrow.base.wording import as_csv, as_table, printable
+from regrow.base.errors import RegrowError, RunError
+from regrow.base.wording import as_csv, as_table, counted, printable
 from regrow.cli.common import BEST, JSON, PATH, TRUST, show
-from regrow.cli.flags import SettingsCommand
-from regrow.cli.output import as_json, comparison, score_rows
+from regrow.cli.flags import SettingsCommand, read_vary
+from regrow.cli.output import as_json, comparison, score_rows, sweep_rows
 from regrow.cli.predict import predict
+
+CSV = click.option("--csv", is_flag=True, help="Print the result as CSV.")
+ACCEPT = click.option("--accept-changes", is_flag=True, help="Resume although the data or your code has changed.")
 
 
 class _Commands(click.Group):
@@ -43,7 +46,7 @@ def main() -> None:
     """
 
 
-@main.command(cls=SettingsCommand, options_metavar="[OPTIONS] [--section.key VALUE]...")
+@main.command(cls=SettingsCommand)
 @click.argument("recipe")
 @click.option("--stop-at", type=int, metavar="STEP", help="Save and stop after this many steps.")
 @click.option(
@@ -53,7 +56,7 @@ def main() -> None:
     metavar="CHECKPOINT",
     help="Start a new run from this checkpoint's step, weights and optimiser state. The recipe may differ.",
 )
-@click.option("--accept-changes", is_flag=True, help="Resume although the data or your code has changed.")
+@ACCEPT
 @click.option("--each", type=PATH, metavar="DIR", help="One run for each checkpoint under DIR, as model.pretrained.")
 @click.option("--data-only", is_flag=True, help="Run the input pipeline alone, and report its throughput.")
 @click.option("--compile-only", is_flag=True, help="Fill the cache of compute.compile, and train nothing.")
@@ -67,6 +70,30 @@ def train(recipe: str, overrides: dict[str, Any], **options: Any) -> None:
     show(as_json(train(recipe, overrides, **options)))
 
 
+@main.command(cls=SettingsCommand)
+@click.argument("recipe")
+@click.option(
+    "--vary", multiple=True, metavar="KEY=A,B,C", help="A setting and the values to try. Repeat it for a grid."
+)
+@JSON
+@CSV
+@ACCEPT
+def sweep(recipe: str, vary: tuple[str, ...], json: bool, csv: bool, overrides: dict[str, Any], **options: Any) -> None:
+    """Train a grid of runs, or resume it.
+
+    Prints each combination's scores, as mean and spread over the seeds. Exits with 1 if a run has failed.
+    """
+    if json and csv:
+        raise click.UsageError("Give --json or --csv, not both.")
+    from regrow.jobs.sweep import sweep
+
+    result = sweep(recipe, read_vary(vary), overrides, **options)
+    show(as_json(result) if json else (as_csv if csv else as_table)(sweep_rows(result, every_digit=csv)))
+    if failed := result["failed"]:
+        lines = "".join(f"\n  {each['out']}: {each['error']}" for each in failed)
+        raise RunError(f"{counted(len(failed), 'run')} failed, which the same command tries again:{lines}")
+
+
 @main.command()
 def recipes() -> None:
     """List the built-in recipes."""
@@ -75,7 +102,7 @@ def recipes() -> None:
     show(as_table(list(summaries().items())))
 
 
-@main.command(cls=SettingsCommand, options_metavar="[OPTIONS] [--section.key VALUE]...")
+@main.command(cls=SettingsCommand)
 @click.argument("recipe")
 @JSON
 def plan(recipe: str, json: bool, overrides: dict[str, Any]) -> None:
@@ -90,10 +117,10 @@ def plan(recipe: str, json: bool, overrides: dict[str, Any]) -> None:
     show(as_json(result) if json else render(result))
 
 
-@main.command("eval", cls=SettingsCommand, options_metavar="[OPTIONS] [--section.key VALUE]...")
+@main.command("eval", cls=SettingsCommand)
 @click.argument("path")
 @JSON
-@click.option("--csv", is_flag=True, help="Print the result as CSV.")
+@CSV
 @click.option("--to", type=PATH, metavar="FILE", help="Also write the result to this file, as JSON.")
 @BEST
 @click.option("--pool", type=int, default=1, metavar="N", help="Score this many checkpoints at a time.")
@@ -111,7 +138,7 @@ def evaluate(path: str, json: bool, csv: bool, overrides: dict[str, Any], **opti
     show(as_json(result) if json else (as_csv if csv else as_table)(score_rows(result)))
 
 
-@main.command(cls=SettingsCommand, sections=("data", "compute"), options_metavar="[OPTIONS] [--section.key VALUE]...")
+@main.command(cls=SettingsCommand, sections=("data", "compute"))
 @click.argument("run", type=PATH)
 @click.option("--last", type=int, metavar="N", help="Average only the newest N checkpoints.")
 @click.option("--decay", type=float, metavar="D", help="An exponential average, from the oldest, in place of the mean.")

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from regrow.base.wording import Rows
+from regrow.config.identity import value_text
 from regrow.runs.metrics import strict_json
 
 
@@ -27,6 +28,33 @@ def score_rows(sweep: Mapping[str, Any]) -> Rows:
     ]
     rows += [[each["checkpoint"], *[""] * (1 + len(names)), "damaged"] for each in sweep["damaged"]]
     return [["checkpoint", "step", *names, "note"], *rows]
+
+
+def sweep_rows(sweep: Mapping[str, Any], *, every_digit: bool) -> Rows:
+    """A header, then a row for each combination. With `every_digit`, a mean and its spread have a column each."""
+    results = sweep["results"]
+    names = list({name: None for result in results for name in result["val"]})
+    parts = ("", ".std") if every_digit else ("",)
+    rows: list[list[Any]] = [[*results[0]["settings"], "runs", *(f"val.{n}{part}" for n in names for part in parts)]]
+    for result in results:
+        row = [_setting_cell(value, every_digit) for value in result["settings"].values()] + [len(result["runs"])]
+        for name in names:
+            score = result["val"].get(name, {})
+            row += [score.get("mean"), score.get("std")] if every_digit else [_score_cell(score)]
+        rows.append(row)
+    return rows
+
+
+def _setting_cell(value: Any, in_csv: bool) -> Any:
+    if in_csv:
+        return value if type(value) in (int, float) else value_text(value)
+    return value_text(value).replace("\n", "\\n").replace("\t", "\\t")
+
+
+def _score_cell(score: Mapping[str, Any]) -> str:
+    if not score:
+        return ""
+    return f"{score['mean']:.5g}" + ("" if score["std"] is None else f" ± {score['std']:.2g}")
 
 
 def comparison(result: Mapping[str, Any]) -> str:

@@ -48,10 +48,16 @@ def _differences(key: str, a: Any, b: Any) -> Iterator[str]:
         for name in {**tables[0], **tables[1]}:
             yield from _differences(f"{key}.{name}" if key else name, *(table.get(name, _DEFAULT) for table in tables))
     elif a != b:
-        yield f"{key}: {_show(a)} against {_show(b)}"
+        yield f"{key}: {value_text(a)} against {value_text(b)}"
 
 
-def _show(value: Any) -> str:
+def value_text(value: Any) -> str:
+    """A setting's value as messages and tables show it: text as it is, and anything else as JSON."""
     if value is _DEFAULT:
         return "the default"
-    return value if isinstance(value, str) else json.dumps(value)
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str, skipkeys=True)
+
+
+def settings_label(settings: Mapping[str, Any]) -> str:
+    """Such as `optimizer.lr=0.1, seed=2`."""
+    return ", ".join(f"{key}={value_text(value)}" for key, value in settings.items())

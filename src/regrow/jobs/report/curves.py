@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from regrow.jobs.report.groups import Group
 from regrow.jobs.report.runs import Series
+from regrow.runs.scores import is_score
 
 Curve = NDArray[np.float64]
 """A row for each point: step, seconds, value, and the low and high edge of its band."""
@@ -27,10 +28,6 @@ _TITLES = {
     "device_memory": "Peak device memory",
 }
 _UNITS = {"regrowth.moved": ("%", 100), "memory": ("MiB", 2**-20), "device_memory": ("MiB", 2**-20)}
-
-
-def is_score(key: str) -> bool:
-    return key.startswith(("train.", "val.")) and key not in ("train.loss_std", "val.count")
 
 
 def charts(groups: Sequence[Group]) -> list[dict[str, Any]]:

@@ -3,10 +3,11 @@
 import json
 import os
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
+from regrow.config.identity import settings_label, value_text
 from regrow.jobs.report.runs import Run
 
 _RECORDING = ("log", "checkpoint")
@@ -19,7 +20,7 @@ class Group:
 
     def setting(self, key: str) -> str:
         """Its value as text, or its several values. That is empty where the runs have no such key."""
-        return ", ".join(dict.fromkeys(_show(run.settings[key]) for run in self.runs if key in run.settings))
+        return ", ".join(dict.fromkeys(value_text(run.settings[key]) for run in self.runs if key in run.settings))
 
 
 def group_by_seed(runs: Sequence[Run]) -> list[Group]:
@@ -27,12 +28,19 @@ def group_by_seed(runs: Sequence[Run]) -> list[Group]:
     by_seed: dict[tuple[str, int], dict[str, Run]] = {}
     for run in runs:
         shared = {key: value for key, value in run.settings.items() if key != "seed" and not _only_records(key)}
-        alike, seed, repeat = json.dumps(shared, sort_keys=True), _show(run.settings.get("seed")), 0
+        if run.varied is not None:  # a sweep may have gone on with another layout
+            shared = {key: value for key, value in shared.items() if not key.startswith("layout.")}
+        alike, seed, repeat = json.dumps([shared, run.varied], sort_keys=True), value_text(run.settings.get("seed")), 0
         while seed in by_seed.setdefault((alike, repeat), {}):
             repeat += 1
         by_seed[alike, repeat][seed] = run
     members = [list(group.values()) for group in by_seed.values()]
-    return [Group(_name(group, runs), group) for group in members]
+    labels = [settings_label(group[0].varied or {}) for group in members]
+    uses = Counter(labels)  # two sweeps may have varied the same settings
+    return [
+        Group(label if label and uses[label] == 1 else _name(group, runs), group)
+        for label, group in zip(labels, members, strict=True)
+    ]
 
 
 def split_settings(groups: Sequence[Group]) -> tuple[dict[str, list[str]], dict[str, str]]:
@@ -69,7 +77,3 @@ def _name(members: Sequence[Run], runs: Sequence[Run]) -> str:
 
 def _only_records(key: str) -> bool:
     return key.partition(".")[0] in _RECORDING
-
-
-def _show(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

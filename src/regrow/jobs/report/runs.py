@@ -2,10 +2,9 @@
 
 import math
 import os
-import sys
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,8 @@ from regrow.jobs.report.paths import PathHider, run_names
 from regrow.runs.checkpoint import find_folders
 from regrow.runs.folder import RunFolder, is_run
 from regrow.runs.metrics import read_records
+from regrow.runs.scores import floats_in, leaves
+from regrow.runs.sweep_file import read_varied
 
 Series = NDArray[np.float64]
 """A row for each reading: its step, its seconds and its value, which is NaN where it was not finite."""
@@ -33,6 +34,8 @@ class Run:
     result: dict[str, float]
     """Empty until the run has finished."""
     series: dict[str, Series]
+    varied: dict[str, Any] | None
+    """For a run of a sweep, the settings besides the seed that the sweep varied."""
 
 
 def read_runs(paths: Iterable[str | Path]) -> list[Run]:
@@ -49,20 +52,23 @@ def read_runs(paths: Iterable[str | Path]) -> list[Run]:
     if not folders:
         raise InputError("a report needs a run; give at least one")
     names, hide = run_names(dict(folders.values())), PathHider()
-    return [_read(real, name, hide) for real, name in zip(folders, names, strict=True)]
+    sweeps = {parent: read_varied(parent) for parent in {real.parent for real in folders}}
+    return [
+        _read(real, name, sweeps[real.parent].get(real.name), hide) for real, name in zip(folders, names, strict=True)
+    ]
 
 
 def _absolute(path: str | Path) -> Path:
     return Path(os.path.abspath(Path(path).expanduser()))  # noqa: PTH100 (a link keeps its name)
 
 
-def _read(path: Path, name: str, hide: PathHider) -> Run:
+def _read(path: Path, name: str, varied: dict[str, Any] | None, hide: PathHider) -> Run:
     folder = RunFolder(path)  # never entered, so it takes no lock
-    result = _numbers(folder.result() or {})  # before the metrics: if it is there, they are complete
+    result = floats_in(folder.result() or {})  # before the metrics: if it is there, they are complete
     readings: defaultdict[str, array[float]] = defaultdict(lambda: array("d"))
     try:
         for record in read_records(path):
-            numbers = _numbers(record)
+            numbers = floats_in(record)
             when = numbers["step"], numbers.get("seconds", math.nan)
             for key, value in numbers.items():
                 readings[key].extend((*when, value))
@@ -70,25 +76,9 @@ def _read(path: Path, name: str, hide: PathHider) -> Run:
         raise InputError(f"cannot read {error.filename or path}: {error.strerror}; check its permissions") from None
     series = {key: _in_step_order(np.frombuffer(values).reshape(-1, 3)) for key, values in readings.items()}
     settings = {key: value for key, value in (folder.stored_config() or {}).items() if key != "out"}
-    return Run(path, name, dict(_leaves(hide(settings))), result, series)
+    return Run(path, name, dict(leaves(hide(settings))), result, series, hide(varied))
 
 
 def _in_step_order(series: Series) -> Series:
     """As a run writes them. Someone may have joined two files, though."""
     return series[series[:, 0].argsort(kind="stable")]
-
-
-def _numbers(record: Mapping[str, Any]) -> dict[str, float]:
-    return {
-        key: float(value) if value is not None and abs(value) <= sys.float_info.max else math.nan
-        for key, value in _leaves(record)
-        if value is None or isinstance(value, int | float)
-    }
-
-
-def _leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in tree.items():
-        if isinstance(value, dict) and value:
-            yield from _leaves(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value

@@ -7,19 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from regrow.base.wording import Rows
-from regrow.jobs.report.curves import is_score
 from regrow.jobs.report.groups import Group
 from regrow.jobs.report.runs import Run
 from regrow.runs.folder import newest_step
+from regrow.runs.scores import Figure, is_score, mean_and_std
 
 _RATE = "_per_second"
-
-
-@dataclass(frozen=True)
-class Figure:
-    mean: float
-    spread: float | None
-    """The sample standard deviation, which one run does not have."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +35,7 @@ def summarize(groups: Sequence[Group]) -> tuple[list[str], list[Row]]:
     for group in groups:
         counted = [run for run in group.runs if run.result] or group.runs
         values = {key: [latest[run][key] for run in counted if key in latest[run]] for key in columns}
-        rows.append(Row(group, counted, {key: _figure(each) for key, each in values.items() if each}))
+        rows.append(Row(group, counted, {key: mean_and_std(each) for key, each in values.items() if each}))
     return columns, rows
 
 
@@ -53,7 +46,7 @@ def spreadsheet(columns: Sequence[str], rows: Sequence[Row], settings: Sequence[
     for row in rows:
         cells: list[object] = [row.group.name, len(row.group.runs), sum(bool(run.result) for run in row.group.runs)]
         for figure in map(row.figures.get, columns):
-            cells += (_whole_if_it_is(figure.mean), figure.spread) if figure else (None, None)
+            cells += (_whole_if_it_is(figure.mean), figure.std) if figure else (None, None)
         table.append([*cells, *map(row.group.setting, settings)])
     return table
 
@@ -63,7 +56,7 @@ def show_figure(key: str, figure: Figure) -> tuple[str, str]:
     if not math.isfinite(figure.mean):
         return "not finite", ""
     scale, unit = (2**-20, " MiB") if key.endswith("memory") else (1, "")
-    mean, spread = figure.mean * scale, (figure.spread or 0) * scale
+    mean, spread = figure.mean * scale, (figure.std or 0) * scale
     return _show(mean, 4) + unit, f"± {_show(spread, 2)}" if spread else ""
 
 
@@ -74,12 +67,6 @@ def _latest(run: Run) -> dict[str, float]:
         for key, series in run.series.items()
     }
     return {"step": float(newest_step(run.path) or 0)} | read | run.result
-
-
-def _figure(values: Sequence[float]) -> Figure:
-    if len(set(values)) == 1:  # the mean of equal numbers may round to another
-        return Figure(values[0], 0.0 if len(values) > 1 else None)
-    return Figure(float(np.mean(values)), float(np.std(values, ddof=1)))
 
 
 def _show(value: float, digits: int) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
+from regrow.runs.scores import leaves
 from regrow.runs.trackers.histogram import Histogram
 
 
@@ -30,10 +31,4 @@ class Entry:
 
 def numbers_in(values: Mapping[str, Any], prefix: str = "") -> dict[str, float]:
     """The numbers in nested mappings, by their paths."""
-    found: dict[str, float] = {}
-    for key, value in values.items():
-        if isinstance(value, Mapping):
-            found |= numbers_in(value, f"{prefix}{key}/")
-        elif isinstance(value, int | float):
-            found[f"{prefix}{key}"] = value
-    return found
+    return {path: value for path, value in leaves(values, prefix, "/") if isinstance(value, int | float)}
