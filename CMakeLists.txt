@@ -14,8 +14,10 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 
+include_directories(csrc)
+
 # Nothing links to libtorch or to OpenMP: runtime.cpp finds PyTorch's OpenMP when the module is loaded.
-nanobind_add_module(_native NOMINSIZE csrc/module.cpp csrc/layer.cpp csrc/index.cpp csrc/runtime.cpp)
+nanobind_add_module(_native NOMINSIZE csrc/module.cpp csrc/layer.cpp csrc/index.cpp csrc/base/runtime.cpp)
 target_link_libraries(_native PRIVATE ${CMAKE_DL_LIBS})
 install(TARGETS _native LIBRARY DESTINATION regrow/sparse/kernels)
 

@@ -9,11 +9,11 @@
 namespace regrow {
 namespace {
 
-constexpr int kMaxPanel = 1 << 15;  // features: offsets have 16 bits
+constexpr int kMaxKc = 1 << 15;     // features: offsets have 16 bits
 constexpr int kPayingSegment = 16;  // weights
 
 int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-int64_t whole_bands(int64_t features) { return ceil_div(features, kBand) * kBand; }
+int64_t whole_panels(int64_t features) { return ceil_div(features, kPanel) * kPanel; }
 
 // Calls `visit(origin, target, source)`, both in features, for each piece in turn.
 template <class Visit>
@@ -23,8 +23,8 @@ void for_each_piece(const Index& index, Visit visit) {
         visit(origin, index.transposed ? input : output, index.transposed ? output : input);
     };
     if (index.filled) {
-        for (int64_t output = 0; output < whole_bands(pattern.out_features); output += index.piece) {
-            for (int64_t input = 0; input < whole_bands(pattern.in_features); input += index.piece)
+        for (int64_t output = 0; output < whole_panels(pattern.out_features); output += index.piece) {
+            for (int64_t input = 0; input < whole_panels(pattern.in_features); input += index.piece)
                 at(0, output, input);
         }
         return;
@@ -41,24 +41,23 @@ void for_each_piece(const Index& index, Visit visit) {
     }
 }
 
-// A single weight reads its source for one multiplication, so much of its panel should stay in the first-level cache.
-// Blocks reuse what they read, so only a segment's sources need stay there, and the second level will do for the panel.
-// But each panel costs a trip to the sums of every target, so it widens until a segment has enough weights to pay for
-// that.
-int panel_features(const Pattern& pattern, int64_t sources, int feature_bytes) {
-    const double density = (pattern.count + 1.0) / ceil_div(pattern.out_features, pattern.block) /
+// A single weight reads its source for one multiplication, so most of the kc packed sources should stay in the
+// first-level cache. Blocks reuse what they read, so the second level will do. But each tile loads and stores the sums
+// of all its targets, so kc grows until a segment has enough weights to pay for that.
+int choose_kc(const Pattern& pattern, int64_t sources, int feature_bytes) {
+    const double density = (pattern.nnz + 1.0) / ceil_div(pattern.out_features, pattern.block) /
                            ceil_div(pattern.in_features, pattern.block);
     const double cached =
-        pattern.block == 1 ? (64 << 10) / feature_bytes : std::min(kBand / density, double(256 << 10) / feature_bytes);
-    const int64_t widest = std::clamp<double>(kPayingSegment / density, cached, kMaxPanel);
+        pattern.block == 1 ? (64 << 10) / feature_bytes : std::min(kPanel / density, double(256 << 10) / feature_bytes);
+    const int64_t widest = std::clamp<double>(kPayingSegment / density, cached, kMaxKc);
     const int unit = std::max(pattern.block, kMaxPiece);
-    return ceil_div(ceil_div(sources, ceil_div(sources, widest)), unit) * unit;  // panels of about one size
+    return ceil_div(ceil_div(sources, ceil_div(sources, widest)), unit) * unit;  // tiles of about one size
 }
 
 }  // namespace
 
 double filled_density(const Pattern& pattern) {
-    return double(pattern.count) / (whole_bands(pattern.out_features) * whole_bands(pattern.in_features));
+    return double(pattern.nnz) / (whole_panels(pattern.out_features) * whole_panels(pattern.in_features));
 }
 
 template <class Position>
@@ -83,21 +82,21 @@ OwnedPattern::OwnedPattern(const Position* positions, int64_t count, int64_t out
         last = position;
     }
     pattern_ = {out_features, in_features, block, count, row_starts_.data(), columns_.data(), nullptr};
-    if (block == 1 && filled_density(pattern_) >= kLeastFilled && height * width <= kMostFilledEntries) add_lines();
+    if (block == 1 && filled_density(pattern_) >= kLeastFilled && height * width <= kMostFilledEntries) add_bitmaps();
 }
 
-void OwnedPattern::add_lines() {
-    const int64_t across = ceil_div(pattern_.in_features, kBand);
-    lines_.resize(pattern_.out_features * across);
+void OwnedPattern::add_bitmaps() {
+    const int64_t across = ceil_div(pattern_.in_features, kPanel);
+    bitmaps_.resize(pattern_.out_features * across);
     for (int64_t row = 0; row < pattern_.out_features; ++row) {
         for (int32_t n = row_starts_[row]; n < row_starts_[row + 1]; ++n) {
             const uint32_t column = columns_[n];
-            Line& line = lines_[row * across + column / kBand];
-            if (line.count++ == 0) line.origin = n;
-            line.mask[column % kBand / 8] |= 1 << column % 8;
+            Bitmap& bitmap = bitmaps_[row * across + column / kPanel];
+            if (bitmap.nnz++ == 0) bitmap.origin = n;
+            bitmap.mask[column % kPanel / 8] |= 1 << column % 8;
         }
     }
-    pattern_.lines = lines_.data();
+    pattern_.bitmaps = bitmaps_.data();
 }
 
 template OwnedPattern::OwnedPattern(const int32_t*, int64_t, int64_t, int64_t, int);
@@ -111,52 +110,52 @@ OwnedIndex::OwnedIndex(const Pattern& pattern, bool transposed, bool filled, con
     index.targets = transposed ? pattern.in_features : pattern.out_features;
     index.sources = transposed ? pattern.out_features : pattern.in_features;
     index.piece = filled ? kMaxPiece : std::min(pattern.block, kMaxPiece);
-    index.panel = filled ? kBand : panel_features(pattern, index.sources, variant.feature_bytes);
-    index.bands = ceil_div(index.targets, kBand);
-    index.panels = ceil_div(index.sources, index.panel);
+    index.kc = filled ? kPanel : choose_kc(pattern, index.sources, variant.feature_bytes);
+    index.panels = ceil_div(index.targets, kPanel);
+    index.k_tiles = ceil_div(index.sources, index.kc);
 
-    // A counting sort by cell. It is stable, so the single weights of each target stay in rising order.
-    const uint32_t panel = index.panel;
-    const auto cell_of = [&](uint32_t target, uint32_t source) {
-        return target / kBand * index.panels + source / panel;
+    // A counting sort by tile. It is stable, so the single weights of each target stay in rising order.
+    const uint32_t kc = index.kc;
+    const auto tile_of = [&](uint32_t target, uint32_t source) {
+        return target / kPanel * index.k_tiles + source / kc;
     };
-    std::vector<int32_t> ends(index.bands * index.panels);
-    for_each_piece(index, [&](int32_t, uint32_t target, uint32_t source) { ++ends[cell_of(target, source)]; });
+    std::vector<int32_t> ends(index.panels * index.k_tiles);
+    for_each_piece(index, [&](int32_t, uint32_t target, uint32_t source) { ++ends[tile_of(target, source)]; });
     int32_t total = 0;
     for (int32_t& end : ends) total += std::exchange(end, total);
     std::vector<Entry> entries(total);
     for_each_piece(index, [&](int32_t n, uint32_t target, uint32_t source) {
-        entries[ends[cell_of(target, source)]++] = {n, uint16_t(source % panel), uint16_t(target % kBand)};
+        entries[ends[tile_of(target, source)]++] = {n, uint16_t(source % kc), uint16_t(target % kPanel)};
     });
 
     offsets_.reserve(entries.size() + entries.size() / 8 + kOffsetsAhead);
     origins_.reserve(offsets_.capacity());
-    cells_.push_back({0, 0});
+    tiles_.push_back({0, 0});
     int32_t begin = 0;
-    // A later panel may add to any piece of the last block.
+    // A later tile may add to any piece of the last block.
     const int64_t padded_targets = ceil_div(index.targets, pattern.block) * pattern.block;
     for (const int32_t end : ends) {
-        const int64_t cell = cells_.size() - 1;
-        add_cell(entries.data() + begin, entries.data() + end,
-                 cell % index.panels ? 0 : padded_targets - cell / index.panels * kBand);
+        const int64_t tile = tiles_.size() - 1;
+        add_tile(entries.data() + begin, entries.data() + end,
+                 tile % index.k_tiles ? 0 : padded_targets - tile / index.k_tiles * kPanel);
         begin = end;
-        index.most_slots = std::max<int64_t>(index.most_slots, offsets_.size() - cells_.back().slot);
-        cells_.push_back({int64_t(segments_.size()), int64_t(offsets_.size())});
+        index.most_slots = std::max<int64_t>(index.most_slots, offsets_.size() - tiles_.back().slot);
+        tiles_.push_back({int64_t(segments_.size()), int64_t(offsets_.size())});
     }
     offsets_.resize(offsets_.size() + kOffsetsAhead);
-    index.cells = cells_.data();
+    index.tiles = tiles_.data();
     index.segments = segments_.data();
     index.offsets = offsets_.data();
     index.origins = origins_.data();
 }
 
 // The targets before `covered` get a segment even if they have no weights.
-void OwnedIndex::add_cell(const Entry* begin, const Entry* end, int64_t covered) {
+void OwnedIndex::add_tile(const Entry* begin, const Entry* end, int64_t covered) {
     const int step = index_.piece == 1 ? kStep : 1;
-    std::array<int, kBand> lengths{};
+    std::array<int, kPanel> lengths{};
     for (const Entry* entry = begin; entry != end; ++entry) ++lengths[entry->target];
     const int64_t first = segments_.size();
-    for (uint16_t target = 0; target < kBand; target += index_.piece) {
+    for (uint16_t target = 0; target < kPanel; target += index_.piece) {
         if (lengths[target] || target < covered)
             segments_.push_back({target, uint16_t(ceil_div(lengths[target], step) * step)});
     }
@@ -164,10 +163,10 @@ void OwnedIndex::add_cell(const Entry* begin, const Entry* end, int64_t covered)
     std::sort(segments_.begin() + first, segments_.end(),
               [](Segment a, Segment b) { return std::tie(b.slots, a.target) < std::tie(a.slots, b.target); });
 
-    std::array<int64_t, kBand> next_slot;
+    std::array<int64_t, kPanel> next_slot;
     int64_t slots = offsets_.size();
     for (size_t s = first; s < segments_.size(); slots += segments_[s++].slots) next_slot[segments_[s].target] = slots;
-    offsets_.resize(slots, index_.panel);
+    offsets_.resize(slots, index_.kc);
     origins_.resize(slots);
     for (const Entry* entry = begin; entry != end; ++entry) {
         const int64_t slot = next_slot[entry->target]++;

@@ -11,7 +11,7 @@ namespace regrow {
 constexpr double kLeastFilled = 0.2;
 constexpr int64_t kMostFilledEntries = 1 << 24;
 
-// The share of a filled Index that would be weights. It is padded to whole bands on both sides.
+// The share of a filled Index that would be weights. It is padded to whole panels on both sides.
 double filled_density(const Pattern& pattern);
 
 // A Pattern and the arrays that it points to.
@@ -26,11 +26,11 @@ public:
     const Pattern& view() const { return pattern_; }
 
 private:
-    void add_lines();
+    void add_bitmaps();
 
     Pattern pattern_;
     std::vector<int32_t> row_starts_, columns_;
-    std::vector<Line> lines_;
+    std::vector<Bitmap> bitmaps_;
 };
 
 // An Index and the arrays that it points to.
@@ -47,10 +47,10 @@ private:
         uint16_t offset, target;
     };
 
-    void add_cell(const Entry* begin, const Entry* end, int64_t covered);
+    void add_tile(const Entry* begin, const Entry* end, int64_t covered);
 
     Index index_;
-    std::vector<Cell> cells_;
+    std::vector<Tile> tiles_;
     std::vector<Segment> segments_;
     std::vector<uint16_t> offsets_;
     std::vector<int32_t> origins_;

@@ -1,5 +1,8 @@
 // What passes between the module and the kernels. The kernels are compiled once for each instruction set, so this
 // header holds only plain data: the linker would keep one copy of an inline function, perhaps the AVX-512 one, for all.
+//
+// The words are those of BLIS. Weights lead from source features to target features. The sparse matrix is cut into
+// panels of kPanel targets, and each panel into tiles of `kc` sources. The batch's rows are packed into micro-panels.
 #pragma once
 
 #include <cstdint>
@@ -8,23 +11,23 @@ namespace regrow {
 
 enum class Dtype { float32, bfloat16, float16 };
 
-// Features of a band, which is the least work that a thread can be given.
-constexpr int kBand = 128;
+// Targets in a panel, which is the least work that a thread can be given.
+constexpr int kPanel = 128;
 
-// Which weights of one row of the matrix are present, among kBand columns.
-struct Line {
-    int32_t origin, count;  // in `values`
-    uint8_t mask[kBand / 8];
+// Which weights of one row of the matrix are present, among kPanel columns.
+struct Bitmap {
+    int32_t origin, nnz;  // in `values`
+    uint8_t mask[kPanel / 8];
 };
 
 // The blocks of an [out_features, in_features] matrix, as compressed rows.
 struct Pattern {
     int64_t out_features, in_features;
     int block;
-    int64_t count;
+    int64_t nnz;                // blocks
     const int32_t* row_starts;  // for each row of blocks, and one more
     const int32_t* columns;     // in blocks, rising within a row
-    const Line* lines;          // [out_features][in_features / kBand, rounded up]; null unless it may be filled
+    const Bitmap* bitmaps;      // [out_features][in_features / kPanel, rounded up]; null unless it may be filled
 };
 
 // The kernels take a larger block as several pieces of this size.
@@ -36,31 +39,30 @@ constexpr int kStep = 4;
 // A kernel may read so many offsets past its last.
 constexpr int kOffsetsAhead = 3;
 
-// The slots of one target in one cell. A kernel keeps the target's sums in registers while it goes through them. In
-// the first panel every target has a segment, if only an empty one, which gives its sums their first value.
+// The slots of one target in one tile. A kernel keeps the target's sums in registers while it goes through them. In
+// a panel's first tile every target has a segment, if only an empty one, which gives its sums their first value.
 struct Segment {
-    uint16_t target;  // its first feature, from the start of the band
+    uint16_t target;  // its first feature, from the start of the panel
     uint16_t slots;
 };
 
-struct Cell {
-    int64_t segment, slot;  // its first of each; it ends where the next cell starts
+struct Tile {
+    int64_t segment, slot;  // its first of each; it ends where the next tile starts
 };
 
-// A pattern in the order that the kernels walk it. Weights lead from source features to target features: from inputs to
-// outputs, or the other way if `transposed`. A band of targets and a panel of sources meet in a cell, and each of its
-// slots holds a piece of `piece` x `piece` weights.
+// A pattern in the order that the kernels walk it. Its sources are the layer's inputs, or its outputs if `transposed`.
+// A tile is a list of slots, each of which holds a piece of `piece` x `piece` weights.
 struct Index {
     const Pattern* pattern;
     bool transposed;
     bool filled;  // with zeros between the pattern's single weights, so that every piece is there, in order
     int64_t targets, sources;  // features
-    int piece, panel;          // features in each
-    int64_t bands, panels;
-    int64_t most_slots;  // in one cell
-    const Cell* cells;   // [bands][panels], and one more
+    int piece, kc;             // features in a piece; sources in a tile
+    int64_t panels, k_tiles;   // in the matrix; in a panel
+    int64_t most_slots;        // in one tile
+    const Tile* tiles;         // [panels][k_tiles], and one more
     const Segment* segments;
-    const uint16_t* offsets;  // by slot: its first source, from the start of the panel; `panel` for padding
+    const uint16_t* offsets;  // by slot: its first source, from the start of the tile; `kc` for padding
     const int32_t* origins;   // by slot: its piece of `values`; for padding, that of the slot before
 };
 
@@ -68,13 +70,13 @@ struct Index {
 struct Operands {
     Dtype dtype;
     int64_t rows;
-    const void* source;   // [rows, sources]
-    const void* values;   // [count, block, block]
-    const void* bias;     // [targets], or null
-    const void* partner;  // [rows, targets]; in the backward pass
-    void* product;        // [rows, targets]: source @ W.T + bias
-    void* dots;           // as `values`: partner.T @ source, where W has weights
-    void* totals;         // [sources]: the sum of the rows of `source`
+    const void* source;       // [rows, sources]
+    const void* values;       // [count, block, block]
+    const void* bias;         // [targets], or null
+    const void* activations;  // [rows, targets]: the layer's input, in the backward pass
+    void* product;            // [rows, targets]: the SpMM source @ W.T + bias
+    void* grad_values;        // as `values`: the SDDMM activations.T @ source
+    void* grad_bias;          // [sources]: the sum of the rows of `source`
 };
 
 // Along one axis of an image. The output's size settles how much padding follows the input.
@@ -91,15 +93,15 @@ struct Convolution {
     bool channels_last;
 };
 
-// Up to so many rows, using the weights where they lie costs less than gathering them and filling a tile.
+// Up to so many rows, using the weights where they lie costs less than gathering them and filling a micro-panel.
 constexpr int kFewRows = 4;
 
 struct Variant {
-    int feature_bytes;  // that one feature takes in a full tile
+    int feature_bytes;  // that one feature takes in a full micro-panel
     bool expands;       // has one instruction that fills a vector out with zeros
     void (*linear)(const Index&, const Operands&, int threads);
-    void (*by_row)(const Pattern&, bool filled, const Operands&, int threads);           // on up to kFewRows
-    void (*by_row_backward)(const Pattern&, bool filled, const Operands&, int threads);  // on 1 to kFewRows
+    void (*few_rows_forward)(const Pattern&, bool filled, const Operands&, int threads);   // on up to kFewRows
+    void (*few_rows_backward)(const Pattern&, bool filled, const Operands&, int threads);  // on 1 to kFewRows
     void (*convolve)(const Index&, const Convolution&, const Operands&, int threads);
     bool (*all_finite)(Dtype, const void* array, int64_t count);
 };

@@ -49,18 +49,18 @@ Layer::Layer(OwnedPattern pattern, const std::string& variant)
     : variant_(find_variant(variant)), owned_(std::move(pattern)), pattern_(owned_.view()) {}
 
 void Layer::run(bool transposed, const Operands& op, const Convolution* conv, int threads) {
-    const double weights = double(pattern_.count) * pattern_.block * pattern_.block;
+    const double weights = double(pattern_.nnz) * pattern_.block * pattern_.block;
     if (threads < 1 || weights * std::max<int64_t>(op.rows, 16) < kLittleWork) threads = 1;  // fewer rows cost as much
 
     const int64_t source_size = transposed ? op.rows * pattern_.out_features
                                 : conv     ? conv->images * conv->channels * conv->down.input * conv->across.input
                                            : op.rows * pattern_.in_features;
     // A zero that stands in for an absent weight would spread an infinity or a NaN.
-    const bool filled = pattern_.lines && filled_density(pattern_) >= worth_filling(op.rows, variant_) &&
+    const bool filled = pattern_.bitmaps && filled_density(pattern_) >= worth_filling(op.rows, variant_) &&
                         variant_.all_finite(op.dtype, op.source, source_size);
     if (conv) return variant_.convolve(index(transposed, filled), *conv, op, threads);
-    if (!transposed && op.rows <= kFewRows) return variant_.by_row(pattern_, filled, op, threads);
-    if (0 < op.rows && op.rows <= kFewRows) return variant_.by_row_backward(pattern_, filled, op, threads);
+    if (!transposed && op.rows <= kFewRows) return variant_.few_rows_forward(pattern_, filled, op, threads);
+    if (0 < op.rows && op.rows <= kFewRows) return variant_.few_rows_backward(pattern_, filled, op, threads);
     variant_.linear(index(transposed, filled), op, threads);
 }
 

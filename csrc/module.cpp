@@ -10,8 +10,8 @@
 #include <cstring>
 #include <stdexcept>
 
+#include "base/runtime.h"
 #include "layer.h"
-#include "runtime.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -93,7 +93,7 @@ void forward(Layer& layer, const Array& x, const Array& values, const Array& bia
     op.dtype = dtype_of(x);
     op.rows = sizes.rows;
     op.source = checked("x", x, op.dtype, sizes.input);
-    op.values = checked("values", values, op.dtype, {pattern.count, pattern.block * pattern.block});
+    op.values = checked("values", values, op.dtype, {pattern.nnz, pattern.block * pattern.block});
     op.bias = checked("bias", bias, op.dtype, {1, pattern.out_features});
     op.product = checked("y", y, op.dtype, sizes.output);
     ask_for_huge_pages(y);
@@ -105,16 +105,16 @@ void backward(Layer& layer, const Array& grad, const Array& x, const Array& valu
               const Array& grad_values, const Array& grad_bias, int threads, const Convolution* conv) {
     const Pattern& pattern = layer.pattern();
     const Sizes sizes = sizes_of(pattern, x, conv);
-    const Size weights{pattern.count, pattern.block * pattern.block};
+    const Size weights{pattern.nnz, pattern.block * pattern.block};
     Operands op{};
     op.dtype = dtype_of(x);
     op.rows = sizes.rows;
     op.source = checked("grad", grad, op.dtype, sizes.output);
     op.values = checked("values", values, op.dtype, weights);
-    op.partner = checked("x", x, op.dtype, sizes.input);
+    op.activations = checked("x", x, op.dtype, sizes.input);
     op.product = checked("grad_x", grad_x, op.dtype, sizes.input);
-    op.dots = checked("grad_values", grad_values, op.dtype, weights);
-    op.totals = checked("grad_bias", grad_bias, op.dtype, {1, pattern.out_features});
+    op.grad_values = checked("grad_values", grad_values, op.dtype, weights);
+    op.grad_bias = checked("grad_bias", grad_bias, op.dtype, {1, pattern.out_features});
     ask_for_huge_pages(grad_x);
     nb::gil_scoped_release unlocked;
     layer.run(true, op, conv, threads);
@@ -147,9 +147,8 @@ NB_MODULE(_native, module) {
         .def(
             "__init__",
             [](Convolution* self, uint32_t images, uint32_t channels, const std::array<int32_t, 6>& down,
-               const std::array<int32_t, 6>& across, bool channels_last) {
-                *self = {images, channels, read_axis(down), read_axis(across), channels_last};
-            },
+               const std::array<int32_t, 6>& across,
+               bool channels_last) { *self = {images, channels, read_axis(down), read_axis(across), channels_last}; },
             "images"_a, "channels"_a, "down"_a, "across"_a, "channels_last"_a);
     nb::class_<Layer>(module, "Layer")
         .def(

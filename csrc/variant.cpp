@@ -1,12 +1,10 @@
 // The kernels for one instruction set. This file is compiled once for each, with REGROW_VARIANT as its name.
-#include "by_row.h"
-#include "by_row_backward.h"
-#include "conv.h"
-#include "sweep.h"
+#include "convolution/convolve.h"
+#include "few_rows/backward.h"
 
 namespace regrow {
 
-const Variant REGROW_VARIANT = {kTileRows * sizeof(float), kExpands, linear,    by_row,
-                                by_row_backward,           convolve, all_finite};
+const Variant REGROW_VARIANT = {kNr * sizeof(float), kExpands, linear,    few_rows_forward,
+                                few_rows_backward,   convolve, all_finite};
 
 }  // namespace regrow

@@ -1,13 +1,13 @@
-// A convolution as the same product, on rows that are windows onto the input. No window is ever copied but into a tile.
+// A convolution as the same product, on rows that are windows onto the input. No window is ever copied but into a
+// micro-panel.
 #pragma once
 
-#include "sweep.h"
+#include "linear/macro_kernel.h"
 
 namespace regrow {
 namespace {
 
-constexpr int64_t kStageRows =
-    16 * kTileRows;  // output pixels: so many, that the last tile's being short matters little
+constexpr int64_t kStageRows = 16 * kNr;  // output pixels: enough that a short last micro-panel matters little
 
 // Call `run` with a batch of images as Rows, one for each pixel.
 template <class Run>
@@ -32,9 +32,9 @@ public:
         width_ = padded_size(conv.across, conv.across.output);
     }
 
-    // For so many lines, a spare pixel and a tile of the input's pixels.
+    // For so many lines, a spare pixel and a micro-panel of the input's pixels.
     static int64_t floats(const Convolution& conv, int64_t period, int64_t lines) {
-        return Stage(conv, period, {0, lines}, nullptr).size() + round_up(period, kWidth) + conv.channels * kTileRows;
+        return Stage(conv, period, {0, lines}, nullptr).size() + round_up(period, kWidth) + conv.channels * kNr;
     }
 
     void clear() const { zero(memory_, size()); }
@@ -42,34 +42,34 @@ public:
     void fill(const Rows& input) const {
         clear();
         const Range seen{max(0, top()), min(conv_.down.input, top() + height_)};
-        for_each_tile(seen, [&](Tile tile, const int64_t* offsets, Vec* packed) {
-            input.pack(tile, {0, conv_.channels}, packed);
-            regrow::unpack<false, float>(tile, packed, nullptr, {memory_, offsets, conv_.channels});
+        for_each_micro_panel(seen, [&](MicroPanel micro, const int64_t* offsets, Vec* packed) {
+            input.pack(micro, {0, conv_.channels}, packed);
+            regrow::unpack<false, float>(micro, packed, nullptr, {memory_, offsets, conv_.channels});
         });
     }
 
     // Only of whole images.
     void drain(const Rows& input) const {
         zero(memory_ + size(), period_);
-        for_each_tile({0, conv_.down.input}, [&](Tile tile, const int64_t* offsets, Vec* packed) {
-            regrow::pack<float>(tile, {memory_, offsets, conv_.channels}, packed);
-            input.unpack(tile, {0, conv_.channels}, packed);
+        for_each_micro_panel({0, conv_.down.input}, [&](MicroPanel micro, const int64_t* offsets, Vec* packed) {
+            regrow::pack<float>(micro, {memory_, offsets, conv_.channels}, packed);
+            input.unpack(micro, {0, conv_.channels}, packed);
         });
     }
 
-    void pack(Tile tile, Range features, Vec* to) const override {
-        for_each_tap<const float>(tile, features, to, [&](auto patch, Vec* at) { regrow::pack(tile, patch, at); });
+    void pack(MicroPanel micro, Range features, Vec* to) const override {
+        for_each_tap<const float>(micro, features, to, [&](auto patch, Vec* at) { regrow::pack(micro, patch, at); });
     }
 
-    void pack_shallow(Tile tile, int depth, Range features, Vec* to) const override {
-        if (period_ % kWidth != 0) return Rows::pack_shallow(tile, depth, features, to);  // a vector may span two taps
-        for_each_tap<const float>(tile, features, to,
-                                  [&](auto patch, Vec* at) { regrow::pack_shallow(tile, depth, patch, at); });
+    void pack_shallow(MicroPanel micro, int depth, Range features, Vec* to) const override {
+        if (period_ % kWidth != 0) return Rows::pack_shallow(micro, depth, features, to);  // a vector may span two taps
+        for_each_tap<const float>(micro, features, to,
+                                  [&](auto patch, Vec* at) { regrow::pack_shallow(micro, depth, patch, at); });
     }
 
-    void unpack(Tile tile, Range features, Vec* from) const override {
-        for_each_tap<float>(tile, features, from,
-                            [&](auto patch, Vec* at) { regrow::unpack<true, float>(tile, at, nullptr, patch); });
+    void unpack(MicroPanel micro, Range features, Vec* from) const override {
+        for_each_tap<float>(micro, features, from,
+                            [&](auto patch, Vec* at) { regrow::unpack<true, float>(micro, at, nullptr, patch); });
     }
 
 private:
@@ -80,35 +80,35 @@ private:
         return (((image - images_.begin) * height_ + y) * width_ + x) * period_;
     }
 
-    // Call `move(tile, offsets, packed)` for the input's pixels in these lines of each image. Those that no window
+    // Call `move(micro, offsets, packed)` for the input's pixels in these lines of each image. Those that no window
     // reaches share a spare pixel after the last.
     template <class Move>
-    void for_each_tile(Range lines, Move move) const {
+    void for_each_micro_panel(Range lines, Move move) const {
         const int64_t width = conv_.across.input;
         Vec* const packed = reinterpret_cast<Vec*>(memory_ + size() + round_up(period_, kWidth));
         for (int64_t image = images_.begin; image < images_.end; ++image) {
             const int64_t start = image * conv_.down.input * width, end = start + lines.end * width;
-            for (int64_t first = start + lines.begin * width; first < end; first += kTileRows) {
-                const Tile tile = tile_at(first, end);
-                int64_t offsets[kTileRows];
-                for (int64_t i = 0; i < tile.rows; ++i) {
+            for (int64_t first = start + lines.begin * width; first < end; first += kNr) {
+                const MicroPanel micro = micro_panel_at(first, end);
+                int64_t offsets[kNr];
+                for (int64_t i = 0; i < micro.rows; ++i) {
                     const int64_t y = (first - start + i) / width - top();
                     const int64_t x = (first - start + i) % width + conv_.across.padding;
                     offsets[i] = y < height_ && x < width_ ? offset(image, y, x) : size();
                 }
-                move(tile, offsets, packed);
+                move(micro, offsets, packed);
             }
         }
     }
 
     // Call `move(patch, packed)` for each stretch of features that is contiguous in every window.
     template <class T, class Move>
-    void for_each_tap(Tile tile, Range features, Vec* packed, Move move) const {
+    void for_each_tap(MicroPanel micro, Range features, Vec* packed, Move move) const {
         const Axis &down = conv_.down, &across = conv_.across;
-        int64_t offsets[kTileRows];
-        int64_t x = tile.first % across.output, y = tile.first / across.output % down.output;
-        int64_t image = tile.first / across.output / down.output;
-        for (int64_t i = 0; i < tile.rows; ++i) {
+        int64_t offsets[kNr];
+        int64_t x = micro.first % across.output, y = micro.first / across.output % down.output;
+        int64_t image = micro.first / across.output / down.output;
+        for (int64_t i = 0; i < micro.rows; ++i) {
             offsets[i] = offset(image, (y - first_line_) * down.stride, x * across.stride);
             if (++x == across.output) x = 0, ++y;
             if (y == down.output) y = 0, ++image;
@@ -119,7 +119,7 @@ private:
             const int64_t pixel = tap / across.kernel * down.dilation * width_ + tap % across.kernel * across.dilation;
             count = min(features.end - feature, stretch - feature % stretch);
             move(Patch<T>{memory_ + pixel * period_ + feature % period_, offsets, count},
-                 packed + (feature - features.begin) * tile.vectors);
+                 packed + (feature - features.begin) * micro.vectors);
         }
     }
 
@@ -141,22 +141,22 @@ int64_t stage_images(const Convolution& conv) { return ceil_div(kStageRows, conv
 void convolve_forward(const Job& job, const Convolution& conv, const Rows& input, const Rows& output, int threads) {
     const int64_t height = conv.down.output, width = conv.across.output;
     const int64_t cuts = min(height, max(1, height * width / kStageRows));  // of each image
-    // The size of a tile decides the order of its sums, so the stages do not follow the threads.
+    // The size of a micro-panel decides the order of its sums, so the stages do not follow the threads.
     const int64_t stages = cuts > 1 ? conv.images * cuts : ceil_div(conv.images, stage_images(conv));
-    const int64_t parts = min(job.index.bands, ceil_div(threads, max(1, stages)));
-    const bool one_bundle = stages == 1 && job.one_bundle();
-    run_split(job, {stages, parts, one_bundle}, threads, [&](const Task& task) {
+    const int64_t parts = min(job.index.panels, ceil_div(threads, max(1, stages)));
+    const bool fits_nc = stages == 1 && job.fits_nc();
+    run_split(job, {stages, parts, fits_nc}, threads, [&](const Task& task) {
         const Range images = share(conv.images, stages, task.group), cut = share(height, cuts, task.group % cuts);
         const int64_t start = task.group / cuts * height;
         const Range lines =
             cuts > 1 ? Range{start + cut.begin, start + cut.end} : Range{images.begin * height, images.end * height};
         const Stage stage(conv, job.period, lines, stage_memory(job, conv, lines.size(), 1));
         stage.fill(input);
-        Sweep(job, task, {stage, output, output}, {lines.begin * width, lines.end * width}).run();
+        MacroKernel(job, task, {stage, output, output}, {lines.begin * width, lines.end * width}).run();
     });
 }
 
-// Windows overlap, so a task takes whole images and all the bands.
+// Windows overlap, so a task takes whole images and all the panels.
 void convolve_backward(const Job& job, const Convolution& conv, const Rows& grad, const Rows& input,
                        const Rows& grad_input, int threads) {
     const int64_t height = conv.down.output, width = conv.across.output;
@@ -170,9 +170,9 @@ void convolve_backward(const Job& job, const Convolution& conv, const Rows& grad
             float* const memory = stage_memory(job, conv, lines.size(), 2);
             const Stage seen(conv, job.period, lines, memory);
             const Stage sums(conv, job.period, lines, memory + Stage::floats(conv, job.period, lines.size()));
-            if (job.op.dots) seen.fill(input);
+            if (job.op.grad_values) seen.fill(input);
             if (job.op.product) sums.clear();
-            Sweep(job, task, {grad, seen, sums}, {lines.begin * width, lines.end * width}).run();
+            MacroKernel(job, task, {grad, seen, sums}, {lines.begin * width, lines.end * width}).run();
             if (job.op.product) sums.drain(grad_input);
         }
     });
@@ -191,10 +191,10 @@ void convolve(const Index& index, const Convolution& conv, const Operands& op, i
               : with_images(conv, array, index.pattern->out_features, conv.down.output * conv.across.output, run);
     };
     with_side(!index.transposed, {op.dtype, op.source}, [&](const Rows& source) {
-        with_side(index.transposed, {op.dtype, op.partner}, [&](const Rows& partner) {
+        with_side(index.transposed, {op.dtype, op.activations}, [&](const Rows& activations) {
             with_side(index.transposed, {op.dtype, op.product, op.bias}, [&](const Rows& product) {
-                if (pointwise) return multiply(job, {source, partner, product}, threads);
-                if (index.transposed) return convolve_backward(job, conv, source, partner, product, threads);
+                if (pointwise) return multiply(job, {source, activations, product}, threads);
+                if (index.transposed) return convolve_backward(job, conv, source, activations, product, threads);
                 convolve_forward(job, conv, source, product, threads);
             });
         });

@@ -3,8 +3,8 @@
 
 #include <type_traits>
 
+#include "base/simd.h"
 #include "kernels.h"
-#include "simd.h"
 
 namespace regrow {
 namespace {

@@ -1,4 +1,4 @@
-#include "runtime.h"
+#include "base/runtime.h"
 
 #include <dlfcn.h>
 #include <sys/mman.h>
@@ -63,7 +63,7 @@ void run_tasks(int64_t count, int threads, void (*task)(const void*, int64_t), c
 }
 
 float* scratch(Scratch kind, size_t floats) {
-    // In a huge page a tile spreads evenly over the sets of the second-level cache, and needs one TLB entry.
+    // In a huge page a micro-panel spreads evenly over the sets of the second-level cache, and needs one TLB entry.
     constexpr size_t kHugePage = 2 << 20;
     thread_local Buffer buffers[3];
     Buffer& buffer = buffers[static_cast<int>(kind)];

@@ -14,8 +14,7 @@ void run_tasks(int64_t count, int threads, void (*task)(const void* context, int
 
 template <class Task>
 static void parallel_for(int64_t count, int threads, const Task& task) {
-    run_tasks(
-        count, threads, [](const void* context, int64_t i) { (*static_cast<const Task*>(context))(i); }, &task);
+    run_tasks(count, threads, [](const void* context, int64_t i) { (*static_cast<const Task*>(context))(i); }, &task);
 }
 
 enum class Scratch { shared, local, staging };  // for all the tasks of a call; for one task; for its images

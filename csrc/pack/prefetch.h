@@ -1,8 +1,8 @@
 // Fetching the rows that will be packed or written next while the kernels multiply, a few cache lines at a time. The
-// processor would wait for them otherwise, since a tile's rows lie too far apart for it to foresee.
+// processor would wait for them otherwise, since a micro-panel's rows lie too far apart for it to foresee.
 #pragma once
 
-#include "simd.h"
+#include "base/simd.h"
 
 namespace regrow {
 namespace {
@@ -15,9 +15,9 @@ struct Region {
 
 // Goes through a list of Regions, which it uses up. An empty one ends the list. A fetch holds a buffer that the
 // kernels' own loads need, so they are spread over all the steps that are expected.
-class Lookahead {
+class Prefetcher {
 public:
-    Lookahead(Region* regions, int64_t steps) : region_(regions) {
+    Prefetcher(Region* regions, int64_t steps) : region_(regions) {
         int64_t bytes = 0;
         for (; regions->count; ++regions) bytes += regions->bytes * regions->count;
         step_ = min(kCacheLine, bytes / max(1, steps - steps / 16) + 1);  // to finish early: `steps` is a guess

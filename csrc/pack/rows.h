@@ -1,21 +1,21 @@
 // The operands that have rows, whatever their dtype and wherever the rows lie.
 #pragma once
 
-#include "lookahead.h"
-#include "tile.h"
+#include "pack/micro_panel.h"
+#include "pack/prefetch.h"
 
 namespace regrow {
 namespace {
 
-// The functions of tile.h, on a range of features. `to` and `from` point at the first of them.
+// The functions of micro_panel.h, on a range of features. `to` and `from` point at the first of them.
 class Rows {
 public:
-    virtual void pack(Tile tile, Range features, Vec* to) const = 0;
-    virtual void unpack(Tile tile, Range features, Vec* from) const = 0;
+    virtual void pack(MicroPanel micro, Range features, Vec* to) const = 0;
+    virtual void unpack(MicroPanel micro, Range features, Vec* from) const = 0;
 
-    virtual void pack_shallow(Tile tile, int depth, Range features, Vec* to) const {
-        pack(tile, features, to);
-        make_shallow(tile, depth, features.size(), to);
+    virtual void pack_shallow(MicroPanel micro, int depth, Range features, Vec* to) const {
+        pack(micro, features, to);
+        make_shallow(micro, depth, features.size(), to);
     }
 
     // The memory that those would wait for, if any.
@@ -42,21 +42,21 @@ struct Array {
 class Matrix final : public Rows {
 public:
     Matrix(Array array, int64_t width) : array_(array), width_(width) {
-        for (int row = 0; row < kTileRows; ++row) offsets_[row] = row * width;
+        for (int row = 0; row < kNr; ++row) offsets_[row] = row * width;
     }
 
-    void pack(Tile tile, Range features, Vec* to) const override {
-        array_.visit([&](const auto* start, auto) { regrow::pack(tile, patch(start, tile, features), to); });
+    void pack(MicroPanel micro, Range features, Vec* to) const override {
+        array_.visit([&](const auto* start, auto) { regrow::pack(micro, patch(start, micro, features), to); });
     }
 
-    void pack_shallow(Tile tile, int depth, Range features, Vec* to) const override {
+    void pack_shallow(MicroPanel micro, int depth, Range features, Vec* to) const override {
         array_.visit(
-            [&](const auto* start, auto) { regrow::pack_shallow(tile, depth, patch(start, tile, features), to); });
+            [&](const auto* start, auto) { regrow::pack_shallow(micro, depth, patch(start, micro, features), to); });
     }
 
-    void unpack(Tile tile, Range features, Vec* from) const override {
+    void unpack(MicroPanel micro, Range features, Vec* from) const override {
         array_.visit([&](auto* start, auto* bias) {
-            regrow::unpack<false>(tile, from, bias ? bias + features.begin : bias, patch(start, tile, features));
+            regrow::unpack<false>(micro, from, bias ? bias + features.begin : bias, patch(start, micro, features));
         });
     }
 
@@ -68,12 +68,12 @@ public:
 
 private:
     template <class T>
-    Patch<T> patch(T* start, Tile tile, Range features) const {
-        return {start + tile.first * width_ + features.begin, offsets_, features.size()};
+    Patch<T> patch(T* start, MicroPanel micro, Range features) const {
+        return {start + micro.first * width_ + features.begin, offsets_, features.size()};
     }
 
     Array array_;
-    int64_t width_, offsets_[kTileRows];
+    int64_t width_, offsets_[kNr];
 };
 
 // Images as [images, channels, pixels], with a row for each pixel. They are transposed already.
@@ -81,40 +81,40 @@ class Planes final : public Rows {
 public:
     Planes(Array array, int64_t channels, int64_t pixels) : array_(array), channels_(channels), pixels_(pixels) {}
 
-    void pack(Tile tile, Range features, Vec* to) const override {
-        if (tile.rows < tile.vectors * kWidth) zero(to, features.size() * tile.vectors * kWidth);
+    void pack(MicroPanel micro, Range features, Vec* to) const override {
+        if (micro.rows < micro.vectors * kWidth) zero(to, features.size() * micro.vectors * kWidth);
         array_.visit([&](const auto* start, auto) {
-            for_each_stretch(tile, features, start, to,
+            for_each_stretch(micro, features, start, to,
                              [](auto* stored, float* packed, int64_t count) { convert(stored, count, packed); });
         });
     }
 
-    void unpack(Tile tile, Range features, Vec* from) const override {
+    void unpack(MicroPanel micro, Range features, Vec* from) const override {
         array_.visit([&](auto* start, auto* bias) {
             for (int64_t i = 0; bias && i < features.size(); ++i) {
                 const float shift = load(bias + features.begin + i, 1)[0];
-                for (int64_t v = 0; v < tile.vectors; ++v) from[i * tile.vectors + v] += shift;
+                for (int64_t v = 0; v < micro.vectors; ++v) from[i * micro.vectors + v] += shift;
             }
-            for_each_stretch(tile, features, start, from,
+            for_each_stretch(micro, features, start, from,
                              [](auto* stored, float* packed, int64_t count) { convert(packed, count, stored); });
         });
     }
 
 private:
-    // Call `move` for the tile's pixels of each channel of each image.
+    // Call `move` for the micro-panel's pixels of each channel of each image.
     template <class T, class Move>
-    REGROW_INLINE void for_each_stretch(Tile tile, Range features, T* start, Vec* packed, Move move) const {
+    REGROW_INLINE void for_each_stretch(MicroPanel micro, Range features, T* start, Vec* packed, Move move) const {
         constexpr int kAhead = 8;  // channels: the processor does not follow so long a stride
-        for (int64_t row = 0, count; row < tile.rows; row += count) {
-            const int64_t image = (tile.first + row) / pixels_, pixel = (tile.first + row) % pixels_;
-            count = min(tile.rows - row, pixels_ - pixel);
+        for (int64_t row = 0, count; row < micro.rows; row += count) {
+            const int64_t image = (micro.first + row) / pixels_, pixel = (micro.first + row) % pixels_;
+            count = min(micro.rows - row, pixels_ - pixel);
             for (int64_t i = 0; i < features.size(); ++i) {
                 T* const stored = start + (image * channels_ + features.begin + i) * pixels_ + pixel;
                 if (i + kAhead < features.size()) {
                     for (int64_t k = count - 1; k >= 0; k -= 64 / sizeof(T))
                         __builtin_prefetch(stored + kAhead * pixels_ + k);
                 }
-                move(stored, reinterpret_cast<float*>(packed + i * tile.vectors) + row, count);
+                move(stored, reinterpret_cast<float*>(packed + i * micro.vectors) + row, count);
             }
         }
     }

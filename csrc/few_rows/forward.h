@@ -1,8 +1,8 @@
 // The forward pass for a few rows, as in generation. It reads `values` where they lie and needs no Index.
 #pragma once
 
-#include "lines.h"
-#include "runtime.h"
+#include "base/runtime.h"
+#include "pack/bitmaps.h"
 
 namespace regrow {
 namespace {
@@ -12,9 +12,9 @@ REGROW_INLINE float sum_of(Vec v) {
     return finish_quad(fold<2>(twice, twice))[0];
 }
 
-// A spread row of the input is floats up to a whole band, with each block repeated to fill a vector if it is narrower.
+// A spread row of the input is floats up to a whole panel, with each block repeated to fill a vector if it is narrower.
 constexpr int spread_copies(int block) { return block == 1 ? 1 : ceil_div(kWidth, block); }
-constexpr int64_t spread_size(int block, int64_t features) { return round_up(features, kBand) * spread_copies(block); }
+constexpr int64_t spread_size(int block, int64_t features) { return round_up(features, kPanel) * spread_copies(block); }
 
 // Kernels that take several rows at once are compiled for 1, 2 and 4. Zeros make up the number.
 constexpr int64_t padded_rows(int64_t rows) { return rows > 2 ? kFewRows : max(rows, 1); }
@@ -37,12 +37,12 @@ template <class T>
 struct BlockRow {
     const int32_t* columns;
     T* weights;
-    int64_t count;
+    int64_t nnz;
 
     BlockRow(const Pattern& pattern, T* values, int64_t row)
         : columns(pattern.columns + pattern.row_starts[row]),
           weights(values + int64_t(pattern.row_starts[row]) * pattern.block * pattern.block),
-          count(pattern.row_starts[row + 1] - pattern.row_starts[row]) {}
+          nnz(pattern.row_starts[row + 1] - pattern.row_starts[row]) {}
 };
 
 // The limit is the number of loads, so the columns come two at a time.
@@ -62,44 +62,44 @@ REGROW_INLINE Vec pick(const float* x, const int32_t* columns) {
 }
 
 template <class T>
-float singles_times(BlockRow<const T> row, const float* x) {
-    if (row.count < kWidth) {
+float unstructured_spmv(BlockRow<const T> row, const float* x) {
+    if (row.nnz < kWidth) {
         float sum = 0;
-        for (int64_t n = 0; n < row.count; ++n) sum += load(row.weights + n, 1)[0] * x[row.columns[n]];
+        for (int64_t n = 0; n < row.nnz; ++n) sum += load(row.weights + n, 1)[0] * x[row.columns[n]];
         return sum;
     }
     // The first vector overlaps the second, unless the count is a multiple of the width.
-    const int lead = (row.count - 1) % kWidth + 1;
+    const int lead = (row.nnz - 1) % kWidth + 1;
     Ints lanes;
     for (int i = 0; i < kWidth; ++i) lanes[i] = i;
     Vec sums = lanes < lead ? load(row.weights) * pick(x, row.columns) : Vec{};
-    for (int64_t n = lead; n < row.count; n += kWidth) sums += load(row.weights + n) * pick(x, row.columns + n);
+    for (int64_t n = lead; n < row.nnz; n += kWidth) sums += load(row.weights + n) * pick(x, row.columns + n);
     return sum_of(sums);
 }
 
 // For a pattern that is worth filling with zeros. Each vector of weights is filled out once for all R spread rows.
 template <int R, class T>
-void lines_times(const Pattern& pattern, int64_t output, const T* values, const float* x, float* y, int64_t y_stride) {
-    const int64_t count = ceil_div(pattern.in_features, kBand);
+void bitmap_spmm(const Pattern& pattern, int64_t output, const T* values, const float* x, float* y, int64_t y_stride) {
+    const int64_t count = ceil_div(pattern.in_features, kPanel);
     Vec sums[R][2] = {};
     for (int64_t i = 0; i < count; ++i) {
         const auto add = [&](int column, Vec weights) REGROW_INLINE_LAMBDA {
             for (int r = 0; r < R; ++r)
-                sums[r][column / kWidth % 2] += weights * load(x + (r * count + i) * kBand + column);
+                sums[r][column / kWidth % 2] += weights * load(x + (r * count + i) * kPanel + column);
         };
-        for_each_vector(pattern, pattern.lines[output * count + i], values, add);
+        for_each_vector(pattern, pattern.bitmaps[output * count + i], values, add);
     }
     for (int r = 0; r < R; ++r) y[r * y_stride] = sum_of(sums[r][0] + sums[r][1]);
 }
 
 // `x` is a spread row.
 template <int B, class T>
-void blocks_times(BlockRow<const T> row, const Vec* x, int64_t in_features, float* y) {
+void block_spmv(BlockRow<const T> row, const Vec* x, int64_t in_features, float* y) {
     constexpr int kAcross = ceil_div(B, kWidth), kSums = min(8, B * B / kWidth / kAcross);
     constexpr int kStrip = kSums * kAcross * kWidth;  // weights: some whole rows of a block
     for (int first = 0; first < B * B; first += kStrip) {
         Vec sums[kSums] = {};
-        for (int64_t n = 0; n < row.count; ++n) {
+        for (int64_t n = 0; n < row.nnz; ++n) {
             const int64_t column = row.columns[n], inside = in_features - column * B;
             const T* weights = row.weights + n * B * B + first;
             T clipped[kStrip];
@@ -125,7 +125,7 @@ void blocks_times(BlockRow<const T> row, const Vec* x, int64_t in_features, floa
 }
 
 template <int B, class T>
-void by_row(const Pattern& pattern, bool filled, const Operands& op, int threads) {
+void few_rows_forward(const Pattern& pattern, bool filled, const Operands& op, int threads) {
     constexpr int kOutputs = 64;  // of one task
     const int64_t inputs = pattern.in_features, stride = spread_size(B, inputs);
     const T* const values = static_cast<const T*>(op.values);
@@ -137,7 +137,7 @@ void by_row(const Pattern& pattern, bool filled, const Operands& op, int threads
         for (int64_t i = 0; i < outputs; i += B) {
             if (B == 1 && filled) {
                 with_constant<1, 2, kFewRows>(padded_rows(op.rows), [&](auto rows) {
-                    lines_times<decltype(rows)::value>(pattern, first + i, values, x, y + i, kOutputs);
+                    bitmap_spmm<decltype(rows)::value>(pattern, first + i, values, x, y + i, kOutputs);
                 });
                 continue;
             }
@@ -145,9 +145,9 @@ void by_row(const Pattern& pattern, bool filled, const Operands& op, int threads
             for (int64_t r = 0; r < op.rows; ++r) {
                 const float* const features = x + r * stride;
                 if constexpr (B == 1) {
-                    y[r * kOutputs + i] = singles_times(row, features);
+                    y[r * kOutputs + i] = unstructured_spmv(row, features);
                 } else {
-                    blocks_times<B>(row, reinterpret_cast<const Vec*>(features), inputs, y + r * kOutputs + i);
+                    block_spmv<B>(row, reinterpret_cast<const Vec*>(features), inputs, y + r * kOutputs + i);
                 }
             }
         }
@@ -159,10 +159,11 @@ void by_row(const Pattern& pattern, bool filled, const Operands& op, int threads
     });
 }
 
-void by_row(const Pattern& pattern, bool filled, const Operands& op, int threads) {
+void few_rows_forward(const Pattern& pattern, bool filled, const Operands& op, int threads) {
     with_constant<1, 4, 8, 16, 32, 64>(pattern.block, [&](auto block) {
-        with_type(op.dtype,
-                  [&](auto type) { by_row<decltype(block)::value, decltype(type)>(pattern, filled, op, threads); });
+        with_type(op.dtype, [&](auto type) {
+            few_rows_forward<decltype(block)::value, decltype(type)>(pattern, filled, op, threads);
+        });
     });
 }
 

@@ -1,22 +1,22 @@
-// Moving the weights of one cell between `values` and its slots, where they are floats in the order that the kernels
+// Moving the weights of one tile between `values` and its slots, where they are floats in the order that the kernels
 // use.
 #pragma once
 
-#include "lines.h"
+#include "pack/bitmaps.h"
 
 namespace regrow {
 namespace {
 
-// A cell of an Index. The matrix has weights only for the first `channels` of each `period` inputs.
+// A tile of an Index. The matrix has weights only for the first `channels` of each `period` inputs.
 struct Slots {
     const Index& index;
-    int64_t cell, channels, period;
+    int64_t tile, channels, period;
 
-    int64_t first() const { return index.cells[cell].slot; }
-    int64_t count() const { return index.cells[cell + 1].slot - first(); }
+    int64_t first() const { return index.tiles[tile].slot; }
+    int64_t count() const { return index.tiles[tile + 1].slot - first(); }
     int64_t floats() const { return count() * index.piece * index.piece; }
-    int64_t first_target() const { return cell / index.panels * kBand; }
-    int64_t first_source() const { return cell % index.panels * index.panel; }
+    int64_t first_target() const { return tile / index.k_tiles * kPanel; }
+    int64_t first_source() const { return tile % index.k_tiles * index.kc; }
 };
 
 // Zero the weights that lie past the matrix's edges.
@@ -25,7 +25,7 @@ void clip(Slots slots, float* weights) {
     const int64_t piece = index.piece, outputs = index.pattern->out_features;
     if (outputs % index.pattern->block == 0 && slots.channels % index.pattern->block == 0) return;
     const uint16_t* offset = index.offsets + slots.first();
-    for (int64_t s = index.cells[slots.cell].segment; s < index.cells[slots.cell + 1].segment; ++s) {
+    for (int64_t s = index.tiles[slots.tile].segment; s < index.tiles[slots.tile + 1].segment; ++s) {
         const Segment segment = index.segments[s];
         for (const uint16_t* end = offset + segment.slots; offset != end; ++offset, weights += piece * piece) {
             const int64_t corner[2] = {slots.first_target() + segment.target, slots.first_source() + *offset};
@@ -57,24 +57,24 @@ REGROW_INLINE void for_each_stretch(Slots slots, T* values, Move move) {
     }
 }
 
-// Call `move(line, place)` for each output of a filled cell, whose slots are kBand x kBand weights even at the edges.
-// `place(column)` is where a vector of that output's weights lies among them.
+// Call `move(bitmap, place)` for each output of a filled tile, whose slots are kPanel x kPanel weights even at the
+// edges. `place(column)` is where a vector of that output's weights lies among them.
 template <class T, class Move>
-REGROW_INLINE void for_each_line(Slots slots, T* values, Move move) {
-    constexpr int kAhead = 4, kPiece = kMaxPiece * kMaxPiece, kSegment = kBand * kMaxPiece;
+REGROW_INLINE void for_each_bitmap(Slots slots, T* values, Move move) {
+    constexpr int kAhead = 4, kPiece = kMaxPiece * kMaxPiece, kSegment = kPanel * kMaxPiece;
     const Index& index = slots.index;
     const int64_t corner[2] = {slots.first_target(), slots.first_source()};
-    const int64_t first = corner[index.transposed], outputs = min(kBand, index.pattern->out_features - first);
-    const int64_t stride = ceil_div(index.pattern->in_features, kBand);
-    const Line* const lines = index.pattern->lines + first * stride + corner[!index.transposed] / kBand;
+    const int64_t first = corner[index.transposed], outputs = min(kPanel, index.pattern->out_features - first);
+    const int64_t stride = ceil_div(index.pattern->in_features, kPanel);
+    const Bitmap* const bitmaps = index.pattern->bitmaps + first * stride + corner[!index.transposed] / kPanel;
     const int down = index.transposed ? kPiece : kSegment, across = index.transposed ? kSegment : kPiece;
-    static constexpr Line kEmpty{};
-    for (int64_t i = 0; i < kBand; ++i) {
-        __builtin_prefetch(lines + min(i + 2 * kAhead, outputs - 1) * stride);
-        const Line& later = lines[min(i + kAhead, outputs - 1) * stride];
-        for (int k = 0; k < later.count; k += 64 / sizeof(T)) __builtin_prefetch(values + later.origin + k);
+    static constexpr Bitmap kEmpty{};
+    for (int64_t i = 0; i < kPanel; ++i) {
+        __builtin_prefetch(bitmaps + min(i + 2 * kAhead, outputs - 1) * stride);
+        const Bitmap& later = bitmaps[min(i + kAhead, outputs - 1) * stride];
+        for (int k = 0; k < later.nnz; k += 64 / sizeof(T)) __builtin_prefetch(values + later.origin + k);
         const int64_t start = i / kMaxPiece * down + i % kMaxPiece * kMaxPiece;
-        move(i < outputs ? lines[i * stride] : kEmpty,
+        move(i < outputs ? bitmaps[i * stride] : kEmpty,
              [=](int column) { return start + column / kMaxPiece * across + column % kMaxPiece; });
     }
 }
@@ -82,11 +82,11 @@ REGROW_INLINE void for_each_line(Slots slots, T* values, Move move) {
 constexpr int kBatch = 256;  // single weights that are picked, then converted together
 
 template <class T>
-void gather_singles(Slots slots, const T* values, float* weights) {
+void gather_unstructured(Slots slots, const T* values, float* weights) {
     const int32_t* const origins = slots.index.origins + slots.first();
     const uint16_t* const offsets = slots.index.offsets + slots.first();
     const int64_t end = slots.count();
-    const uint16_t padding = slots.index.panel;
+    const uint16_t padding = slots.index.kc;
     for (int64_t first = 0; first < end; first += kBatch) {
         const int64_t count = min(kBatch, end - first);
         T picked[kBatch];
@@ -101,7 +101,7 @@ void gather_singles(Slots slots, const T* values, float* weights) {
 
 // Backwards, so that a weight overwrites what the padding after it has left.
 template <class T>
-void scatter_singles(Slots slots, const float* weights, T* values) {
+void scatter_unstructured(Slots slots, const float* weights, T* values) {
     const int32_t* const origins = slots.index.origins + slots.first();
     for (int64_t end = slots.count(); end > 0; end -= kBatch) {
         const int64_t first = max(0, end - kBatch);
@@ -118,12 +118,12 @@ void gather(Slots slots, Dtype dtype, const void* array, float* weights) {
     with_type(dtype, [&](auto type) {
         const auto* const values = static_cast<const decltype(type)*>(array);
         if (slots.index.filled) {
-            for_each_line(slots, values, [&](const Line& line, auto place) {
-                for_each_vector(*slots.index.pattern, line, values,
+            for_each_bitmap(slots, values, [&](const Bitmap& bitmap, auto place) {
+                for_each_vector(*slots.index.pattern, bitmap, values,
                                 [&](int column, Vec v) { store(weights + place(column), v); });
             });
         } else if (slots.index.piece == 1) {
-            gather_singles(slots, values, weights);
+            gather_unstructured(slots, values, weights);
         } else {
             for_each_stretch(slots, values,
                              [&](int64_t at, auto* from, int count) { convert(from, count, weights + at); });
@@ -136,11 +136,11 @@ void scatter(Slots slots, float* weights, Dtype dtype, void* array) {
     with_type(dtype, [&](auto type) {
         auto* const values = static_cast<decltype(type)*>(array);
         if (slots.index.filled) {
-            for_each_line(slots, values, [&](const Line& line, auto place) {
-                store_line(line, [&](int column) { return load(weights + place(column)); }, values);
+            for_each_bitmap(slots, values, [&](const Bitmap& bitmap, auto place) {
+                store_by_bitmap(bitmap, [&](int column) { return load(weights + place(column)); }, values);
             });
         } else if (slots.index.piece == 1) {
-            scatter_singles(slots, weights, values);
+            scatter_unstructured(slots, weights, values);
         } else {
             clip(slots, weights);
             for_each_stretch(slots, values, [&](int64_t at, auto* to, int count) { convert(weights + at, count, to); });

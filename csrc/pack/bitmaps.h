@@ -1,14 +1,14 @@
 // Single weights to and from their places in a dense row, a vector at a time.
 #pragma once
 
-#include "dtypes.h"
+#include "base/dtypes.h"
 
 namespace regrow {
 namespace {
 
 // A bit for each place of the vector that starts at `column`.
-REGROW_INLINE unsigned mask_at(const Line& line, int column) {
-    const uint8_t* const bytes = line.mask + column / 8;
+REGROW_INLINE unsigned mask_at(const Bitmap& bitmap, int column) {
+    const uint8_t* const bytes = bitmap.mask + column / 8;
     return (kWidth > 8 ? bytes[0] | bytes[1] << 8 : bytes[0] >> column % 8) & ((1 << kWidth) - 1);
 }
 
@@ -60,35 +60,35 @@ REGROW_INLINE Vec compress(Vec v, unsigned mask) {
 }
 #endif
 
-// Call `visit(column, weights)` for each vector of a line's dense form, which has zeros where weights are absent.
+// Call `visit(column, weights)` for each vector of a bitmap's dense form, which has zeros where weights are absent.
 template <class T, class Visit>
-REGROW_INLINE void for_each_vector(const Pattern& pattern, const Line& line, const T* values, Visit visit) {
-    const T* from = values + line.origin;
-    T last[kBand + kWidth];
-    if (line.origin + line.count + int64_t(kWidth) > pattern.count) {  // a whole vector is read for even one weight
+REGROW_INLINE void for_each_vector(const Pattern& pattern, const Bitmap& bitmap, const T* values, Visit visit) {
+    const T* from = values + bitmap.origin;
+    T last[kPanel + kWidth];
+    if (bitmap.origin + bitmap.nnz + int64_t(kWidth) > pattern.nnz) {  // a whole vector is read for even one weight
         __builtin_memset(last, 0, sizeof last);
-        from = static_cast<const T*>(__builtin_memcpy(last, from, line.count * sizeof(T)));
+        from = static_cast<const T*>(__builtin_memcpy(last, from, bitmap.nnz * sizeof(T)));
     }
     REGROW_UNROLL
-    for (int column = 0; column < kBand; column += kWidth) {
-        const unsigned mask = mask_at(line, column);
+    for (int column = 0; column < kPanel; column += kWidth) {
+        const unsigned mask = mask_at(bitmap, column);
         visit(column, expand(load(from), mask));
         from += __builtin_popcount(mask);
     }
 }
 
-// The reverse: write to `values` what `dense(column)` has in the places of a line's weights.
+// The reverse: write to `values` what `dense(column)` has in the places of a bitmap's weights.
 template <class T, class Dense>
-REGROW_INLINE void store_line(const Line& line, Dense dense, T* values) {
-    float picked[kBand + kWidth];
+REGROW_INLINE void store_by_bitmap(const Bitmap& bitmap, Dense dense, T* values) {
+    float picked[kPanel + kWidth];
     float* to = picked;
     REGROW_UNROLL
-    for (int column = 0; column < kBand; column += kWidth) {
-        const unsigned mask = mask_at(line, column);
+    for (int column = 0; column < kPanel; column += kWidth) {
+        const unsigned mask = mask_at(bitmap, column);
         store(to, compress(dense(column), mask));
         to += __builtin_popcount(mask);
     }
-    convert(picked, line.count, values + line.origin);
+    convert(picked, bitmap.nnz, values + bitmap.origin);
 }
 
 }  // namespace

@@ -1,24 +1,23 @@
 // The backward pass for a few rows. Like the forward one, it reads and writes the weights where they lie.
 #pragma once
 
-#include "by_row.h"
-#include "groups.h"
+#include "few_rows/forward.h"
 
 namespace regrow {
 namespace {
 
-// What one row of blocks meets, on R rows of the batch. `x` and `sums`, which is for its gradient, are spread rows.
+// The dense operands of one row of blocks, for R rows of the batch. `x` and its gradient `sums` are spread rows.
 template <int B, int R>
-struct Meeting {
+struct RowOperands {
     float grad[R][B];
     const float* x[R];
     float* sums[R];
 };
 
 template <int R, class T>
-void singles_sums(BlockRow<const T> row, const Meeting<1, R>& meeting) {
-    const Meeting<1, R> m = meeting;  // a copy, which the sums cannot overlap
-    _Pragma("GCC unroll 4") for (int64_t n = 0; n < row.count; ++n) {
+void unstructured_input_gradient(BlockRow<const T> row, const RowOperands<1, R>& operands) {
+    const RowOperands<1, R> m = operands;  // a copy, which the sums cannot overlap
+    _Pragma("GCC unroll 4") for (int64_t n = 0; n < row.nnz; ++n) {
         const float weight = load(row.weights + n, 1)[0];
         const int64_t column = row.columns[n];
         for (int r = 0; r < R; ++r) m.sums[r][column] += weight * m.grad[r][0];
@@ -26,44 +25,45 @@ void singles_sums(BlockRow<const T> row, const Meeting<1, R>& meeting) {
 }
 
 template <int R, class T>
-void singles_dots(BlockRow<T> row, const Meeting<1, R>& meeting) {
-    const Meeting<1, R> m = meeting;
-    const auto dots = [&](const int32_t* columns) REGROW_INLINE_LAMBDA {
+void unstructured_sddmm(BlockRow<T> row, const RowOperands<1, R>& operands) {
+    const RowOperands<1, R> m = operands;
+    const auto sddmm = [&](const int32_t* columns) REGROW_INLINE_LAMBDA {
         Vec sum = pick(m.x[0], columns) * m.grad[0][0];
         for (int r = 1; r < R; ++r) sum += pick(m.x[r], columns) * m.grad[r][0];
         return sum;
     };
-    if (row.count < kWidth) {
+    if (row.nnz < kWidth) {
         int32_t columns[kWidth] = {};
-        for (int64_t n = 0; n < row.count; ++n) columns[n] = row.columns[n];
-        return store(row.weights, dots(columns), row.count);
+        for (int64_t n = 0; n < row.nnz; ++n) columns[n] = row.columns[n];
+        return store(row.weights, sddmm(columns), row.nnz);
     }
-    for (int64_t n = 0; n < row.count; n += kWidth) {
-        const int64_t first = min(n, row.count - kWidth);  // the last may overlap the one before
-        store(row.weights + first, dots(row.columns + first));
+    for (int64_t n = 0; n < row.nnz; n += kWidth) {
+        const int64_t first = min(n, row.nnz - kWidth);  // the last may overlap the one before
+        store(row.weights + first, sddmm(row.columns + first));
     }
 }
 
 // For a pattern that is worth filling with zeros.
 template <int R, class T>
-void lines_backward(const Pattern& pattern, int64_t output, const Meeting<1, R>& meeting, const T* values, T* dots) {
-    const Meeting<1, R> m = meeting;
-    const int64_t count = ceil_div(pattern.in_features, kBand);
+void bitmap_backward(const Pattern& pattern, int64_t output, const RowOperands<1, R>& operands, const T* values,
+                     T* grad_values) {
+    const RowOperands<1, R> m = operands;
+    const int64_t count = ceil_div(pattern.in_features, kPanel);
     for (int64_t i = 0; i < count; ++i) {
-        const Line line = pattern.lines[output * count + i];
+        const Bitmap bitmap = pattern.bitmaps[output * count + i];
         const auto add = [&](int column, Vec weights) REGROW_INLINE_LAMBDA {
             for (int r = 0; r < R; ++r) {
-                float* const sums = m.sums[r] + i * kBand + column;
+                float* const sums = m.sums[r] + i * kPanel + column;
                 store(sums, load(sums) + weights * m.grad[r][0]);
             }
         };
         const auto dense = [&](int column) REGROW_INLINE_LAMBDA {
-            Vec sum = load(m.x[0] + i * kBand + column) * m.grad[0][0];
-            for (int r = 1; r < R; ++r) sum += load(m.x[r] + i * kBand + column) * m.grad[r][0];
+            Vec sum = load(m.x[0] + i * kPanel + column) * m.grad[0][0];
+            for (int r = 1; r < R; ++r) sum += load(m.x[r] + i * kPanel + column) * m.grad[r][0];
             return sum;
         };
-        if (values) for_each_vector(pattern, line, values, add);
-        if (dots) store_line(line, dense, dots);
+        if (values) for_each_vector(pattern, bitmap, values, add);
+        if (grad_values) store_by_bitmap(bitmap, dense, grad_values);
     }
 }
 
@@ -77,7 +77,7 @@ __attribute__((noinline)) void clip_block(T* block, int side, int64_t height, in
 
 // A block is `kDown` strips of `kAcross` vectors. A strip is one row of it, or as many as fill a vector.
 template <int B, int R, class T>
-void blocks_backward(const Pattern& pattern, int64_t row, const Meeting<B, R>& m, const T* values, T* dots) {
+void block_backward(const Pattern& pattern, int64_t row, const RowOperands<B, R>& m, const T* values, T* grad_values) {
     constexpr int kAcross = ceil_div(B, kWidth), kDown = B / spread_copies(B);
     alignas(Vec) float lanes[R][kDown * kWidth];  // for each weight of a strip, the gradient of its output
     for (int r = 0; r < R; ++r) {
@@ -105,17 +105,17 @@ void blocks_backward(const Pattern& pattern, int64_t row, const Meeting<B, R>& m
                 }
                 for (int r = 0; r < R; ++r) store(m.sums[r] + at, load(m.sums[r] + at) + sums[r]);
             }
-            if (dots) {
+            if (grad_values) {
                 Vec x[R];
                 for (int r = 0; r < R; ++r) x[r] = load(m.x[r] + at);
                 for (int i = 0; i < kDown; ++i) {
                     Vec sum = x[0] * grad(0, i);
                     for (int r = 1; r < R; ++r) sum += x[r] * grad(r, i);
-                    store(dots + n * B * B + (i * kAcross + k) * kWidth, sum);
+                    store(grad_values + n * B * B + (i * kAcross + k) * kWidth, sum);
                 }
             }
         }
-        if (dots && clipped) clip_block(dots + n * B * B, B, height, width);
+        if (grad_values && clipped) clip_block(grad_values + n * B * B, B, height, width);
     }
 }
 
@@ -132,21 +132,21 @@ void collapse(float* sums, int64_t features, T* to) {
 }
 
 template <int B, int R, class T>
-void by_row_backward(const Pattern& pattern, bool filled, const Operands& op, int threads) {
+void few_rows_backward(const Pattern& pattern, bool filled, const Operands& op, int threads) {
     const int64_t inputs = pattern.in_features, outputs = pattern.out_features;
     const int64_t stride = spread_size(B, inputs), size = R * stride;
     // The groups are of outputs. Each has its own sums, which should cost little beside its weights.
-    const int64_t groups = max(1, min(pattern.count * B * B / (16 * stride), kMaxGroups));
+    const int64_t groups = max(1, min(pattern.nnz * B * B / (16 * stride), kMaxGroups));
     float* const x = scratch(Scratch::shared, (1 + groups) * size + R * outputs);
     float *const sums = x + size, *const grad = sums + groups * size;
     const T* const values = op.product ? static_cast<const T*>(op.values) : nullptr;
-    T* const dots = static_cast<T*>(op.dots);
-    spread<B>(static_cast<const T*>(op.partner), op.rows, inputs, x);
+    T* const grad_values = static_cast<T*>(op.grad_values);
+    spread<B>(static_cast<const T*>(op.activations), op.rows, inputs, x);
     convert(static_cast<const T*>(op.source), op.rows * outputs, grad);
     zero(grad + op.rows * outputs, (R - op.rows) * outputs);
 
     parallel_for(groups, threads, [&](int64_t group) {
-        Meeting<B, R> m;
+        RowOperands<B, R> m;
         for (int r = 0; r < R; ++r) m.x[r] = x + r * stride, m.sums[r] = sums + group * size + r * stride;
         zero(m.sums[0], size);
         const Range rows = share(ceil_div(outputs, B), groups, group);
@@ -155,12 +155,12 @@ void by_row_backward(const Pattern& pattern, bool filled, const Operands& op, in
                 for (int i = 0; i < B; ++i) m.grad[r][i] = row * B + i < outputs ? grad[r * outputs + row * B + i] : 0;
             }
             if constexpr (B > 1) {
-                blocks_backward(pattern, row, m, values, dots);
+                block_backward(pattern, row, m, values, grad_values);
             } else if (filled) {
-                lines_backward(pattern, row, m, values, dots);
+                bitmap_backward(pattern, row, m, values, grad_values);
             } else {
-                if (values) singles_sums(BlockRow(pattern, values, row), m);
-                if (dots) singles_dots(BlockRow(pattern, dots, row), m);
+                if (values) unstructured_input_gradient(BlockRow(pattern, values, row), m);
+                if (grad_values) unstructured_sddmm(BlockRow(pattern, grad_values, row), m);
             }
         }
     });
@@ -169,18 +169,18 @@ void by_row_backward(const Pattern& pattern, bool filled, const Operands& op, in
         for (int r = 0; r < op.rows; ++r)
             collapse<B>(sums + r * stride, inputs, static_cast<T*>(op.product) + r * inputs);
     }
-    if (op.totals) {
+    if (op.grad_bias) {
         add_groups(grad, op.rows, outputs, {0, outputs});
-        convert(grad, outputs, static_cast<T*>(op.totals));
+        convert(grad, outputs, static_cast<T*>(op.grad_bias));
     }
 }
 
-void by_row_backward(const Pattern& pattern, bool filled, const Operands& op, int threads) {
+void few_rows_backward(const Pattern& pattern, bool filled, const Operands& op, int threads) {
     with_constant<1, 4, 8, 16, 32, 64>(pattern.block, [&](auto block) {
         with_constant<1, 2, kFewRows>(padded_rows(op.rows), [&](auto rows) {
             with_type(op.dtype, [&](auto type) {
-                by_row_backward<decltype(block)::value, decltype(rows)::value, decltype(type)>(pattern, filled, op,
-                                                                                               threads);
+                few_rows_backward<decltype(block)::value, decltype(rows)::value, decltype(type)>(pattern, filled, op,
+                                                                                                 threads);
             });
         });
     });

@@ -1,0 +1,99 @@
+// The micro-kernels: one tile against one micro-panel. The backward pass fuses SpMM and SDDMM, which read one operand.
+#pragma once
+
+#include "gradients/sddmm.h"
+#include "pack/micro_panel.h"
+
+namespace regrow {
+namespace {
+
+constexpr int kSegmentFetches = 4;  // of the Prefetcher
+
+// For single weights. Loading the sources is the limit, so when both results are wanted each load serves both.
+template <int V, bool Spmm, bool Sddmm>
+void unstructured_kernel(MicroKernelArgs w) {
+    constexpr int kChains = min(kStep, (Sddmm ? 4 : 8) / V);  // enough sums under way to hide their latency
+    DeferredSddmm late;
+    Prefetcher prefetcher = *w.prefetcher;
+    int64_t slot = 0;
+    for (const Segment* segment = w.begin; segment != w.end; ++segment) {
+        const int64_t target = segment->target;
+        prefetcher.fetch<kSegmentFetches>();
+        Vec sum[kChains][V] = {}, activations[V];
+        REGROW_UNROLL
+        for (int v = 0; v < V; ++v) activations[v] = Sddmm ? w.activations[target * V + v] : Vec{};
+        for (const int64_t end = slot + segment->slots; slot < end; slot += kStep) {
+            if (Sddmm) late.advance();
+            uint64_t offsets;
+            __builtin_memcpy(&offsets, w.offsets + slot, sizeof offsets);
+            // One load and four shuffles for the weights. With SDDMM there is no time for shuffles, so each is loaded.
+            const Vec four = Spmm ? repeat<4>(w.weights + slot) : Vec{};
+            const Vec spread[kStep] = {shuffle<Spread<0>>(four, four), shuffle<Spread<1>>(four, four),
+                                       shuffle<Spread<2>>(four, four), shuffle<Spread<3>>(four, four)};
+            Vec terms[kStep];
+            REGROW_UNROLL
+            for (int k = 0; k < kStep; ++k) {
+                const Vec* source = held(w.packed + (offsets >> 16 * k & 0xffff) * V);
+                REGROW_UNROLL
+                for (int v = 0; v < V; ++v) {
+                    const Vec s = Spmm && Sddmm ? held(source[v]) : source[v];
+                    if (Spmm) sum[k % kChains][v] += Sddmm ? w.weights[slot + k] * s : spread[k] * s;
+                    if (Sddmm) terms[k] = v ? terms[k] + activations[v] * s : activations[v] * s;
+                }
+            }
+            if (Sddmm) late.push(terms, w.grads + slot);
+        }
+        if (!Spmm) continue;
+        Vec total[1][V];
+        REGROW_UNROLL
+        for (int v = 0; v < V; ++v) {
+            total[0][v] = sum[0][v];
+            REGROW_UNROLL
+            for (int chain = 1; chain < kChains; ++chain) total[0][v] += sum[chain][v];
+        }
+        put_sums<V>(total, w.fresh, w.sums + target * V);
+    }
+    late.advance();
+    late.advance();
+    *w.prefetcher = prefetcher;
+}
+
+// For blocks. A segment's SDDMM finds its sources in the first-level cache, where its SpMM has just left them.
+template <int B, int V, bool Spmm, bool Sddmm, bool Transposed = true>
+void block_kernel(const MicroKernelArgs w) {
+    Prefetcher prefetcher = *w.prefetcher;
+    Range slots{0, 0};
+    for (const Segment* segment = w.begin; segment != w.end; ++segment) {
+        slots = {slots.end, slots.end + segment->slots};
+        if (Spmm) block_spmm<B, V, Transposed>(w, segment->target, slots, prefetcher);
+        if (Sddmm) block_sddmm<B, V>(w, segment->target, slots, prefetcher);
+    }
+    *w.prefetcher = prefetcher;
+}
+
+using MicroKernel = void (*)(MicroKernelArgs);
+
+template <int B, int V>
+MicroKernel micro_kernel_for(bool spmm, bool sddmm, bool transposed) {
+    if constexpr (B == 1) {
+        return !sddmm  ? unstructured_kernel<V, true, false>
+               : !spmm ? unstructured_kernel<V, false, true>
+                       : unstructured_kernel<V, true, true>;
+    } else {
+        if (sddmm) return spmm ? block_kernel<B, V, true, true> : block_kernel<B, V, false, true>;
+        return transposed ? block_kernel<B, V, true, false> : block_kernel<B, V, true, false, false>;
+    }
+}
+
+MicroKernel micro_kernel_for(const Index& index, MicroPanel micro, bool spmm, bool sddmm) {
+    MicroKernel kernel = nullptr;
+    with_constant<1, 4, 8, 16>(index.piece, [&](auto piece) {
+        with_constant<1, 2, kVectors>(micro.vectors, [&](auto vectors) {
+            kernel = micro_kernel_for<decltype(piece)::value, decltype(vectors)::value>(spmm, sddmm, index.transposed);
+        });
+    });
+    return kernel;
+}
+
+}  // namespace
+}  // namespace regrow
