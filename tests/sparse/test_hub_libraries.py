@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from regrow import InputError, densify, sparsify
+from regrow import InputError, SparseLinear, densify, sparsify
 from regrow.sparse.sparsify import sparse_layers
 
 transformers = pytest.importorskip("transformers")
@@ -30,6 +30,39 @@ def test_a_saved_model_comes_back_with_the_same_logits(kind, part, tmp_path):
     assert sparse_layers(model)
     assert not found["missing_keys"]
     assert not found["unexpected_keys"]
+    torch.testing.assert_close(back(TOKENS).logits, model(TOKENS).logits)
+
+
+def test_a_layer_that_was_put_in_by_hand_is_saved_dense_too(tmp_path):
+    model = tiny()
+    mlp = model.model.layers[0].mlp
+    mlp.up_proj = SparseLinear.from_mask(mlp.up_proj.weight > 0, mlp.up_proj.weight, bias=False)
+    model.save_pretrained(tmp_path)
+    back = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    torch.testing.assert_close(back(TOKENS).logits, model(TOKENS).logits)
+
+
+class BuiltSparse(transformers.LlamaForCausalLM):
+    def __init__(self, config):
+        super().__init__(config)
+        sparsify(self.model.layers[0].mlp, 0.3, init="fresh")
+        self.lm_head = SparseLinear(16, 32, 0.5, bias=False)
+
+
+class NeedsAnArgument(BuiltSparse):
+    def __init__(self, config, argument):
+        super().__init__(config)
+
+
+@pytest.mark.parametrize(("kind", "arguments"), [(BuiltSparse, ()), (NeedsAnArgument, (1,))])
+def test_a_model_that_builds_its_own_sparse_layers_loads_what_it_saves(kind, arguments, tmp_path):
+    model = kind(tiny().config, *arguments).eval()
+    sparsify(model.model.layers[0].self_attn, 0.3)
+    generator = torch.get_rng_state()
+    model.save_pretrained(tmp_path)
+    assert torch.equal(torch.get_rng_state(), generator)
+    back = kind.from_pretrained(tmp_path, *arguments)
+    assert len(sparse_layers(back)) == 4
     torch.testing.assert_close(back(TOKENS).logits, model(TOKENS).logits)
 
 

@@ -186,7 +186,7 @@ def pruned(density=0.1, block=1):
 @pytest.mark.parametrize(("density", "block"), [(0.1, 1), (0.9, 1), (0.3, 4)])
 def test_nonzero_keeps_the_stored_zeros_and_leaves_the_other_layers_dense(density, block, caplog):
     twin = copy.deepcopy(model := pruned(density, block))
-    assert pruned_layers(model) == ["body.0", "body.2"]
+    assert pruned_layers(model) == (["body.0", "body.2"] if density < 0.8 else [])
     sparsify(model, init="nonzero", block=block)
     assert list(counts(model)) == ["body.0", "body.2"]
     for name, layer in sparse_layers(model).items():
@@ -218,6 +218,37 @@ def test_nonzero_refuses_blocks_that_would_fill_in():
 def test_the_zeros_of_initialisation_and_quantisation_are_not_taken_for_pruning(fill):
     fill((model := mlp()).body[2].weight)
     assert pruned_layers(model) == []
+
+
+INITIALISATIONS = {
+    "rows": lambda w: w[::2].zero_(),
+    "new inputs": lambda w: w[:, 8:].zero_(),
+    "rows and columns": lambda w: (w[::3].zero_(), w[:, ::3].zero_()),
+    "taps": lambda w: w[..., ::2].zero_(),
+    "a corner": lambda w: w[20:, 10:].zero_(),
+    "a triangle": lambda w: w.movedim((0, 1), (-2, -1)).tril_(),
+    "stacked triangles": lambda w: [part.movedim((0, 1), (-2, -1)).tril_() for part in w.chunk(2)],
+    "a chequerboard": lambda w: (w[::2, ::2].zero_(), w[1::2, 1::2].zero_()),
+    "a small share": lambda w: w.mul_(torch.rand_like(w) > 0.1),
+}
+
+
+@pytest.mark.parametrize("make", [lambda: nn.Linear(32, 64), lambda: nn.Conv2d(32, 64, 3)])
+@pytest.mark.parametrize("zeros", INITIALISATIONS)
+def test_regular_or_few_zeros_are_kept_only_when_that_is_asked_for(make, zeros):
+    INITIALISATIONS[zeros]((layer := make()).weight.data)
+    assert pruned_layers(layer) == []
+    sparsify(layer, init="nonzero")
+    assert sparse_layers(layer)
+
+
+def test_in_a_pruned_model_narrow_and_lightly_pruned_layers_keep_their_zeros_and_new_inputs_do_not():
+    model = nn.Sequential(nn.Conv2d(3, 16, 3), nn.Linear(64, 2), nn.Linear(64, 64), nn.Linear(64, 64))
+    for layer, share in zip(model, (0.5, 0.5, 0.1, 0), strict=True):
+        layer.weight.data *= torch.rand_like(layer.weight) >= share
+    model[3].weight.data[:, 32:] = 0
+    sparsify(model, init="pruned")
+    assert list(sparse_layers(model)) == ["0", "1", "2"]
 
 
 def test_a_layer_that_starts_at_zero_has_connections_to_all_its_outputs():
@@ -396,9 +427,9 @@ def test_a_state_dict_is_not_taken_for_a_model():
         sparsify(mlp().state_dict(), 0.1)
 
 
-def test_dense_weights_that_come_too_late_get_a_warning():
+def test_dense_weights_that_come_too_late_are_refused():
     sparsify(model := mlp(), 0.1)
-    with pytest.warns(UserWarning, match="load them first"):
+    with pytest.raises(InputError, match=r"body\.0\.weight is dense.*load the weights first"):
         model.load_state_dict(mlp().state_dict(), strict=False)
 
 

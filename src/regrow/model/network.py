@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 
 from regrow.base.errors import InputError
-from regrow.base.names import matches_any
 from regrow.base.numbers import CPU
 from regrow.base.pytree import map_tensors
 from regrow.base.seeding import generator_at
@@ -140,10 +139,16 @@ def prepare(
 def _make_sparse(section: SparsitySection, task: Task, seed: int) -> None:
     """Layers that were pruned before keep their zeros, unless the section excludes them or asks for a dense model."""
     model, exclude = task.model, (*section.exclude, *task.dense)
-    init = section.init or ("fresh" if task.from_scratch else None)
-    if init is None and section.density != 1 and not all(matches_any(name, exclude) for name in pruned_layers(model)):
-        init = "nonzero"
-    if section.density is not None or section.layers or init == "nonzero":
+    init: str | None = section.init or ("fresh" if task.from_scratch else None)
+    if init is None and section.density != 1 and (pruned := pruned_layers(model, exclude)):
+        init = "pruned"
+        more = f" and {len(pruned) - 5} more" if len(pruned) > 5 else ""
+        log.warning(
+            "These layers were pruned before, and keep their zeros: %s. To let them fill in, give sparsity.density: 1, "
+            "or name them in sparsity.exclude.",
+            ", ".join(name or "the model" for name in pruned[:5]) + more,
+        )
+    if section.density is not None or section.layers or init in ("nonzero", "pruned"):
         sparsify(
             model,
             section.density,

@@ -39,6 +39,11 @@ def weight_of(module: nn.Module) -> Tensor:
     return weight.T if is_transposed(module) else weight
 
 
+def shape_of(module: nn.Module) -> torch.Size:
+    """A dense or sparse layer's `[out, in, *kernel]`."""
+    return module._grid.shape if isinstance(module, SparseLayer) else weight_of(module).shape
+
+
 def obstacles(model: nn.Module) -> dict[nn.Module, str]:
     """For each layer with a weight matrix that cannot become sparse, why not."""
     holders = defaultdict(set)

@@ -1,19 +1,73 @@
-"""Sharing one density out among layers."""
+"""Which layers of a model become sparse, and how dense each is to be."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from torch import nn
+from torch import Tensor, nn
 
 from regrow.base.errors import InputError
-from regrow.base.names import suggest
+from regrow.base.names import matches, matches_any, suggest
+from regrow.sparse.conversion import bare_matrices, has_sparse_form, module_names, obstacles, shape_of, weight_of
+from regrow.sparse.layer import SparseLayer
+from regrow.sparse.zeros import LEAST_ZEROS, looks_pruned, scattered_zeros
 
 _DISTRIBUTIONS = ("uniform", "erk")
+KEEPING_ZEROS = ("nonzero", "pruned")  # the values of `init` that convert layers which were pruned before
+_CLEARLY_PRUNED = 0.2  # the share of scattered zeros in one layer that shows a model to be pruned
 
 
 def require_distribution(distribution: str) -> None:
     if distribution not in _DISTRIBUTIONS:
         raise InputError(f"distribution is {distribution!r}; {suggest(str(distribution).lower(), _DISTRIBUTIONS)}")
+
+
+def choose_densities(
+    model: nn.Module,
+    density: float | None,
+    distribution: str,
+    exclude: list[str],
+    layers: Mapping[str, float],
+    init: str,
+) -> tuple[dict[nn.Module, float], dict[str, list[str]]]:
+    """The most that each sparse layer is to keep, and by reason the names of what stays dense unasked."""
+    blocked, whole, frozen = obstacles(model), _adapters(model), _frozen_parts(model)
+    pruned = _pruned_modules(model, init)
+    densities: dict[nn.Module, float] = {}
+    sharing: dict[str, nn.Module] = {}
+    reasons = defaultdict(list)
+    for module, aliases in module_names(model).items():
+        is_layer = has_sparse_form(module) or isinstance(module, SparseLayer) or module in blocked
+        if not is_layer or module in whole or any(matches_any(name, exclude) for name in aliases):
+            continue
+        patterns = [pattern for pattern in layers if any(matches(name, pattern) for name in aliases)]
+        own = layers[max(patterns, key=len)] if patterns else None
+        if (own or density) in (None, 1) and module not in pruned:
+            continue
+        if module in frozen and not own:
+            if not isinstance(module, SparseLayer):
+                reasons["frozen while other layers train; to prune it, name it in `layers`"].append(aliases[0])
+        elif module in blocked:
+            reasons[blocked[module]].append(aliases[0])
+        else:
+            if own or module in pruned:
+                densities[module] = own or 1
+            if not own and density not in (None, 1):
+                sharing[aliases[0]] = module
+
+    shapes = {name: shape_of(module) for name, module in sharing.items()}
+    for name, share in share_density(shapes, density or 1, distribution).items():
+        if share < 1:
+            densities[sharing[name]] = share
+        elif sharing[name] not in densities and not isinstance(sharing[name], SparseLayer):
+            reasons["erk gives so small a layer all its weights"].append(name)
+    for name, module in bare_matrices(model).items():
+        wanted = density not in (None, 1) or (
+            init in KEEPING_ZEROS and looks_pruned(model.get_parameter(name).detach())
+        )
+        if wanted and module not in whole and not matches_any(name, exclude):
+            reasons["a bare parameter, not the weight of a linear layer or convolution"].append(name)
+    return densities, reasons
 
 
 def share_density(shapes: Mapping[str, Sequence[int]], density: float, distribution: str) -> dict[str, float]:
@@ -38,8 +92,25 @@ def share_density(shapes: Mapping[str, Sequence[int]], density: float, distribut
     return {name: rate * sparse[name] / sizes[name] if name in sparse else 1.0 for name in shapes}
 
 
-def adapters(model: nn.Module) -> set[nn.Module]:
-    """The modules in peft's adapters."""
+def _pruned_modules(model: nn.Module, init: str) -> set[nn.Module]:
+    """A parametrised weight is not looked at, since computing it may change the layer's state."""
+    found = set()
+    for module in model.modules() if init in KEEPING_ZEROS else ():
+        weight = module._parameters.get("weight", vars(module).get("weight"))
+        is_layer = type(weight) in (Tensor, nn.Parameter) and (
+            has_sparse_form(module) or hasattr(module, "kernel_size")
+        )
+        if is_layer and weight_of(module).is_floating_point() and looks_pruned(weight_of(module)):
+            found.add(module)
+    if init != "pruned":
+        return found
+    shares = {module: scattered_zeros(weight_of(module)) for module in found}
+    clear = max(shares.values(), default=0) >= _CLEARLY_PRUNED
+    return {module for module in found if clear and shares[module] >= LEAST_ZEROS}
+
+
+def _adapters(model: nn.Module) -> set[nn.Module]:
+    """The modules in peft's adapters. They are told by their attributes, since importing peft takes seconds."""
     found: set[nn.Module] = set()
     for module in model.modules():
         for name, child in module.named_children():
@@ -50,7 +121,7 @@ def adapters(model: nn.Module) -> set[nn.Module]:
     return found
 
 
-def frozen_parts(model: nn.Module) -> set[nn.Module]:
+def _frozen_parts(model: nn.Module) -> set[nn.Module]:
     """The modules that are frozen while others train, except the base under adapters, which is the model itself."""
     if not any(parameter.requires_grad for parameter in model.parameters()):
         return set()

@@ -1,7 +1,6 @@
 """What all sparse layers share: a pattern, its weights, and the kernels' form of it."""
 
 import math
-import warnings
 from collections.abc import Sequence
 from typing import Any, Self, cast
 
@@ -200,9 +199,11 @@ class SparseLayer(nn.Module):
         """Put `values` and `positions` in the place of a dense weight that has as many blocks as this layer."""
         weight = state_dict[f"{prefix}weight"]
         weight = weight.t() if self._transposed else weight
-        if (positions := pattern_in(weight, self._grid, len(self.values))) is None:  # silent under strict=False
-            warnings.warn("A sparse layer does not load dense weights; load them first, then sparsify.", stacklevel=1)
-            return
+        if (positions := pattern_in(weight, self._grid, len(self.values))) is None:
+            raise InputError(
+                f"{prefix}weight is dense or has another number of blocks, so a sparse layer cannot load it; "
+                "load the weights first, and then sparsify"
+            )
         del state_dict[f"{prefix}weight"]
         state_dict[f"{prefix}positions"] = positions
         state_dict[f"{prefix}values"] = self._grid.take(weight, positions) + 0.0  # -0 becomes 0 again

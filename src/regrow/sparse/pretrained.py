@@ -1,9 +1,10 @@
-"""`save_pretrained` of transformers writes dense weights, which is all that `from_pretrained` can load.
+"""`save_pretrained` of transformers writes what `from_pretrained` can load: dense weights for its dense layers.
 
 It has no hook, and a layer does not know the model that holds it, so the method itself is wrapped. A model without
-converted layers is saved as before.
+sparse layers is saved as before.
 """
 
+import copy
 import functools
 import inspect
 import sys
@@ -26,25 +27,39 @@ def wrap_save_pretrained() -> None:
 
     @functools.wraps(save)
     def save_pretrained(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        modules = model.named_modules(remove_duplicate=False)
-        layers = {name: module for name, module in modules if getattr(module, "_dense_class", None)}
-        if not layers:
+        if not _sparse_layers(model):
             return save(model, *args, **kwargs)
         call = inspect.signature(save).bind(model, *args, **kwargs)
         state = call.arguments.get("state_dict")
-        call.arguments["state_dict"] = _with_dense_weights(model.state_dict() if state is None else state, layers)
+        call.arguments["state_dict"] = _with_dense_weights(model.state_dict() if state is None else state, model)
         return save(*call.args, **call.kwargs)
 
     vars(save_pretrained)["writes_dense_weights"] = True
     base.save_pretrained = save_pretrained
 
 
-def _with_dense_weights(state: Mapping[str, Tensor], layers: Mapping[str, Any]) -> dict[str, Tensor]:
+def _sparse_layers(model: nn.Module) -> dict[str, Any]:
+    return {name: each for name, each in model.named_modules(remove_duplicate=False) if hasattr(each, "_dense_class")}
+
+
+def _built_sparse(model: Any) -> set[str] | None:
+    """The layers that the model's own `__init__` makes sparse, or None if its config is not enough to call that."""
+    if type(model).__module__.startswith("transformers."):
+        return set()
+    try:
+        with torch.random.fork_rng(devices=[]), torch.device("meta"):  # as `from_pretrained` builds it
+            return set(_sparse_layers(type(model)(copy.deepcopy(model.config))))
+    except Exception:  # whatever the constructor does, the model must be saved
+        return None
+
+
+def _with_dense_weights(state: Mapping[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
     """A connection whose weight is 0, as a new one's is, is written as -0, so that `pattern_in` finds it again."""
-    dense = dict(state)
-    for name, layer in layers.items():
-        if f"{name}.values" in dense:
-            values, positions = dense.pop(f"{name}.values").detach().cpu(), dense.pop(f"{name}.positions").cpu()
+    dense, built_sparse = dict(state), _built_sparse(model)
+    take = dense.__getitem__ if built_sparse is None else dense.pop  # in doubt, both forms are written
+    for name, layer in _sparse_layers(model).items():
+        if f"{name}.values" in dense and name not in (built_sparse or ()):
+            values, positions = take(f"{name}.values").detach().cpu(), take(f"{name}.positions").cpu()
             weight = layer._grid.to_dense(values.masked_fill(values == 0, -0.0), positions)
             dense[f"{name}.weight"] = weight.T.contiguous() if layer._transposed else weight
     return dense

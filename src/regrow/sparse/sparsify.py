@@ -1,14 +1,13 @@
 """Making the linear layers and convolutions of a model sparse, and dense again."""
 
 import logging
-from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
 
 from regrow.base.errors import InputError
-from regrow.base.names import matches, matches_any, require_matches
+from regrow.base.names import require_matches
 from regrow.base.seeding import generator_at
 from regrow.sparse.conversion import (
     bare_matrices,
@@ -18,19 +17,18 @@ from regrow.sparse.conversion import (
     is_transposed,
     keep_inputs_padded,
     module_names,
-    obstacles,
     revert,
     weight_of,
 )
-from regrow.sparse.densities import adapters, frozen_parts, require_distribution, share_density
+from regrow.sparse.densities import KEEPING_ZEROS, choose_densities, require_distribution
 from regrow.sparse.layer import SparseLayer, fresh_bias, fresh_values
 from regrow.sparse.pattern import Grid, draw_positions, require_block, require_density
 from regrow.sparse.selection import RunningBest, all_finite, best_positions
-from regrow.sparse.zeros import has_many_zeros, looks_pruned
+from regrow.sparse.zeros import has_many_zeros
 
 log = logging.getLogger("regrow")
 
-_INITS = ("magnitude", "fresh", "nonzero")
+_INITS = ("magnitude", "fresh", *KEEPING_ZEROS)
 
 
 def sparse_layers(model: nn.Module) -> dict[str, SparseLayer]:
@@ -38,11 +36,10 @@ def sparse_layers(model: nn.Module) -> dict[str, SparseLayer]:
     return {name: module for name, module in model.named_modules() if isinstance(module, SparseLayer)}
 
 
-def pruned_layers(model: nn.Module) -> list[str]:
-    """The names of the dense layers that `sparsify(model, init="nonzero")` converts: their zeros show a pruning."""
-    names = module_names(model)
-    densities, _ = _choose_densities(model, names, None, "uniform", [], {}, keep_zeros=True)
-    return [names[module][0] for module in densities]
+def pruned_layers(model: nn.Module, exclude: Iterable[str] = ()) -> list[str]:
+    """The names of the dense layers that `sparsify(model, init="pruned")` converts."""
+    densities, _ = choose_densities(model, None, "uniform", list(exclude), {}, "pruned")
+    return [name for name, module in model.named_modules() if module in densities]
 
 
 def sparsify(
@@ -66,7 +63,8 @@ def sparsify(
         block: Weights are kept in square blocks of this side.
         distribution: `uniform` gives every layer `density`; `erk` gives small layers more and large ones less.
         init: `magnitude` keeps the largest blocks as they are; `fresh` draws new weights at random positions;
-            `nonzero` is `magnitude`, and also converts the layers that were pruned before, with or without a density.
+            `nonzero` is `magnitude`, and also converts the layers that have many zeros, with or without a density;
+            `pruned` is `nonzero` for only those whose zeros are scattered, as pruning leaves them.
         exclude: Name patterns, such as `head` or `*.attention`, of layers that stay dense.
         layers: Densities of their own for the layers that match these patterns. The longest match counts.
         seed: Makes a layer's draws depend on this and its name alone. By default they come from the global generator.
@@ -75,7 +73,7 @@ def sparsify(
     layers = layers or {}
     names = _names_in(model, "sparsify")
     _check_settings(model, names, density, block, distribution, init, exclude, layers)
-    densities, reasons = _choose_densities(model, names, density, distribution, exclude, layers, init == "nonzero")
+    densities, reasons = choose_densities(model, density, distribution, exclude, layers, init)
 
     made, shrunk, emptier = [], [], []
     for module, share in densities.items():
@@ -93,7 +91,7 @@ def sparsify(
         else:
             positions = _largest_blocks(weight, grid, grid.count(share), generator, name)
             values = grid.take(weight, positions)
-            if init == "nonzero":
+            if init in KEEPING_ZEROS:
                 _require_whole_blocks(grid, positions, values, name)
             elif len(positions) < grid.count(share):
                 emptier.append(name)
@@ -115,7 +113,7 @@ def sparsify(
             block,
             _listed(swollen),
         )
-    if not sparse_layers(model) and (init == "nonzero" or min([density or 1, *layers.values()]) < 1):
+    if not sparse_layers(model) and (init in KEEPING_ZEROS or min([density or 1, *layers.values()]) < 1):
         log.warning("No layer of the model is sparse: all its linear layers and convolutions, if any, are left dense.")
 
 
@@ -166,7 +164,7 @@ def _check_settings(
 ) -> None:
     if density is not None:
         require_density(density)
-    elif not layers and init != "nonzero" and not any(isinstance(module, SparseLayer) for module in names):
+    elif not layers and init not in KEEPING_ZEROS and not any(isinstance(module, SparseLayer) for module in names):
         raise InputError(
             "nothing would be sparse; give a density, such as 0.1 for 90% sparse, or densities in `layers`"
         )
@@ -182,65 +180,6 @@ def _check_settings(
     require_matches(exclude, [*modules, *bare_matrices(model)], "exclude")
     eligible = [module for module in names if has_sparse_form(module) or isinstance(module, SparseLayer)]
     require_matches(layers, [name for module in eligible for name in names[module]], "layers")
-
-
-def _choose_densities(
-    model: nn.Module,
-    names: Mapping[nn.Module, list[str]],
-    density: float | None,
-    distribution: str,
-    exclude: list[str],
-    layers: Mapping[str, float],
-    keep_zeros: bool,
-) -> tuple[dict[nn.Module, float], dict[str, list[str]]]:
-    """The most that each sparse layer is to keep, and by reason the names of what stays dense unasked."""
-    blocked, whole, frozen = obstacles(model), adapters(model), frozen_parts(model)
-    densities: dict[nn.Module, float] = {}
-    sharing: dict[str, nn.Module] = {}
-    reasons = defaultdict(list)
-    for module, aliases in names.items():
-        is_layer = has_sparse_form(module) or isinstance(module, SparseLayer) or module in blocked
-        if not is_layer or module in whole or any(matches_any(name, exclude) for name in aliases):
-            continue
-        patterns = [pattern for pattern in layers if any(matches(name, pattern) for name in aliases)]
-        own = layers[max(patterns, key=len)] if patterns else None
-        pruned = keep_zeros and _was_pruned(module)
-        if (own or density) in (None, 1) and not pruned:
-            continue
-        if module in frozen and not own:
-            if not isinstance(module, SparseLayer):
-                reasons["frozen while other layers train; to prune it, name it in `layers`"].append(aliases[0])
-        elif module in blocked:
-            reasons[blocked[module]].append(aliases[0])
-        else:
-            if own or pruned:
-                densities[module] = own or 1
-            if not own and density not in (None, 1):
-                sharing[aliases[0]] = module
-
-    shapes = {name: _shape(module) for name, module in sharing.items()}
-    for name, share in share_density(shapes, density or 1, distribution).items():
-        if share < 1:
-            densities[sharing[name]] = share
-        elif sharing[name] not in densities and not isinstance(sharing[name], SparseLayer):
-            reasons["erk gives so small a layer all its weights"].append(name)
-    for name, module in bare_matrices(model).items():
-        wanted = density not in (None, 1) or (keep_zeros and looks_pruned(model.get_parameter(name).detach()))
-        if wanted and module not in whole and not matches_any(name, exclude):
-            reasons["a bare parameter, not the weight of a linear layer or convolution"].append(name)
-    return densities, reasons
-
-
-def _shape(module: nn.Module) -> torch.Size:
-    return module._grid.shape if isinstance(module, SparseLayer) else weight_of(module).shape
-
-
-def _was_pruned(module: nn.Module) -> bool:
-    """A parametrised weight is not looked at, since computing it may change the layer's state."""
-    weight = module._parameters.get("weight", vars(module).get("weight"))
-    if type(weight) not in (Tensor, nn.Parameter) or not (has_sparse_form(module) or hasattr(module, "kernel_size")):
-        return False
-    return weight_of(module).is_floating_point() and looks_pruned(weight_of(module))
 
 
 def _largest_blocks(weight: Tensor, grid: Grid, count: int, generator: torch.Generator | None, name: str) -> Tensor:

@@ -25,7 +25,7 @@ from regrow.sparse.conversion import (
     keep_inputs_padded,
     module_names,
     obstacles,
-    weight_of,
+    shape_of,
 )
 from regrow.sparse.layer import SparseLayer, check_values
 from regrow.sparse.pattern import Grid, is_whole
@@ -55,7 +55,7 @@ def restore(model: nn.Module, descriptions: Descriptions) -> None:
                 fault = "the model has no linear layer or convolution of that name"
             elif module in blocked:
                 fault = f"the model's layer cannot be ({blocked[module]})"
-            elif (shape := _shape(module)) != list(grid.shape):
+            elif (shape := list(shape_of(module))) != list(grid.shape):
                 fault = f"its shape is {list(grid.shape)} and the model's is {shape}"
             else:
                 changes[module] = name, grid, count
@@ -118,7 +118,3 @@ def read_description(name: str, description: Mapping[str, Any]) -> tuple[Grid, i
     raise InputError(
         f"the description of sparse layer {name!r} is damaged, or from a newer regrow: {description!r:.300}"
     )
-
-
-def _shape(module: nn.Module) -> list[int]:
-    return list(module.weight.shape if isinstance(module, SparseLayer) else weight_of(module).shape)

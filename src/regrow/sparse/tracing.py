@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from regrow.sparse.kernels import Plan
+from regrow.sparse.kernels.ops import define
 
 
 class _Layer(Protocol):
@@ -48,15 +49,12 @@ def _current_positions(key: Tensor, values: Tensor) -> Tensor:
     return _layers[int(key)]._plan().positions.to(torch.int64, copy=True)
 
 
-_library = torch.library.Library("regrow", "FRAGMENT")
 # The operator keeps the name under which exported graphs hold it.
-_library.define("current_ticket(Tensor key, Tensor values) -> Tensor", tags=[torch.Tag.cudagraph_unsafe])
-_library.impl("current_ticket", _current_pattern_id, "CompositeExplicitAutograd")
-current_pattern_id = torch.ops.regrow.current_ticket.default
-torch.library.register_fake(current_pattern_id, lambda key, values: torch.empty_like(key), lib=_library)
-_library.define("current_positions(Tensor key, Tensor values) -> Tensor", tags=[torch.Tag.cudagraph_unsafe])
-_library.impl("current_positions", _current_positions, "CompositeExplicitAutograd")
-current_positions = torch.ops.regrow.current_positions.default
-torch.library.register_fake(
-    current_positions, lambda key, values: values.new_empty(values.shape[0], dtype=torch.int64), lib=_library
+current_pattern_id = define(
+    "current_ticket(Tensor key, Tensor values) -> Tensor", _current_pattern_id, lambda key, _: torch.empty_like(key)
+)
+current_positions = define(
+    "current_positions(Tensor key, Tensor values) -> Tensor",
+    _current_positions,
+    lambda key, values: values.new_empty(values.shape[0], dtype=torch.int64),
 )

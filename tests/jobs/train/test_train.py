@@ -269,6 +269,18 @@ def test_a_pruned_model_keeps_its_zeros_unless_a_dense_one_is_asked_for(tmp_path
     assert (weights_of(tmp_path)["weight"] == 0).sum() == zeros
 
 
+def test_inputs_that_start_at_zero_learn_beside_a_pruned_layer_and_the_run_names_that_layer(tmp_path, capsys, caplog):
+    def make(config):
+        model = nn.Sequential(nn.Linear(50, 20), nn.Linear(20, 20))
+        model[0].weight.data[:, 25:] = 0
+        prune.remove(prune.l1_unstructured(model[1], "weight", 0.5), "weight")
+        return regrow.Task(model, TensorDataset(torch.randn(8, 50), torch.randn(8, 20)), loss=F.mse_loss)
+
+    train(make, tmp_path, {"train.steps": 2})
+    assert [int((weights_of(tmp_path)[f"{layer}.weight"] == 0).sum()) for layer in (0, 1)] == [0, 200]
+    assert "keep their zeros: 1. To let them fill in" in capsys.readouterr().err + caplog.text
+
+
 def test_a_sparse_run_stores_a_fraction_of_a_dense_one(tmp_path):
     def make(_):
         return regrow.Task(nn.Linear(256, 256), TensorDataset(*torch.ones(2, 2, 256)), loss=F.mse_loss)

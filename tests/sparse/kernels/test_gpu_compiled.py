@@ -64,7 +64,9 @@ def aligned_problem(arithmetic, block):
 )
 def test_each_entry_of_the_table_fits_and_reads_16_bytes_at_a_time(compile_calls, capability, arithmetic, block):
     binaries = compile_calls(capability, arithmetic, both_passes(aligned_problem(arithmetic, block), expands=False))
-    streaming = {"gather_kernel", "gather_gradient_kernel"} if block == 1 else {"dot_kernel", "dot_gradient_kernel"}
+    streaming = (
+        {"gather_spmm_kernel", "gather_sddmm_kernel"} if block == 1 else {"block_spmm_kernel", "block_sddmm_kernel"}
+    )
     copies = {"copy_kernel"} if block * DTYPES[arithmetic].itemsize < 64 else set()
     assert {binary.name for binary in binaries} == streaming | copies
     if arithmetic != "tf32":  # sm_90 takes TF32 tiles one way round only, and turns the others 4 bytes at a time
@@ -82,7 +84,7 @@ def test_each_entry_of_the_table_fits_and_reads_16_bytes_at_a_time(compile_calls
 )
 def test_the_expanded_route_fits(compile_calls, capability, arithmetic, block):
     binaries = compile_calls(capability, arithmetic, both_passes(aligned_problem(arithmetic, block), expands=True))
-    assert {binary.name for binary in binaries} == {"move_kernel", "gather_kernel"}
+    assert {binary.name for binary in binaries} == {"move_kernel", "gather_spmm_kernel"}
 
 
 @pytest.mark.parametrize(

@@ -102,9 +102,9 @@ def test_a_small_layer_shares_its_rows_among_programs(backend, block):
 
 
 @expanded_route
-@pytest.mark.parametrize("settings", [{"BAND_ENTRIES": 200}])
+@pytest.mark.parametrize("settings", [{"PANEL_ENTRIES": 200}])
 @pytest.mark.parametrize("block", ONE_OF_EACH_KIND)
-def test_expansion_goes_a_band_at_a_time(backend, block):
+def test_expansion_goes_a_panel_at_a_time(backend, block):
     assert_matches_dense(random_problem(5, 35, 37, block))
 
 
@@ -167,7 +167,7 @@ def test_growth_scores_are_those_of_rigl(interpret, block, pooling):
     torch.testing.assert_close(scores, expected, rtol=1e-5, atol=1e-4)
 
 
-def test_a_band_of_the_gradients_gives_that_band_of_the_scores(interpret):
+def test_a_panel_of_the_gradients_gives_that_panel_of_the_scores(interpret):
     problem = random_problem(9, 131, 77, 8)
     whole = interpret("growth_scores", problem.x, problem.grad, 8, "avg")
     torch.testing.assert_close(interpret("growth_scores", problem.x, problem.grad[:, 40:], 8, "avg"), whole[5:])

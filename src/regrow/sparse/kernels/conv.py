@@ -64,21 +64,6 @@ def sparse_conv2d(x: Tensor, values: Tensor, bias: Tensor | None, plan: Plan, ge
     return apply(x, values, bias, Operators(forward, backward, plan, geometry))
 
 
-_GEOMETRY = "int in_channels, int[2] kernel, int[2] stride, int[4] padding, int[2] dilation"
-_library = torch.library.Library("regrow", "FRAGMENT")
-_library.define(
-    f"sparse_conv2d(Tensor x, Tensor values, Tensor? bias, Tensor pattern_id, int out_channels, {_GEOMETRY}) -> Tensor",
-    tags=ops.TAGS,
-)
-_library.define(
-    f"sparse_conv2d_backward(Tensor grad, Tensor x, Tensor values, Tensor pattern_id, bool[3] needed, {_GEOMETRY})"
-    " -> (Tensor?, Tensor?, Tensor?)",
-    tags=ops.TAGS,
-)
-forward = torch.ops.regrow.sparse_conv2d.default
-backward = torch.ops.regrow.sparse_conv2d_backward.default
-
-
 def _forward(
     x: Tensor, values: Tensor, bias: Tensor | None, pattern_id: Tensor, out_channels: int, *sizes: Any
 ) -> Tensor:
@@ -107,7 +92,7 @@ def _on_vector_kernels(x: Tensor, plan: Plan, geometry: Geometry) -> bool:
 
 
 def _dense_is_faster(plan: Plan, geometry: Geometry) -> bool:
-    """By the cost of one output pixel, in dense multiplications: its weights, and its way through a tile."""
+    """By the cost of one output pixel, in dense multiplications: its weights, and packing its window."""
     entries = plan.out_features * geometry.in_channels * math.prod(geometry.kernel)
     weights = math.prod(plan.values_shape) * (1.5 if plan.block == 1 else 1)
     return entries <= _MOST_EXPANDED and entries < weights + 4 * plan.in_features + 24 * plan.out_features
@@ -118,10 +103,6 @@ def _axes(x: Tensor, y: Tensor, geometry: Geometry) -> tuple[cpu.Axis, cpu.Axis]
     sizes = x.shape[2:], y.shape[2:], geometry.kernel, geometry.stride, geometry.dilation, (top, left)
     down, across = map(cpu.Axis, *sizes)
     return down, across
-
-
-_library.impl("sparse_conv2d", _forward, "CompositeExplicitAutograd")
-_library.impl("sparse_conv2d_backward", _backward, "CompositeExplicitAutograd")
 
 
 def _forward_shape(
@@ -144,8 +125,18 @@ def _empty_like(x: Tensor, shape: Sequence[int]) -> Tensor:
     return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=standard_format(x))
 
 
-torch.library.register_fake(forward, _forward_shape, lib=_library)
-torch.library.register_fake(backward, _backward_shapes, lib=_library)
+_GEOMETRY = "int in_channels, int[2] kernel, int[2] stride, int[4] padding, int[2] dilation"
+forward = ops.define(
+    f"sparse_conv2d(Tensor x, Tensor values, Tensor? bias, Tensor pattern_id, int out_channels, {_GEOMETRY}) -> Tensor",
+    _forward,
+    _forward_shape,
+)
+backward = ops.define(
+    f"sparse_conv2d_backward(Tensor grad, Tensor x, Tensor values, Tensor pattern_id, bool[3] needed, {_GEOMETRY})"
+    " -> (Tensor?, Tensor?, Tensor?)",
+    _backward,
+    _backward_shapes,
+)
 
 
 @register_flop_formula(torch.ops.regrow.sparse_conv2d)

@@ -12,7 +12,7 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from regrow.base.errors import InputError
 from regrow.base.serialization import standard_format
-from regrow.sparse.kernels.plan import Gradients, Plan
+from regrow.sparse.kernels.plan import Gradients, Plan, empty_gradients
 
 DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16})
 
@@ -60,11 +60,7 @@ def forward(x: Tensor, values: Tensor, bias: Tensor | None, plan: Plan) -> Tenso
 
 
 def backward(grad: Tensor, x: Tensor, values: Tensor, plan: Plan, needed: Sequence[bool]) -> Gradients:
-    gradients = (
-        x.new_empty(x.shape) if needed[0] else None,
-        x.new_empty(values.shape) if needed[1] else None,
-        x.new_empty(plan.out_features) if needed[2] else None,
-    )
+    gradients = empty_gradients(x, values, plan.out_features, needed)
     grad_x, grad_values, grad_bias = map(_array, gradients)
     _layer(plan).backward(
         _array(grad), _array(x), _array(values), grad_x, grad_values, grad_bias, torch.get_num_threads()

@@ -1,31 +1,28 @@
 """The kernels as PyTorch operators, which is how the compiler, the profiler and the FLOP counter see them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Size, Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from regrow.sparse.kernels import cpu, gpu, reference
-from regrow.sparse.kernels.plan import Gradients, plan_of
-
-# A CUDA graph would go on replaying the indices of the pattern that it captured, which a regrowth frees.
-TAGS = (torch.Tag.cudagraph_unsafe,)
+from regrow.sparse.kernels.plan import Gradients, empty_gradients, plan_of
 
 # torch.library.custom_op would be shorter, but its wrappers cost more than the arithmetic of a small layer.
 _library = torch.library.Library("regrow", "DEF")
-_library.define(
-    "sparse_linear(Tensor x, Tensor values, Tensor? bias, Tensor pattern_id, int out_features) -> Tensor", tags=TAGS
-)
-_library.define(
-    "sparse_linear_backward(Tensor grad, Tensor x, Tensor values, Tensor pattern_id, bool[3] needed)"
-    " -> (Tensor?, Tensor?, Tensor?)",
-    tags=TAGS,
-)
-forward = torch.ops.regrow.sparse_linear.default
-backward = torch.ops.regrow.sparse_linear_backward.default
+
+
+def define(schema: str, compute: Callable[..., Any], shapes: Callable[..., Any]) -> Any:
+    """A new operator for every device. `shapes` gives its empty results, for the compiler."""
+    # A CUDA graph would go on replaying the indices of the pattern that it captured, which a regrowth frees.
+    name = _library.define(schema, tags=(torch.Tag.cudagraph_unsafe,))
+    _library.impl(name, compute, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"regrow::{name}", shapes, lib=_library)
+    return getattr(torch.ops.regrow, name).default
 
 
 def backend_name(dtype: torch.dtype = torch.float32, device: torch.device | str = "cpu") -> str:
@@ -49,24 +46,17 @@ def _backward(grad: Tensor, x: Tensor, values: Tensor, pattern_id: Tensor, neede
     return _backend(x.dtype, x.is_cpu, x.is_cuda).backward(grad, x, values, plan_of(pattern_id), needed)
 
 
-_library.impl("sparse_linear", _forward, "CompositeExplicitAutograd")
-_library.impl("sparse_linear_backward", _backward, "CompositeExplicitAutograd")
-
-
-def _forward_shape(x: Tensor, values: Tensor, bias: Tensor | None, pattern_id: Tensor, out_features: int) -> Tensor:
-    return x.new_empty(*x.shape[:-1], out_features)
-
-
-def _backward_shapes(grad: Tensor, x: Tensor, values: Tensor, pattern_id: Tensor, needed: Sequence[bool]) -> Gradients:
-    return (
-        x.new_empty(x.shape) if needed[0] else None,
-        x.new_empty(values.shape) if needed[1] else None,
-        x.new_empty(grad.shape[-1]) if needed[2] else None,
-    )
-
-
-torch.library.register_fake(forward, _forward_shape, lib=_library)
-torch.library.register_fake(backward, _backward_shapes, lib=_library)
+forward = define(
+    "sparse_linear(Tensor x, Tensor values, Tensor? bias, Tensor pattern_id, int out_features) -> Tensor",
+    _forward,
+    lambda x, values, bias, pattern_id, out_features: x.new_empty(*x.shape[:-1], out_features),
+)
+backward = define(
+    "sparse_linear_backward(Tensor grad, Tensor x, Tensor values, Tensor pattern_id, bool[3] needed)"
+    " -> (Tensor?, Tensor?, Tensor?)",
+    _backward,
+    lambda grad, x, values, pattern_id, needed: empty_gradients(x, values, grad.shape[-1], needed),
+)
 
 
 @register_flop_formula(torch.ops.regrow.sparse_linear)

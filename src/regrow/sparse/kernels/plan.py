@@ -1,6 +1,7 @@
 """A sparse pattern, together with the forms of it that the kernels walk."""
 
 import itertools
+from collections.abc import Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -16,7 +17,7 @@ _living: WeakValueDictionary[int, "Plan"] = WeakValueDictionary()
 class Plan:
     """The pattern of one weight matrix. It is cheap to make, and never changes: make another after regrowth.
 
-    `positions` are the sorted, distinct indices `block_row * ceil(in_features / block) + block_col` of its blocks.
+    `positions` are the sorted, distinct indices `block_row * block_columns + block_col` of its blocks.
     """
 
     def __init__(self, positions: Tensor, out_features: int, in_features: int, block: int) -> None:
@@ -25,6 +26,7 @@ class Plan:
         self.out_features = out_features
         self.in_features = in_features
         self.block = block
+        self.block_columns = -(-in_features // block)
         self.values_shape = (positions.shape[0], block, block)
         self.forms: dict[str, Any] = {}  # by back end, built on first use
         # Operators take only tensors and numbers. A number would be compiled into a graph, so the id is a tensor.
@@ -32,6 +34,18 @@ class Plan:
         self.pattern_id = torch.tensor(serial, device="cpu")
         _living[serial] = self
 
+    def coordinates(self, dtype: torch.dtype = torch.int64) -> tuple[Tensor, Tensor]:
+        """Each block's row and column, counted in blocks."""
+        return (self.positions // self.block_columns).to(dtype), (self.positions % self.block_columns).to(dtype)
+
 
 def plan_of(pattern_id: Tensor) -> Plan:
     return _living[int(pattern_id)]
+
+
+def empty_gradients(x: Tensor, values: Tensor, outputs: int, needed: Sequence[bool]) -> Gradients:
+    return (
+        x.new_empty(x.shape) if needed[0] else None,
+        x.new_empty(values.shape) if needed[1] else None,
+        x.new_empty(outputs) if needed[2] else None,
+    )

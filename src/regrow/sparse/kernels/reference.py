@@ -7,36 +7,37 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from regrow.sparse.kernels.plan import Gradients, Plan
+from regrow.sparse.pattern import Grid
 
 _CHUNK_ELEMENTS = 1 << 20
 
 
 def forward(x: Tensor, values: Tensor, bias: Tensor | None, plan: Plan) -> Tensor:
     with torch.autocast(x.device.type, enabled=False):
-        rows, columns = _coordinates(plan)
-        y = _product(_inside(values, plan), _to_blocks(x, plan.block), columns, rows, plan.out_features)
+        rows, columns = plan.coordinates()
+        y = _spmm(_clipped(values, plan), _to_blocks(x, plan.block), columns, rows, plan.out_features)
         return _like(y if bias is None else y + bias, x)
 
 
 def backward(grad: Tensor, x: Tensor, values: Tensor, plan: Plan, needed: Sequence[bool]) -> Gradients:
     grad_x = grad_values = grad_bias = None
     with torch.autocast(x.device.type, enabled=False):
-        rows, columns = _coordinates(plan)
+        rows, columns = plan.coordinates()
         grad_blocks = _to_blocks(grad, plan.block)
         if needed[0]:
-            grad_x = _like(_product(_inside(values, plan).mT, grad_blocks, rows, columns, plan.in_features), x)
+            grad_x = _like(_spmm(_clipped(values, plan).mT, grad_blocks, rows, columns, plan.in_features), x)
         if needed[1]:
             x_blocks = _to_blocks(x, plan.block)
-            dots = x_blocks.new_empty(values.shape)
+            sddmm = x_blocks.new_empty(values.shape)
             for chunk in _chunks(len(values), x_blocks):
-                dots[chunk] = grad_blocks[rows[chunk]] @ x_blocks[columns[chunk]].mT
-            grad_values = _inside(dots, plan).to(x.dtype)
+                sddmm[chunk] = grad_blocks[rows[chunk]] @ x_blocks[columns[chunk]].mT
+            grad_values = _clipped(sddmm, plan).to(x.dtype)
         if needed[2]:
             grad_bias = grad_blocks.sum(2).flatten()[: plan.out_features].to(x.dtype, copy=True)
     return grad_x, grad_values, grad_bias
 
 
-def _product(values: Tensor, blocks: Tensor, sources: Tensor, targets: Tensor, features: int) -> Tensor:
+def _spmm(values: Tensor, blocks: Tensor, sources: Tensor, targets: Tensor, features: int) -> Tensor:
     """Add each block of weights times its source block of features to its target. Returns [rows, features]."""
     _, block, rows = blocks.shape
     sums = blocks.new_zeros(-(-features // block), block, rows)
@@ -51,20 +52,8 @@ def _product(values: Tensor, blocks: Tensor, sources: Tensor, targets: Tensor, f
     return sums.flatten(0, 1)[:features].T
 
 
-def _coordinates(plan: Plan) -> tuple[Tensor, Tensor]:
-    positions, width = plan.positions.long(), -(-plan.in_features // plan.block)
-    return positions // width, positions % width
-
-
-def _inside(values: Tensor, plan: Plan) -> Tensor:
-    """`values` with zeros past the matrix's edge."""
-    if plan.out_features % plan.block == 0 and plan.in_features % plan.block == 0:
-        return values
-    rows, columns = _coordinates(plan)
-    offsets = torch.arange(plan.block, device=values.device)
-    below = rows[:, None] * plan.block + offsets >= plan.out_features
-    beyond = columns[:, None] * plan.block + offsets >= plan.in_features
-    return values.masked_fill(below[:, :, None] | beyond[:, None, :], 0)
+def _clipped(values: Tensor, plan: Plan) -> Tensor:
+    return Grid(plan.out_features, plan.in_features, plan.block).clip(values, plan.positions)
 
 
 def _to_blocks(x: Tensor, block: int) -> Tensor:

@@ -77,7 +77,7 @@ def repair_convolution(
 def growth_scores(inputs: Tensor, gradients: Tensor, block: int, pooling: str) -> Tensor:
     """RigL's score of each block of `gradients.T @ inputs`, which is never stored: `[block rows, block columns]`.
 
-    Both are `[rows, features]` without padding, and may be views. For a band of block rows, slice `gradients`.
+    Both are `[rows, features]` without padding, and may be views. For a panel of block rows, slice `gradients`.
     Scores are in fp32, and a block that holds anything not finite gets one that is not finite.
     """
     from regrow.sparse.kernels.gpu import scores

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from regrow.sparse.kernels.gpu import forms, table
 from regrow.sparse.kernels.gpu.matrices import ceil_div, locate
-from regrow.sparse.kernels.gpu.product import weight_addresses
+from regrow.sparse.kernels.gpu.spmm import weight_addresses
 from regrow.sparse.kernels.plan import Plan
 
 

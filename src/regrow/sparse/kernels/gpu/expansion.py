@@ -1,7 +1,7 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
-"""The route for layers too dense to gain from their pattern: PyTorch's dense product, a band of weights at a time.
+"""The route for layers too dense to gain from their pattern: PyTorch's dense product, a panel of weights at a time.
 
-Bands cut the result and never a sum, so each number is rounded once. Products are written with `out=`, which autocast
+Panels cut the result and never a sum, so each number is rounded once. Products are written with `out=`, which autocast
 leaves alone.
 """
 
@@ -15,7 +15,7 @@ from torch import Tensor
 from regrow.sparse.kernels.gpu import forms, table
 from regrow.sparse.kernels.gpu.forms import Lines
 from regrow.sparse.kernels.gpu.matrices import arguments, ceil_div, load, store
-from regrow.sparse.kernels.gpu.product import gather, weight_addresses
+from regrow.sparse.kernels.gpu.spmm import gather, weight_addresses
 from regrow.sparse.kernels.plan import Plan
 
 _STEP_WEIGHTS = 1024
@@ -23,12 +23,12 @@ _STEP_WEIGHTS = 1024
 
 def multiply(x: Tensor, values: Tensor, bias: Tensor | None, lines: Lines, y: Tensor) -> None:
     """Write `x @ lines.T + bias` to `y`."""
-    for band, dense in _bands(y.shape[1], x, values.shape[-1]):
-        _move(dense.zero_(), band, values, lines, expand=True)
+    for panel, dense in _panels(y.shape[1], x, values.shape[-1]):
+        _move(dense.zero_(), panel, values, lines, expand=True)
         if bias is None:
-            torch.mm(x, dense.T, out=y[:, band])
+            torch.mm(x, dense.T, out=y[:, panel])
         else:
-            torch.addmm(bias[band], x, dense.T, out=y[:, band])
+            torch.addmm(bias[panel], x, dense.T, out=y[:, panel])
     # The zeros carry an infinity or NaN in `x` to outputs that it has no connection to. They carry it to the whole row,
     # so one column tells which rows to do again, and the host need not look.
     gather(x, values, bias, lines, y, probe=y[:, 0].clone(memory_format=torch.contiguous_format))
@@ -36,15 +36,15 @@ def multiply(x: Tensor, values: Tensor, bias: Tensor | None, lines: Lines, y: Te
 
 def weight_gradient(grad: Tensor, x: Tensor, plan: Plan) -> Tensor:
     gradient = x.new_empty(plan.values_shape)
-    for band, dense in _bands(plan.out_features, x, plan.block):
-        torch.mm(grad[:, band].T, x, out=dense)
-        _move(dense, band, gradient, forms.lines(plan, transposed=False), expand=False)
+    for panel, dense in _panels(plan.out_features, x, plan.block):
+        torch.mm(grad[:, panel].T, x, out=dense)
+        _move(dense, panel, gradient, forms.lines(plan, transposed=False), expand=False)
     return gradient
 
 
-def _bands(targets: int, x: Tensor, block: int) -> Iterator[tuple[slice, Tensor]]:
+def _panels(targets: int, x: Tensor, block: int) -> Iterator[tuple[slice, Tensor]]:
     """Runs of whole lines, each with the same scratch memory for its dense form."""
-    height = max(1, table.BAND_ENTRIES // (x.shape[1] * block)) * block
+    height = max(1, table.PANEL_ENTRIES // (x.shape[1] * block)) * block
     if height > 128:  # cuBLAS is fastest on whole tiles, at aligned addresses
         height -= height % 128
     scratch = x.new_empty(min(height, targets), x.shape[1])
@@ -52,10 +52,10 @@ def _bands(targets: int, x: Tensor, block: int) -> Iterator[tuple[slice, Tensor]
         yield slice(start, start + height), scratch[: targets - start]
 
 
-def _move(dense: Tensor, band: slice, values: Tensor, lines: Lines, *, expand: bool) -> None:
+def _move(dense: Tensor, panel: slice, values: Tensor, lines: Lines, *, expand: bool) -> None:
     block = values.shape[-1]
     move_kernel[(ceil_div(dense.shape[0], block),)](
-        *arguments(dense), values, *lines, band.start // block,
+        *arguments(dense), values, *lines, panel.start // block,
         BLOCK=block, DEPTH=max(block, _STEP_WEIGHTS // block), EXPAND=expand, **table.COPY.options,
     )  # fmt: skip
 
@@ -66,7 +66,7 @@ def move_kernel(
     values, starts, sources, slots, first_line,
     BLOCK: tl.constexpr, DEPTH: tl.constexpr, EXPAND: tl.constexpr,
 ):  # fmt: skip
-    """Copy one line's blocks from `values` to their places in a dense band, or back."""
+    """Copy one line's blocks from `values` to their places in a dense panel, or back."""
     line = first_line + tl.program_id(0)
     lane = tl.arange(0, BLOCK)[:, None]
     step = tl.arange(0, DEPTH)[None, :]

@@ -20,14 +20,10 @@ class Lines(NamedTuple):
     slots: Tensor | None
 
 
-def block_columns(plan: Plan) -> int:
-    return -(-plan.in_features // plan.block)
-
-
 def lines(plan: Plan, *, transposed: bool) -> Lines:
     key = "triton columns" if transposed else "triton rows"
     if key not in plan.forms:
-        rows, columns = _coordinates(plan)
+        rows, columns = plan.coordinates(torch.int32)
         if transposed:
             columns, order = columns.sort(stable=True)
             form = Lines(_starts(columns, plan.in_features, plan), rows[order], _as_indices(order, plan))
@@ -41,15 +37,11 @@ def groups(plan: Plan, size: int) -> Tensor:
     """The bounds, in `positions`, of runs of up to `size` blocks that lie in one row. Building it waits for the GPU."""
     key = f"triton groups of {size}"
     if key not in plan.forms:
-        rows, _ = _coordinates(plan)
+        rows, _ = plan.coordinates(torch.int32)
         ranks = torch.arange(len(rows), device=rows.device) - torch.searchsorted(rows, rows)
         firsts = (ranks % size == 0).nonzero().flatten()
         plan.forms[key] = _as_indices(torch.cat([firsts, firsts.new_full((1,), len(rows))]), plan)
     return plan.forms[key]
-
-
-def _coordinates(plan: Plan) -> tuple[Tensor, Tensor]:
-    return (plan.positions // block_columns(plan)).int(), (plan.positions % block_columns(plan)).int()
 
 
 def _starts(targets: Tensor, features: int, plan: Plan) -> Tensor:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from regrow.sparse.kernels.gpu import expansion, forms, gradient, product, table
+from regrow.sparse.kernels.gpu import expansion, forms, sddmm, spmm, table
 from regrow.sparse.kernels.gpu.matrices import readable
 from regrow.sparse.kernels.plan import Gradients, Plan
 
@@ -17,7 +17,7 @@ def forward(x: Tensor, values: Tensor, bias: Tensor | None, plan: Plan) -> Tenso
     if table.expands(plan, x.shape[0], x.dtype):
         multiply = expansion.multiply
     else:
-        multiply, x = product.multiply, _readable(x, plan)
+        multiply, x = spmm.multiply, _readable(x, plan)
     bias = None if bias is None else bias.contiguous()
     multiply(x, values.contiguous(), bias, forms.lines(plan, transposed=False), _as_matrix(y))
     return y
@@ -36,12 +36,12 @@ def backward(grad: Tensor, x: Tensor, values: Tensor, plan: Plan, needed: Sequen
     grad_x = grad_values = None
     if needed[0]:
         grad_x = x.new_empty(x.shape)
-        multiply = expansion.multiply if expands else product.multiply
+        multiply = expansion.multiply if expands else spmm.multiply
         multiply(grad, values.contiguous(), None, forms.lines(plan, transposed=True), _as_matrix(grad_x))
     if needed[1] and expands:
         grad_values = expansion.weight_gradient(grad, _as_matrix(x), plan)
     elif needed[1]:
-        grad_values = gradient.weight_gradient(grad, _readable(_as_matrix(x), plan), rows, plan)
+        grad_values = sddmm.weight_gradient(grad, _readable(_as_matrix(x), plan), rows, plan)
     return grad_x, grad_values, grad_bias
 
 

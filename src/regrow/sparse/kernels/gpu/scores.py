@@ -38,9 +38,9 @@ def scores_kernel(
     sums = tl.zeros((TILE, TILE), tl.float32)
     for start in range(0, x_rows, ROWS):
         row = start + tl.arange(0, ROWS)
-        errors = load(grad, grad_rows, grad_features, grad_row_stride, grad_feature_stride, row[None, :], target)
+        grads = load(grad, grad_rows, grad_features, grad_row_stride, grad_feature_stride, row[None, :], target)
         inputs = load(x, x_rows, x_features, x_row_stride, x_feature_stride, row[:, None], feature)
-        sums = dot(errors, inputs, sums, PRECISION)
+        sums = dot(grads, inputs, sums, PRECISION)
 
     # Past the matrix's edge the sums are 0, or NaN beside an entry of the same block that is not finite either.
     SIDE: tl.constexpr = TILE // BLOCK

@@ -11,7 +11,7 @@ import torch
 from regrow.sparse.kernels.plan import Plan
 
 NARROWEST = 16  # the least side of a `tl.dot`, and the multiple at which Triton takes a size to be aligned
-BAND_ENTRIES = 2**24  # the most weights that the expanded route holds densely
+PANEL_ENTRIES = 2**24  # the most weights that the expanded route holds densely
 GATHER_TARGETS = 16  # outputs for a program: a 32-byte sector of each row, at the least
 _EXPANSION_PASSES = 4  # what expanding costs, in reads of the dense matrix from the L2 cache
 _BUSY_PROGRAMS = 256  # enough for a large card; asking the card would give each model its own bits
@@ -35,8 +35,8 @@ class Tiling(NamedTuple):
 class Entry(NamedTuple):
     expand_above: float  # the density at which a dense product should overtake the sparse one
     packed: bool  # whether a block's slice of a row is too short to read well, so that operands are transposed first
-    product: Tiling
-    gradient: Tiling
+    spmm: Tiling
+    sddmm: Tiling
 
 
 TABLE = {

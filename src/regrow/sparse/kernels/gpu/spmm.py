@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
-"""A dense matrix times a sparse one: the forward pass and, on the transposed lines, the input gradient."""
+"""SpMM, a dense matrix times a sparse one: the forward pass and, on the transposed lines, the input gradient."""
 
 import triton
 import triton.language as tl
@@ -16,8 +16,8 @@ def multiply(x: Tensor, values: Tensor, bias: Tensor | None, lines: Lines, y: Te
     if block == 1:
         gather(x, values, bias, lines, y)
         return
-    tiling = table.fitted(table.entry(x.dtype, block).product, y.shape[0])
-    dot_kernel[(ceil_div(y.shape[1], block) * ceil_div(y.shape[0], tiling.rows),)](
+    tiling = table.fitted(table.entry(x.dtype, block).spmm, y.shape[0])
+    block_spmm_kernel[(ceil_div(y.shape[1], block) * ceil_div(y.shape[0], tiling.rows),)](
         *arguments(x), *arguments(y), values, bias, *lines,
         BLOCK=block, WIDTH=max(block, table.NARROWEST), ROWS=tiling.rows, DEPTH=tiling.features,
         PRECISION=table.dot_precision(x.dtype), **tiling.options,
@@ -28,10 +28,10 @@ def gather(
     x: Tensor, values: Tensor, bias: Tensor | None, lines: Lines, y: Tensor, probe: Tensor | None = None
 ) -> None:
     """As `multiply`, a weight at a time. Given a `probe`, it writes only the rows at which that is not finite."""
-    whole, targets = table.entry(x.dtype, 1).product, table.GATHER_TARGETS
+    whole, targets = table.entry(x.dtype, 1).spmm, table.GATHER_TARGETS
     tiling = table.fitted(whole, y.shape[0])
     depth = whole.rows * whole.features // (tiling.rows * targets)  # fewer rows leave room for more weights
-    gather_kernel[(ceil_div(y.shape[1], targets) * ceil_div(y.shape[0], tiling.rows),)](
+    gather_spmm_kernel[(ceil_div(y.shape[1], targets) * ceil_div(y.shape[0], tiling.rows),)](
         *arguments(x), *arguments(y), values, bias, *lines, probe,
         BLOCK=values.shape[-1], TARGETS=targets, ROWS=tiling.rows, DEPTH=depth, **tiling.options,
     )  # fmt: skip
@@ -49,7 +49,7 @@ def weight_addresses(values, slots, entry, live, target, source, BLOCK: tl.const
 
 
 @triton.jit
-def dot_kernel(
+def block_spmm_kernel(
     x, x_rows, x_features, x_row_stride, x_feature_stride,
     y, y_rows, y_features, y_row_stride, y_feature_stride,
     values, bias, starts, sources, slots,
@@ -82,7 +82,7 @@ def dot_kernel(
 
 
 @triton.jit
-def gather_kernel(
+def gather_spmm_kernel(
     x, x_rows, x_features, x_row_stride, x_feature_stride,
     y, y_rows, y_features, y_row_stride, y_feature_stride,
     values, bias, starts, sources, slots, probe,
