@@ -201,11 +201,28 @@ def test_bad_lists_are_refused(vary, message):
         sweep(vary)
 
 
+def test_a_run_of_a_sweep_has_the_weights_of_the_same_run_alone():
+    settings = {"train.steps": 4, "sparsity.every": 2, "model.hidden": [8], "compute.threads": 1}
+    (_, result) = regrow.sweep("digits-rigl", {"sparsity": [None, {"density": 0.3}]}, settings)["results"]
+    alone = regrow.train("digits-rigl", settings | {"sparsity.density": 0.3})
+    assert result["settings"] == {"sparsity": {"density": 0.3}}
+    assert result["runs"][0]["weights_sha256"] == alone["weights_sha256"]
+
+
 def test_runs_of_other_settings_are_not_mixed_in():
     sweep({"seed": [0]}, {"out": "grid", "optimizer.lr": 0.1})
     with pytest.raises(regrow.InputError, match=r"optimizer\.lr: .* against 0\.25"):
         sweep({"seed": [1, 0]}, {"out": "grid", "optimizer.lr": 0.25})
     assert not Path("grid/seed=1").exists()
+
+
+def test_each_checkpoint_gets_a_run_until_a_stop_signal():
+    regrow.train({"task": make}, SHORT | {"checkpoint.every": 1, "out": "first"})
+    steps = Steps(signal_at=2)
+    with pytest.raises(regrow.Interrupted, match="SIGTERM"):
+        regrow.train({"task": make}, SHORT, each="first", callbacks=steps)
+    assert len(regrow.train({"task": make}, SHORT, each="first", callbacks=steps)["runs"]) == 2
+    assert steps.seen == [1, 2, 1, 2]
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ TRUST = click.option("--trust-code", is_flag=True, help="Import the Python code 
 
 
 def show(result: str) -> None:
-    """Under a launcher every process runs the command, and the first speaks for all."""
+    """Under a launcher every process runs the command, and only rank 0 prints."""
     launcher = find_launcher()
     if launcher is None or launcher.rank == 0:
         click.echo(printable(result))

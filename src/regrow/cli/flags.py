@@ -54,7 +54,7 @@ def split_flags(args: list[str], own: Collection[str]) -> tuple[list[str], dict[
             others.append(word)
             continue
         key = Bare(flag.removeprefix("--"))
-        overrides.pop(key, None)  # the last one stands, in its own place
+        overrides.pop(key, None)  # a repeated flag takes its last value and position
         if not equals and (not waiting or waiting[0].startswith("--")):
             overrides[key] = True
             continue

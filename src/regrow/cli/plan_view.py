@@ -60,7 +60,7 @@ def _batches(batch: Part) -> str:
 
 
 def _shares(replicas: Sequence[Sequence[int]]) -> list[str]:
-    """A line for each run of replicas that get the same."""
+    """A line for each range of replicas that get the same micro-batches."""
     lines = []
     for rows, alike in groupby(range(len(replicas)), key=replicas.__getitem__):
         first, *others = alike

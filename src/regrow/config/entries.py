@@ -13,10 +13,9 @@ from pydantic import JsonValue
 from regrow.base.errors import InputError
 from regrow.base.names import suggest
 from regrow.config.fields import entry_type, item_types, options, section_in, settings
-from regrow.config.layers import Layer
+from regrow.config.layers import Layer, locate
 from regrow.config.section import Section
-from regrow.config.values import interpret, locate, unfold
-from regrow.config.yaml_reader import MOST_LEVELS, TOO_DEEP, Bare
+from regrow.config.yaml_reader import MOST_LEVELS, TOO_DEEP, Bare, interpret, unfold
 
 Key = tuple[str, ...]
 

@@ -1,15 +1,14 @@
 """The layers that a config is made of: a recipe's bases, the recipe, then the flags."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from regrow.base.errors import InputError
 from regrow.base.names import suggest
-from regrow.config.values import interpret, locate
-from regrow.config.yaml_reader import Bare, Table, read_recipe
+from regrow.config.yaml_reader import Bare, Table, interpret, read_recipe
 
 _BUILT_IN = Path(__file__).parents[1] / "recipes"
 
@@ -33,6 +32,15 @@ class Layer:
         if isinstance(key, Bare):
             return f"--{key}"
         return f"{self.name}:{holder.lines[key]}" if self.file and isinstance(holder, Table) else self.name
+
+
+def locate(path: str | os.PathLike[str], folders: Sequence[Path]) -> Path:
+    """The absolute path in the first of `folders` that has it, or else in the first of them."""
+    named = os.path.expanduser(path)  # noqa: PTH111 (Path.expanduser raises on a name such as ~draft)
+    candidates = [(folder / named).absolute() for folder in folders]
+    found = next(filter(os.path.exists, candidates), candidates[0])
+    # Links are kept, except that only the file system knows where `..` leads from one.
+    return Path(os.path.realpath(found)) if ".." in found.parts else found
 
 
 def built_in_recipes() -> dict[str, Path]:

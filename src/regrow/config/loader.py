@@ -12,9 +12,9 @@ from regrow.config.fields import section_in
 from regrow.config.layers import Layer
 from regrow.config.schema import Config
 from regrow.config.section import ChoiceSection
-from regrow.config.values import interpret
+from regrow.config.yaml_reader import interpret
 
-# Keys that say the same thing in different ways. Where they disagree, the later layer's stand.
+# Keys that say the same thing in different ways. Where they disagree, the later layer wins.
 _RIVALS = {"train": ("epochs", "steps"), "layout": ("stages", "split", "placement")}
 
 

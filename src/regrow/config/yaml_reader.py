@@ -1,12 +1,16 @@
 """Reading YAML as people write it. Unquoted values stay text until the schema says what they stand for."""
 
 import json
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from types import NoneType
+from typing import Any, Literal, get_args, get_origin
 
 import yaml
 
 from regrow.base.errors import InputError
+from regrow.config.fields import entry_type, item_types, options
 
 NUMBER_HINT = "write a number without commas, such as 0.1 or 10_000"
 
@@ -16,6 +20,10 @@ TOO_DEEP = f"its values are nested more than {MOST_LEVELS} deep; write the setti
 _MOST_BYTES = 1 << 20
 _MOST_VALUES = 50_000
 _LONGEST_VALUE = 10_000
+_NULLS = ("", "~", "null", "Null", "NULL")
+_SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_WHOLE = re.compile(r"[-+]?(0|[1-9](_?[0-9])*)")
+_DECIMAL = re.compile(r"[-+]?((0|[1-9](_?[0-9])*)(\.([0-9](_?[0-9])*)?)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _CORE_TAG = "tag:yaml.org,2002:"
 
 
@@ -168,3 +176,39 @@ def _explain_syntax(error: yaml.MarkedYAMLError, text: str) -> str:
     if any(line.lstrip().startswith("//") for line in text.splitlines()):
         hint = "start a comment with #, not //"
     return f"this is not valid YAML ({problem}); {hint}"
+
+
+def unfold(value: Any, annotation: Any, source: str) -> Any:
+    """A flag's value as YAML, if it opens with a bracket or a quote and the setting is not a single name."""
+    if isinstance(value, Bare) and value.startswith(("[", "{", "'", '"')) and not _all_text(options(annotation)):
+        return parse(value, source)
+    return value
+
+
+def interpret(value: Any, annotation: Any) -> Any:
+    """Plain values in place of `Bare` ones. Where the setting takes only names or paths, digits stay as typed."""
+    if isinstance(value, Mapping):
+        return {key: interpret(item, entry_type(annotation)) for key, item in value.items()}
+    single = [kind for kind in options(annotation) if not item_types(kind)]
+    if isinstance(value, list | tuple):
+        items = item_types(annotation)
+        return [interpret(item, items[0] if len(items) == 1 else None) for item in value]
+    if not isinstance(value, Bare):
+        return value
+    if value in _NULLS:
+        return None
+    if _all_text(single + item_types(annotation)):
+        return str(value)
+    if _WHOLE.fullmatch(value) and len(value) < 100:
+        return int(value)
+    if _DECIMAL.fullmatch(value):
+        return float(value)
+    return _SWITCHES.get(value.lower(), str(value))
+
+
+def _all_text(kinds: Sequence[Any]) -> bool:
+    return all(
+        kind in (str, Path, NoneType)
+        or (get_origin(kind) is Literal and all(isinstance(x, str) for x in get_args(kind)))
+        for kind in kinds
+    )

@@ -76,7 +76,7 @@ def average(
 
     newest = newest if newest.step == steps[-1] else read_checkpoint(found[steps[-1]])
     each = (read_trained(found[step]) for step in steps)
-    model = average_weights(each, shares(len(steps), decay), newest)
+    model = _average_weights(each, _shares(len(steps), decay), newest)
     if any(key.endswith(_STATISTICS) for key in model):
         config = stored_config(for_another_job(newest.config), overrides, trust_code=trust_code)
         weights = replace(newest, model=model)
@@ -119,15 +119,15 @@ def _recompute_statistics(pipeline: Pipeline, batches: Batches) -> None:
     network.norms.apply(total, momentum=1.0)
 
 
-def shares(count: int, decay: float | None) -> list[float]:
-    """Each checkpoint's part, oldest first. An exponential average starts from the oldest."""
+def _shares(count: int, decay: float | None) -> list[float]:
+    """Each checkpoint's weight in the average, oldest first. An exponential average starts from the oldest."""
     if decay is None:
         return [1 / count] * count
     return [decay ** (count - 1 - index) * (1 - decay if index else 1) for index in range(count)]
 
 
-def average_weights(checkpoints: Iterable[Checkpoint], parts: Sequence[float], last: Checkpoint) -> dict[str, Tensor]:
-    """Summed in float64, with one checkpoint in memory at a time. Integers, patterns among them, are `last`'s."""
+def _average_weights(checkpoints: Iterable[Checkpoint], parts: Sequence[float], last: Checkpoint) -> dict[str, Tensor]:
+    """Summed in float64, one checkpoint at a time. Integer tensors, such as positions, are taken from `last`."""
     sums = {name: torch.zeros_like(t, dtype=torch.float64) for name, t in last.model.items() if t.is_floating_point()}
     layers = [alias for name, layer in last.sparse.items() for alias in (name, *layer["aliases"])]
     positions_of = {f"{layer}.values".lstrip("."): f"{layer}.positions".lstrip(".") for layer in layers}

@@ -1,4 +1,4 @@
-"""Where two runs part ways, by how much, and the likely reason."""
+"""Where two runs start to differ, by how much, and the likely reason: `regrow compare`."""
 
 import logging
 from collections.abc import Iterator
@@ -35,7 +35,7 @@ class _Side:
 
     @property
     def record(self) -> dict[str, Any]:
-        """What tells of its data and its starting point."""
+        """Where its data's fingerprint and its starting point are recorded."""
         return self.state or self.result
 
     def read(self, step: int) -> Checkpoint:
@@ -125,8 +125,8 @@ def _steps_of_unequal_loss(left: _Side, right: _Side) -> list[int]:
 
 
 def _first_difference(a: Checkpoint, b: Checkpoint) -> dict[str, Any] | None:
-    """Among the weights or, if those are equal, the optimiser's state, which will make them differ next."""
-    for left, right in ((a.model, b.model), (_averages(a), _averages(b)), (_slots(a), _slots(b))):
+    """It is looked for in the weights, then in their moving averages, then in the optimiser's state."""
+    for left, right in ((a.model, b.model), (_averages(a), _averages(b)), (_optimizer_state(a), _optimizer_state(b))):
         names = sorted(left.keys() | right.keys(), key=in_natural_order)
         unequal = [name for name in names if not _same_bits(left.get(name), right.get(name))]
         if unequal:
@@ -140,9 +140,8 @@ def _averages(checkpoint: Checkpoint) -> dict[str, Tensor]:
     return {f"{name}.ema": average for name, average in checkpoint.ema.items()}
 
 
-def _slots(checkpoint: Checkpoint) -> dict[str, Tensor]:
-    held = checkpoint.optimizer.items()
-    return {f"{name} ({slot})": tensor for name, slots in held for slot, tensor in slots.items()}
+def _optimizer_state(checkpoint: Checkpoint) -> dict[str, Tensor]:
+    return {f"{name} ({key})": tensor for name, state in checkpoint.optimizer.items() for key, tensor in state.items()}
 
 
 def _form(tensor: Tensor | None) -> str:
@@ -154,7 +153,7 @@ def _same_bits(a: Tensor | None, b: Tensor | None) -> bool:
 
 
 def _measure(a: Tensor | None, b: Tensor | None) -> dict[str, Any]:
-    """`relative` is the largest difference over the largest entry: about 1e-7 when fp32 merely rounds otherwise."""
+    """`relative` is the largest difference over the largest entry: about 1e-7 if only fp32 rounding differs."""
     if a is None or b is None or _form(a) != _form(b):
         return {"difference": f"{_form(a)} against {_form(b)}", "largest": None, "relative": None}
     unequal = (bytes_of(a) != bytes_of(b)).view(a.numel(), -1).any(1)

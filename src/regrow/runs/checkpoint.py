@@ -34,20 +34,20 @@ log = logging.getLogger("regrow")
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A run after `step` steps, in a form that no layout has left its mark on."""
+    """A run after `step` steps. It is the same whatever layout trained it."""
 
     step: int
     config: dict[str, Any]
     model: dict[str, Tensor] = field(repr=False)
     """The model's state dict. A tied tensor is there under each of its names."""
     optimizer: dict[str, dict[str, Tensor]] = field(repr=False)
-    """Each parameter's slots, by its name."""
+    """Each parameter's optimiser state, by the parameter's name."""
     sparse: dict[str, Any]
     """The description of each sparse layer."""
     state: dict[str, Any]
-    """The engine's own, as JSON with any floats."""
+    """The rest of the training state, as JSON data that may hold NaN and infinity."""
     files: dict[str, bytes] = field(repr=False)
-    """The task's own, such as a tokenizer."""
+    """The task's files, such as a tokenizer."""
     path: Path | None = None
     """The folder that it was read from."""
     ema: dict[str, Tensor] = field(default_factory=dict, repr=False)
@@ -141,7 +141,7 @@ def checkpoints_of(run: Path) -> dict[int, Path]:
 
 
 def is_checkpoint(folder: Path) -> bool:
-    """Whether it is meant for one: it may have been renamed, or have lost a file."""
+    """Whether the folder has a checkpoint's name or its files. It need not be whole."""
     return bool(_STEP_NAME.fullmatch(folder.name)) or all(os.path.lexists(folder / name) for name in (STATE, _MODEL))
 
 
@@ -216,7 +216,7 @@ def _read_tensors(path: Path, only: set[str] | None = None) -> dict[str, Tensor]
 
 @contextmanager
 def _reading(folder: Path) -> Iterator[None]:
-    """Tells damage from a file that only this process cannot read just now, for which no run should be set back."""
+    """A missing or corrupt file raises `Damaged`. A lack of permission does not, so no run is rewound for it."""
     try:
         yield
     except (FileNotFoundError, IsADirectoryError) as error:

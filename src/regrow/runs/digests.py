@@ -1,4 +1,4 @@
-"""Checksums of tensors. They depend on names, dtypes, shapes and values, and never on strides or on who holds what."""
+"""Checksums of tensors. They depend on names, dtypes, shapes and values, and never on strides or on the layout."""
 
 import hashlib
 from collections.abc import Mapping

@@ -46,7 +46,7 @@ def atomically(path: Path, allow: Callable[[], object] = bool) -> Iterator[Path]
 
 
 def write_text(path: Path, text: str) -> None:
-    """A file that says this already is left alone, so a resume gets as far as clearing a disk that is full."""
+    """A file with this content is not written again, so a resume on a full disk gets as far as freeing space."""
     with suppress(OSError):
         if path.read_bytes() == text.encode():
             return

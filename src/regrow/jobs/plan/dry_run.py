@@ -1,4 +1,4 @@
-"""A run's own preparations, taken up to its first step, and what they show."""
+"""Setting a run up as far as its first step, and describing its batches, blocks and stages."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -54,7 +54,7 @@ def _plan(recipe: Recipe, start: Start, alone: Topology) -> dict[str, Any]:
         free = config.model_copy(update={"layout": config.layout.model_copy(update={"split": ()})})
         try:
             recommended = _split(network, config, assign_ownership(network, free, count, micro_count), shares)
-        except InputError as error:  # no split fits layout.memory, which a run with a given one never asks
+        except InputError as error:  # no split fits layout.memory; a run with a given split does not check
             found.append(str(error))
     budget, needed = config.layout.memory, max(process["total"] for process in split["memory"])
     if budget and needed > budget:
@@ -71,10 +71,10 @@ def _plan(recipe: Recipe, start: Start, alone: Topology) -> dict[str, Any]:
         "split": split,
         "recommended": None if recommended == split else recommended,
         "cautions": found,
-        # A random seed is the run's to draw, unless it has begun.
+        # `seed: random` stays as it is until the run has begun and drawn one.
         "config": config.plain() | ({} if start.checkpoint or start.result else {"seed": recipe.config.seed}),
     }
-    # For what they refuse. They come last, since a state frees the weights of other stages.
+    # These are built only for their checks. They come last, since a state frees the weights of other stages.
     callbacks_of(config, recipe.objects, ())
     Trainer(TrainState(plan, alone, Provenance(task, config, alone)), rule_of(config, recipe.objects))
     return result

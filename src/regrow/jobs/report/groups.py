@@ -55,7 +55,7 @@ def split_settings(groups: Sequence[Group]) -> tuple[dict[str, list[str]], dict[
     return differing, shared
 
 
-def telling_settings(differing: dict[str, list[str]], most: int = 3) -> list[str]:
+def distinguishing_settings(differing: dict[str, list[str]], most: int = 3) -> list[str]:
     """The keys to show beside a group's name: all that set groups apart, if they are few.
 
     Of the keys that some groups lack, only the density counts: it tells a sparse run from a dense one.

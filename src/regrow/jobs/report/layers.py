@@ -1,18 +1,24 @@
 """What became of a run's sparse layers: their density, their turnover, and their pattern over time."""
 
+import json
 import logging
+import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
+import torch
+from numpy.typing import NDArray
 
 from regrow.base.errors import InputError
 from regrow.jobs.report.curves import thin
 from regrow.jobs.report.pictures import Cells, Pattern
-from regrow.jobs.report.pixels import as_images, first_layer
 from regrow.jobs.report.runs import Run
+from regrow.runs.checkpoint import checkpoints_of, read_some_tensors, verify
 from regrow.runs.patterns import patterns_of, read_pattern
 from regrow.sparse.pattern import Grid
 from regrow.sparse.stored import read_description
@@ -55,7 +61,7 @@ class History:
 
 def history(run: Run, most_pictured: int) -> History:
     """From a few of the run's patterns, spread over its length. Only the first and one other are held at a time."""
-    found, reads_pixels, inputs = History(), first_layer(run), []
+    found, reads_pixels, inputs = History(), _pixel_layer(run), []
     first: dict[str, Pattern] = {}
     last = first
     for step, last in _patterns(run.path):
@@ -66,7 +72,7 @@ def history(run: Run, most_pictured: int) -> History:
         if reads_pixels in last:
             inputs.append(last[reads_pixels].per_input())
     found.layers = [_layer(run, name, first[name], pattern) for name, pattern in last.items()]
-    found.pixels = as_images(run, reads_pixels, inputs) if reads_pixels and inputs else []
+    found.pixels = _as_images(run, reads_pixels, inputs) if reads_pixels and inputs else []
     return found
 
 
@@ -101,3 +107,39 @@ def _layer(run: Run, name: str, first: Pattern, last: Pattern) -> Layer:
     moved = moved[np.isfinite(moved[:, 2])]
     trend = thin(moved[:, [0, 1, 2, 2, 2]], _TREND_POINTS)[:, 2].tolist()
     return Layer(name, last.grid, last.nonzeros, new, float(moved[:, 2].mean()) if trend else None, trend)
+
+
+def _pixel_layer(run: Run) -> str | None:
+    """The layer that reads the pixels, if the model is the image task's MLP."""
+    if (run.settings.get("task"), run.settings.get("model.name")) != ("image", "mlp"):
+        return None
+    return "hidden1.linear" if run.settings.get("model.hidden") else "head.linear"
+
+
+def _as_images(run: Run, layer: str, frames: Sequence[Cells]) -> list[Cells]:
+    """Rearrange each frame's inputs as an image, summed over channels. It is empty if the pixel order is unknown."""
+    features = len(frames[0])
+    for inputs in chain(_order_in_checkpoints(run, layer, features), _order_from_settings(run, features)):
+        return [frame[inputs].sum(0) for frame in frames]
+    return []
+
+
+def _order_in_checkpoints(run: Run, layer: str, features: int) -> Iterator[NDArray[np.int64]]:
+    """Which input each pixel is, by channel, row and column."""
+    name = layer.replace("linear", "permute.order")
+    for folder in reversed(checkpoints_of(run.path).values()):
+        with suppress(ValueError, OSError, LookupError, TypeError):  # it is damaged, or a live run has removed it
+            verify(folder)
+            channels, height, width = json.loads((folder / "files/pixels.json").read_bytes())["shape"]
+            order = read_some_tensors(folder, [name]).get(name, torch.arange(features))
+            yield order.argsort().numpy().reshape(features).reshape(channels, height, width)
+
+
+def _order_from_settings(run: Run, features: int) -> Iterator[NDArray[np.int64]]:
+    """Before the first checkpoint, images whose pixels keep their order are taken to be square."""
+    if run.settings.get("model.permute") or run.settings.get("model.pretrained"):
+        return
+    for channels in (1, 3):
+        side = math.isqrt(features // channels)
+        if channels * side * side == features:
+            yield np.arange(features).reshape(channels, side, side)

@@ -14,7 +14,7 @@ import jinja2
 
 from regrow.base.wording import as_csv, printable
 from regrow.jobs.report.curves import charts
-from regrow.jobs.report.groups import Group, split_settings, telling_settings
+from regrow.jobs.report.groups import Group, distinguishing_settings, split_settings
 from regrow.jobs.report.layers import history
 from regrow.jobs.report.pictures import COLOURS, Cells, as_png
 from regrow.jobs.report.summary import show_figure, spreadsheet, summarize
@@ -54,10 +54,10 @@ def render(groups: Sequence[Group]) -> str:
         runs=[run for group in groups for run in group.runs],
         columns=columns,
         rows=rows,
-        csv=base64.b64encode(csv.encode("utf-8-sig")).decode(),  # the mark makes Excel read it as UTF-8
+        csv=base64.b64encode(csv.encode("utf-8-sig")).decode(),  # the byte order mark makes Excel read it as UTF-8
         differing=differing,
         shared=shared,
-        telling=telling_settings(differing),
+        distinguishing=distinguishing_settings(differing),
         data={"groups": [group.name for group in groups], "charts": charts(groups)},
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),

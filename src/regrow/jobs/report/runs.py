@@ -1,10 +1,11 @@
-"""Finding the runs, and reading what each has recorded so far."""
+"""Finding the runs, and reading what each has recorded so far, with this machine's paths left out."""
 
 import math
 import os
+import re
 from array import array
-from collections import defaultdict
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,13 +14,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from regrow.base.errors import InputError
-from regrow.jobs.report.paths import PathHider, run_names
 from regrow.runs.checkpoint import find_folders
 from regrow.runs.folder import RunFolder, is_run
 from regrow.runs.metrics import read_records
 from regrow.runs.scores import floats_in, leaves
 from regrow.runs.sweep_file import read_varied
 
+_START = r"(?:~[\w.-]*|\.\.)?/"
+_PATH = re.compile(rf"^{_START}.+|(?<![\w./*?\]-]){_START}[^\s\"',]+", re.DOTALL)  # a whole text, or a word in one
 Series = NDArray[np.float64]
 """A row for each reading: its step, its seconds and its value, which is NaN where it was not finite."""
 
@@ -38,6 +40,26 @@ class Run:
     """For a run of a sweep, the settings besides the seed that the sweep varied."""
 
 
+class _PathHider:
+    """Turns `/home/ann/train.txt` into `…/train.txt`, and another path with that last name into `…/train.txt (2)`."""
+
+    def __init__(self) -> None:
+        self._paths: defaultdict[str, list[str]] = defaultdict(list)
+
+    def __call__(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self(key): self(part) for key, part in value.items()}
+        if isinstance(value, list):
+            return [self(part) for part in value]
+        return _PATH.sub(lambda found: self._label(found[0]), value) if isinstance(value, str) else value
+
+    def _label(self, path: str) -> str:
+        name = _name(Path(path))
+        if path not in (alike := self._paths[name]):
+            alike.append(path)
+        return _numbered(f"…/{name}", alike.index(path) + 1)
+
+
 def read_runs(paths: Iterable[str | Path]) -> list[Run]:
     """The runs at or under these paths, each once. Their names and settings hold no path of this machine."""
     folders: dict[Path, tuple[Path, Path]] = {}
@@ -51,7 +73,7 @@ def read_runs(paths: Iterable[str | Path]) -> list[Run]:
             folders.setdefault(folder.resolve(), (_absolute(folder), _absolute(path)))
     if not folders:
         raise InputError("a report needs a run; give at least one")
-    names, hide = run_names(dict(folders.values())), PathHider()
+    names, hide = _run_names(dict(folders.values())), _PathHider()
     sweeps = {parent: read_varied(parent) for parent in {real.parent for real in folders}}
     return [
         _read(real, name, sweeps[real.parent].get(real.name), hide) for real, name in zip(folders, names, strict=True)
@@ -62,7 +84,7 @@ def _absolute(path: str | Path) -> Path:
     return Path(os.path.abspath(Path(path).expanduser()))  # noqa: PTH100 (a link keeps its name)
 
 
-def _read(path: Path, name: str, varied: dict[str, Any] | None, hide: PathHider) -> Run:
+def _read(path: Path, name: str, varied: dict[str, Any] | None, hide: _PathHider) -> Run:
     folder = RunFolder(path)  # never entered, so it takes no lock
     result = floats_in(folder.result() or {})  # before the metrics: if it is there, they are complete
     readings: defaultdict[str, array[float]] = defaultdict(lambda: array("d"))
@@ -82,3 +104,27 @@ def _read(path: Path, name: str, varied: dict[str, Any] | None, hide: PathHider)
 def _in_step_order(series: Series) -> Series:
     """As a run writes them. Someone may have joined two files, though."""
     return series[series[:, 0].argsort(kind="stable")]
+
+
+def _run_names(given: Mapping[Path, Path]) -> list[str]:
+    """A name for each run's folder. `given` maps it to the folder that the user named: itself, or one above it.
+
+    A name starts at that folder, or one higher if two names would be the same, and leaves out what all have in common.
+    """
+    names = [Path(_name(top), run.relative_to(top)) for run, top in given.items()]
+    if len(set(names)) < len(names):
+        names = [_name(top.parent) / name for name, top in zip(names, given.values(), strict=True)]
+    common = os.path.commonpath([name.parent for name in names])
+    seen, numbered = Counter[Path](), []
+    for name in names:
+        seen[name] += 1
+        numbered.append(_numbered(str(name.relative_to(common)), seen[name]))
+    return numbered
+
+
+def _name(path: Path) -> str:
+    return "~" if path == Path.home() else path.name  # the home folder's is the user's own
+
+
+def _numbered(name: str, number: int) -> str:
+    return name if number == 1 else f"{name} ({number})"

@@ -36,14 +36,14 @@ class Point:
 
     @property
     def name(self) -> str:
-        """Its folder's. It depends on these settings alone, so a run keeps its folder when the grid grows."""
+        """The name of the run's folder. It depends on `settings` alone, so it stays the same when the grid grows."""
         keys = sorted(self.settings, key=lambda key: (key == "seed", key))
         name = ",".join(_name_part(key, self.settings[key]) for key in keys)
         return name if len(name) <= _LONGEST_NAME else f"{name[:_LONGEST_NAME]}-{_digest(name)}"
 
     @property
     def unseeded(self) -> dict[str, Any]:
-        """The settings that it shares with the runs that it is pooled with."""
+        """The varied settings without the seed. Runs that share them are pooled."""
         return {key: value for key, value in self.settings.items() if key != "seed"}
 
 

@@ -91,7 +91,7 @@ def _overrides(point: Point, out: Path) -> dict[str, Any]:
 
 
 def _say(point: Point, level: int, message: str) -> None:
-    """Under a launcher the first process tells of progress, and each tells of its own failure."""
+    """Under a launcher only rank 0 logs progress, and every process logs its own failure."""
     launcher = find_launcher()
     with speaking(point.recipe.config.log, aloud=launcher is None or launcher.rank == 0):
         log.log(level, "%s", printable(message))
