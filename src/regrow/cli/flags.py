@@ -18,7 +18,8 @@ class SettingsCommand(click.Command):
     """Hands the flags to its callback as `overrides`. `sections` limits them, and by default they are all allowed."""
 
     def __init__(self, *args: Any, sections: Collection[str] | None = None, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs | {"options_metavar": "[OPTIONS] [--section.key VALUE]..."})
+        kwargs["options_metavar"] = "[OPTIONS] [--section.key VALUE]..."
+        super().__init__(*args, **kwargs)
         self.sections = sections
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
