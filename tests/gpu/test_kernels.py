@@ -7,13 +7,13 @@ import pytest
 import torch
 from kernel_problems import LONG_SIDES, Problem, assert_matches_dense, dense_weight, random_problem
 from rigl_scores import rigl_scores
-from sparse.kernels import test_conv as conv_cases
 
 from regrow import SparseLinear
 from regrow.sparse.kernels import Plan, gpu, sparse_linear
 from regrow.sparse.kernels.gpu import table
 from regrow.sparse.pattern import BLOCKS
 from regrow.sparse.regrowth.rules import POOLINGS
+from tests.sparse.kernels import test_conv as conv_cases
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 

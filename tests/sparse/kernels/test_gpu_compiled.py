@@ -10,10 +10,10 @@ import pytest
 import torch
 import triton_workers
 from kernel_problems import random_problem
-from sparse.kernels import test_conv as conv_cases
 
 from regrow.sparse.pattern import BLOCKS
 from regrow.sparse.regrowth.rules import POOLINGS
+from tests.sparse.kernels import test_conv as conv_cases
 
 pytest.importorskip("triton")
 
@@ -31,7 +31,7 @@ def compile_calls(tmp_path_factory):
             assert binary.shared_bytes <= SHARED_BYTES, binary.name
             assert binary.spilled_bytes == 0, binary.name
             assert not re.search(r"\b(atom|red)\.", binary.ptx), binary.name
-            multiplies_tiles = binary.name.startswith(("dot", "scores")) and arithmetic != "fp32"
+            multiplies_tiles = binary.name.startswith(("block", "scores")) and arithmetic != "fp32"
             assert bool(re.search(r"mma\.(sync|mma_async)", binary.ptx)) == multiplies_tiles, binary.name
         return binaries
 

@@ -11,14 +11,14 @@ import torch
 import triton_workers
 from kernel_problems import LONG_SIDES, assert_matches_dense, random_problem
 from rigl_scores import rigl_scores
-from sparse.kernels import test_arithmetic as cpu_cases
-from sparse.kernels import test_conv as conv_cases
 
 from regrow import Regrower, SparseLinear
 from regrow.sparse.kernels import Plan, gpu, reference
 from regrow.sparse.kernels.gpu import table
 from regrow.sparse.pattern import BLOCKS
 from regrow.sparse.regrowth.rules import POOLINGS
+from tests.sparse.kernels import test_arithmetic as cpu_cases
+from tests.sparse.kernels import test_conv as conv_cases
 
 pytest.importorskip("triton")
 
