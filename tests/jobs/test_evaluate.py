@@ -45,7 +45,7 @@ def recipe(tmp_path):
 
 
 def made_by(recipe):
-    from regrow.tasks.registry import import_named
+    from regrow.tasks.importing import import_named
 
     return import_named(recipe["task"].replace(":make", ":made"))
 

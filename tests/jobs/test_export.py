@@ -248,3 +248,13 @@ def test_transformers_labels_an_image_as_the_run_does(tmp_path, monkeypatch):
     theirs = dict(zip(model.config.id2label.values(), model(**inputs).logits[0].softmax(0).tolist(), strict=True))
     [ours] = regrow.predict(tmp_path / "run", [image])["results"]
     assert theirs == pytest.approx({each["label"]: each["probability"] for each in ours["top"]}, abs=1e-4)
+
+
+def test_the_plain_model_loads_the_export_of_a_compiled_one(tmp_path):
+    model = plain_model()
+    weights = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    model[1] = inner = torch.compile(model[1], backend="eager")
+    dense = plain_model()
+    dense.load_state_dict(load_file(export(nn.DataParallel(torch.compile(model, backend="eager")), tmp_path / "m")))
+    torch.testing.assert_close(dense.state_dict(), weights, rtol=0, atol=0)
+    assert model[1] is inner

@@ -1,4 +1,7 @@
+import gzip
+import pickle
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -63,3 +66,10 @@ def test_a_users_model_needs_trust_and_loses_no_bits(tmp_path, built_in, mode, l
     weight, bias = (load_file(regrow.export(run, tmp_path))[name].to(loaded) for name in ("0.weight", "0.bias"))
     torch.testing.assert_close(model[0].dense_weight(), weight, rtol=0, atol=0)
     torch.testing.assert_close(model(rows), F.linear(rows, weight, bias))
+
+
+@pytest.mark.parametrize("kind", ["mlp", "resnet", "hub-image", "language"])
+def test_a_whole_model_that_version_0_1_loaded_and_pickled_gives_the_same_output(kind):
+    file = Path(__file__).parents[1] / f"data/format-1-pickles/{kind}.pickle.gz"
+    model, inputs, expected = pickle.loads(gzip.decompress(file.read_bytes()))
+    torch.testing.assert_close(model(inputs), expected, rtol=1e-4, atol=1e-4)

@@ -1,19 +1,20 @@
 """Small data sets as class folders and in CIFAR's formats, and tasks made from them."""
 
+import re
 import struct
 
 import numpy as np
 from PIL import Image
 
 from regrow.tasks.recipes import resolve
-from regrow.tasks.registry import make_task
+from regrow.tasks.registry import spec_of
 
 QUIET = {"log.level": "warning", "log.progress": False, "compute.threads": 1}
 
 
 def task_on(path, files=None, *, data=None, **settings):
     recipe = {"task": "image", "data": {"path": path, **(data or {})}, **settings}
-    return make_task(resolve(recipe).config, files or {})
+    return spec_of("image").make(resolve(recipe).config, files or {})
 
 
 def noise(*shape, seed=0):
@@ -21,11 +22,15 @@ def noise(*shape, seed=0):
 
 
 def write_classes(folder, counts, size=(8, 8)):
-    """`counts` is the number of PNG files by class. A class is noise that is brighter by its first letter."""
+    """`counts` is the number of PNG files by class. A class is noise that is brighter by its first letter.
+
+    A folder that is named for validation gets other images than any other.
+    """
+    apart = [1] if re.fullmatch(r"(seg_)?(val|valid|validation|test|test_set)", folder.name.lower()) else []
     for name, count in counts.items():
         (folder / name).mkdir(parents=True, exist_ok=True)
         for number in range(count):
-            pixels = noise(*size, 3, seed=[number, *name.encode()]) // 4 + ord(name[0]) % 4 * 60
+            pixels = noise(*size, 3, seed=[number, *name.encode(), *apart]) // 4 + ord(name[0]) % 4 * 60
             Image.fromarray(pixels).save(folder / name / f"{number}.png")
     return folder
 

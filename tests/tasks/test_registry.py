@@ -1,12 +1,17 @@
+import ast
 import subprocess
 import sys
+from pathlib import Path
 
 import cloudpickle
 import pytest
 
+import regrow
 from regrow.base.errors import InputError
+from regrow.tasks.custom.task import make
+from regrow.tasks.importing import import_named
 from regrow.tasks.recipes import resolve
-from regrow.tasks.registry import import_named, make_task
+from regrow.tasks.registry import BUILT_IN_TASKS, schema_for, spec_of
 
 OWN_TASK = """
 from __future__ import annotations
@@ -36,7 +41,7 @@ def own_file(tmp_path, monkeypatch):
 
 
 def test_your_own_file_gets_its_args_and_imports_its_neighbours(own_file):
-    task = make_task(resolve({"task": f"{own_file}:make", "model.args.width": 3}).config)
+    task = make(resolve({"task": f"{own_file}:make", "model.args.width": 3}).config, {})
     assert task.model.weight.shape == (7, 3)
 
 
@@ -73,7 +78,7 @@ def test_a_module_is_found_in_the_working_folder(own_file, monkeypatch):
 )
 def test_a_name_that_leads_to_no_task_is_explained(own_file, task, message):
     with pytest.raises(InputError, match=message):
-        make_task(resolve({"task": task.format(own_file)}).config)
+        make(resolve({"task": task.format(own_file)}).config, {})
 
 
 def test_an_error_in_your_own_code_is_raised_as_it_is_every_time(own_file):
@@ -81,3 +86,23 @@ def test_an_error_in_your_own_code_is_raised_as_it_is_every_time(own_file):
     for _ in range(2):
         with pytest.raises(ModuleNotFoundError, match="a_package_that_is_missing"):
             import_named(f"{own_file}:make")
+
+
+def test_a_tasks_spec_has_the_schema_that_is_read_without_pytorch():
+    tasks = [*BUILT_IN_TASKS, "my_file.py:make"]
+    assert [spec_of(task).schema for task in tasks] == list(map(schema_for, tasks))
+    script = f"import sys, regrow.tasks.registry as r; list(map(r.schema_for, {tasks})); print('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True).stdout == b"False\n"
+
+
+def test_no_job_names_a_task():
+    home = Path(regrow.__file__).parent
+    files = [file for folder in ("cli", "jobs", "serving", "training") for file in (home / folder).rglob("*.py")]
+    comparisons = [
+        (file.name, ast.unparse(node))
+        for file in files
+        for node in ast.walk(ast.parse(file.read_bytes()))
+        if isinstance(node, ast.Compare | ast.Dict | ast.MatchValue)
+        and any(isinstance(part, ast.Constant) and part.value in BUILT_IN_TASKS for part in ast.walk(node))
+    ]
+    assert not comparisons

@@ -62,19 +62,26 @@ def predict(path: Path, inputs: tuple[str, ...], best: bool, json: bool, **optio
 
     With `-` as the only INPUT, each line of stdin is one, and is answered as soon as it comes.
     """
-    from regrow.cli.predict_view import json_line, plain, render, speed
     from regrow.jobs.predict import predicting
     from regrow.serving.latency import Stopwatch
 
     stopwatch, streaming = Stopwatch(), inputs == ("-",)
     given, stream = (_lines_of_stdin(), sys.stdin) if streaming else (inputs, None)
-    with predicting(path, given, options, stopwatch, best=best, stream=stream) as (task, results):
+    with predicting(path, given, options, stopwatch, best=best, stream=stream) as (serving, results):
         if json and not streaming:
-            show(as_json({"results": list(map(plain, results)), **stopwatch.report()}))
+            show(as_json({"results": list(map(_plain, results)), **stopwatch.report()}))
             return
-        for text in map(json_line, results) if json else render("vectors" if options["output"] else task, results):
+        for text in (as_json(_plain(each), indent=None) for each in results) if json else serving.render(results):
             show(text)
-    click.echo(speed(stopwatch.report()), err=True)
+    report = stopwatch.report()
+    latency = ", ".join(f"{name} {value:,.2f}" for name, value in report.pop("latency_ms").items())
+    rates = ", ".join(f"{value:,.1f} {name.replace('_', ' ')}" for name, value in report.items())
+    click.echo(f"{rates}. Latency in ms: {latency}", err=True)
+
+
+def _plain(result: dict[str, Any]) -> dict[str, Any]:
+    """The result with lists in place of tensors."""
+    return {key: value.tolist() if hasattr(value, "tolist") else value for key, value in result.items()}
 
 
 def _lines_of_stdin() -> Iterator[str]:

@@ -10,7 +10,6 @@ from pydantic.fields import FieldInfo
 from regrow.config.fields import describe, section_in, settings
 from regrow.config.schema import Config
 from regrow.config.section import Section
-from regrow.tasks.custom.config import CustomConfig
 from regrow.tasks.registry import BUILT_IN_TASKS, schema_for
 
 _TASKS_OWN = ("model", "data")
@@ -49,11 +48,11 @@ def chapters() -> Iterator[Chapter]:
     for name, section in sections.items():
         if section and name not in _TASKS_OWN:
             yield _chapter(name, name, section)
-    tasks = {f"the {task} task": schema_for(task) for task in BUILT_IN_TASKS} | {"your own task": CustomConfig}
-    for task, schema in tasks.items():
+    tasks = {f"the {task} task": task for task in BUILT_IN_TASKS} | {"your own task": "my_file.py:make"}
+    for title, task in tasks.items():
         for name in _TASKS_OWN:
-            if section := section_in(schema.model_fields[name].annotation):
-                yield _chapter(name, f"{name}, in {task}", section)
+            if section := section_in(schema_for(task).model_fields[name].annotation):
+                yield _chapter(name, f"{name}, in {title}", section)
 
 
 def markdown() -> str:

@@ -1,5 +1,6 @@
 """Write a model's weights in a form that needs no regrow to load."""
 
+import copy
 import json
 import logging
 import os
@@ -22,7 +23,7 @@ from regrow.serving.loading import trained_module
 from regrow.serving.onnx_file import require_onnx, write_onnx
 from regrow.serving.signature import signatures_of_checkpoint, signatures_of_module
 from regrow.sparse.stored import densify, describe
-from regrow.tasks.registry import BUILT_IN_TASKS
+from regrow.tasks.registry import spec_of
 
 FORMATS = ("safetensors", "onnx", "hf")
 
@@ -60,7 +61,7 @@ def export(
     if format == "onnx":
         require_onnx()
     target = _empty_folder(to) if format == "hf" else destination(to, f".{format}", "model")
-    source = path if isinstance(path, nn.Module) else read_trained(path, best=best)
+    source = _unwrapped(path) if isinstance(path, nn.Module) else read_trained(path, best=best)
     if format == "hf":
         _export_folder(source, target, trust_code)
     elif format == "onnx":
@@ -84,6 +85,22 @@ def _check_source(path: object, format: str, best: bool, example: Any) -> None:
         raise InputError("example is for a module, since a run has inputs of its own; leave it out")
 
 
+def _unwrapped(module: nn.Module) -> nn.Module:
+    """The plain model, without the wrappers of `torch.compile` and data parallelism, which would add to its keys.
+
+    A parent that holds a wrapper is copied without its tensors, so the user's model stays as it is.
+    """
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return _unwrapped(module.module)
+    if (compiled := module._modules.get("_orig_mod")) is not None:
+        return _unwrapped(compiled)
+    children = {name: child if child is None else _unwrapped(child) for name, child in module._modules.items()}
+    if children != module._modules:
+        module = copy.copy(module)
+        module._modules = children
+    return module
+
+
 def _export_onnx(source: Checkpoint | nn.Module, file: Path, example: Any, trust_code: bool) -> None:
     if isinstance(source, nn.Module):
         signatures = partial(signatures_of_module, source, example)
@@ -102,7 +119,7 @@ def _export_folder(source: Checkpoint | nn.Module, folder: Path, trust_code: boo
         model, subject = source, f"this {type(source).__name__}"
     else:
         task = source.config.get("task")
-        may_be_one = CONFIG in source.files or task not in BUILT_IN_TASKS
+        may_be_one = CONFIG in source.files or not spec_of(task).serving
         model = trained_module(source, trust_code=trust_code) if may_be_one else None
         subject = f"the model of {source.path} (task {task})"
     if model is None or not isinstance(model, transformers().PreTrainedModel):

@@ -4,25 +4,20 @@ import inspect
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from importlib import import_module
 from pathlib import Path
 from typing import IO, Any
 
 from regrow.base.errors import InputError
 from regrow.model.hub.origin import Origin
+from regrow.optim.precision import Precision
 from regrow.runs.checkpoint import read_trained
-from regrow.runs.outputs import destination, refuse_if_read
+from regrow.runs.outputs import refuse_if_read
 from regrow.serving.latency import Stopwatch
 from regrow.tasks.recipes import for_another_job, resolve, stored_config
-from regrow.training.device import gpu_arithmetic
+from regrow.tasks.registry import BUILT_IN_TASKS, spec_of
+from regrow.tasks.spec import Result, Serving
+from regrow.training.device import first_device, gpu_arithmetic
 
-# Each has `predict(checkpoint, config, inputs, stopwatch, *, ...)`, which yields results. Its keywords are its options.
-_PREDICTORS = {
-    "image": "regrow.tasks.image.predict",
-    "language": "regrow.tasks.language.predict",
-    "bert-pretrain": "regrow.tasks.vectors",
-    "squad": "regrow.tasks.squad.predict",
-}
 _PLACING = {"device": "compute.device", "host_embedding": "layout.host_embedding"}
 
 
@@ -38,7 +33,8 @@ def predict(path: str | os.PathLike[str], inputs: Any, *, best: bool = False, **
       with `no_answer_threshold`, `batch`, `output` and `to`.
     - `bert-pretrain` gives the vectors of texts, with `output`, `batch` and `to`.
 
-    Every task takes `device` and `host_embedding`, which are the settings of those names.
+    Every task takes `device` and `host_embedding`, which are the settings of those names. The model computes in its
+    run's precision, as it does when it is scored.
 
     Returns:
         `results`; the throughput, such as `tokens_per_second`; and `latency_ms`, the mean, min, max, p50, p99 and
@@ -58,8 +54,8 @@ def predicting(
     *,
     best: bool,
     stream: IO[Any] | None = None,
-) -> Iterator[tuple[str, Iterator[dict[str, Any]]]]:
-    """The model's task, and its results, each made when it is asked for. An option that is None is not given.
+) -> Iterator[tuple[Serving, Iterator[Result]]]:
+    """The task's `Serving` and the results, each made when it is asked for. An option that is None is not given.
 
     An iterator of inputs is read no further than the result that is asked for needs. `stream` is what it reads.
     """
@@ -68,13 +64,12 @@ def predicting(
     is_pretrained = not best and _is_pretrained(Path(path).expanduser())
     checkpoint = None if is_pretrained else read_trained(Path(path), best=best)
     task = str(checkpoint.config.get("task")) if checkpoint else _task_of_pretrained(str(path), given)
-    if task not in _PREDICTORS:
+    if not (serving := spec_of(task).serving):
         raise InputError(
-            f"{path} was trained on the task {task!r}, and predict serves only {', '.join(_PREDICTORS)}; "
+            f"{path} was trained on the task {task!r}, and predict serves only {', '.join(BUILT_IN_TASKS)}; "
             "use `regrow eval` to score it, or `regrow export` to run it in your own code"
         )
-    predictor = import_module(_PREDICTORS[task]).predict
-    _check_options(given, predictor, f"{path} was trained on the task {task!r}")
+    _check_options(given, serving.predict, f"{path} was trained on the task {task!r}")
     if checkpoint:  # no rule or task is imported here, so a checkpoint that names one needs no trust
         config = stored_config(for_another_job(checkpoint.config), placing, trust_code=True)
     else:
@@ -86,10 +81,8 @@ def predicting(
         refuse_if_read(given["to"], given.get("context"), stream, inputs)
         checked = _other_than(given["to"], inputs)
         inputs = checked if isinstance(inputs, Iterator) else list(checked)
-        gives_vectors = "output" in given or task == "bert-pretrain"
-        given["to"] = destination(given["to"], ".safetensors" if gives_vectors else ".json")
-    with gpu_arithmetic(config):
-        yield task, predictor(checkpoint, config, inputs, stopwatch, **given)
+    with gpu_arithmetic(config), Precision.of(config.precision, first_device(config.compute)).autocast():
+        yield serving, serving.predict(checkpoint, config, inputs, stopwatch, **given)
 
 
 def _is_pretrained(path: Path) -> bool:
@@ -100,10 +93,9 @@ def _is_pretrained(path: Path) -> bool:
 
 def _task_of_pretrained(name: str, options: Collection[str]) -> str:
     architectures = Origin.named(name, "the model").config().architectures or ["base model"]
-    if architectures[0].endswith("ForQuestionAnswering"):
-        return "squad"
-    if "output" in options:
-        return "bert-pretrain"
+    for task in BUILT_IN_TASKS:
+        if (serving := spec_of(task).serving) and serving.takes_pretrained(architectures[0], options):
+            return task
     raise InputError(
         f"{name} is a {architectures[0]}, which answers no questions; fine-tune it as model.pretrained and give the "
         "run, or ask for a text encoder's vectors with --output encoder"

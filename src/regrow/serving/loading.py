@@ -2,7 +2,6 @@
 
 import os
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
@@ -15,15 +14,16 @@ from regrow.runs.checkpoint import Checkpoint, read_trained
 from regrow.sparse.stored import restore
 from regrow.tasks.building import task_of_checkpoint
 from regrow.tasks.recipes import stored_config
+from regrow.tasks.registry import spec_of
 
 
 def trained_module(checkpoint: Checkpoint, *, trust_code: bool = False) -> nn.Module:
     """In eval mode and fp32, on the CPU, with its sparse layers. A built-in task's needs no data, network or trust."""
-    if not (build := _BUILT_IN.get(str(checkpoint.config.get("task")))):
+    if not (serving := spec_of(checkpoint.config.get("task")).serving):
         return own_task(checkpoint, trust_code=trust_code).model
     config = stored_config(checkpoint.config, trust_code=True)  # a rule of regrowth that it names is not imported
     with keeping_generators():
-        return build(checkpoint, config).cpu()
+        return serving.model(checkpoint, config).cpu()
 
 
 def own_task(checkpoint: Checkpoint, *, trust_code: bool) -> Task:
@@ -42,29 +42,6 @@ def own_task(checkpoint: Checkpoint, *, trust_code: bool) -> Task:
     except RuntimeError as error:
         raise InputError(f"{checkpoint.path} does not fit the model that {config.task} makes now: {error}") from None
     return task
-
-
-def _image(checkpoint: Checkpoint, config: Any) -> nn.Module:
-    from regrow.tasks.image.model import trained_classifier
-
-    return trained_classifier(checkpoint, config).model
-
-
-def _language(checkpoint: Checkpoint, config: Any) -> nn.Module:
-    from regrow.tasks.language.generation import trained_model
-    from regrow.tasks.language.tokenizer import stored_tokenizer
-
-    tokenizer = stored_tokenizer(checkpoint.files, config.data.vocab_size)
-    return trained_model(config.model, tokenizer.size, checkpoint.model, checkpoint.sparse).float()
-
-
-def _bert(checkpoint: Checkpoint, config: Any) -> nn.Module:
-    from regrow.tasks.encoder import trained_model
-
-    return trained_model(checkpoint)
-
-
-_BUILT_IN = {"image": _image, "language": _language, "bert-pretrain": _bert, "squad": _bert}
 
 
 def load(path: str | os.PathLike[str], *, best: bool = False, trust_code: bool = False) -> nn.Module:

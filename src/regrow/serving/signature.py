@@ -2,7 +2,7 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
@@ -14,17 +14,15 @@ from torch.utils.data import Subset
 
 from regrow.base.errors import InputError
 from regrow.base.pytree import map_tensors, parts_of, tensors_in
-from regrow.base.seeding import generator_at
 from regrow.base.task import Task
 from regrow.data.batches import Batches, count_samples
 from regrow.optim.precision import Precision
 from regrow.runs.checkpoint import Checkpoint
 from regrow.serving.loading import own_task, trained_module
-from regrow.tasks.registry import BUILT_IN_TASKS
+from regrow.tasks.registry import spec_of
 
 BATCH = "batch"
 _ROWS = (2, 3)  # a tracer takes a size of 1 for a constant
-_TOKENS = 16
 
 Axes = Mapping[tuple[int, int], str]
 """The name of each free axis, by the input's number and the axis's."""
@@ -80,13 +78,11 @@ class Signature:
 
 
 def signatures_of_checkpoint(checkpoint: Checkpoint, *, trust_code: bool) -> list[Signature]:
-    task = checkpoint.config.get("task")
-    if task not in BUILT_IN_TASKS:
+    if not (serving := spec_of(checkpoint.config.get("task")).serving):
         return _signatures(*_from_data(own_task(checkpoint, trust_code=trust_code)))
     module = trained_module(checkpoint)
-    example, other = map(_made_up(checkpoint, module), _ROWS)
-    lone = "pixels" if task == "image" else "input_ids", "logits"
-    return _signatures(Flat([module], example), example, other, lone)
+    example, other = (serving.example(checkpoint, module, rows) for rows in _ROWS)
+    return _signatures(Flat([module], example), example, other, (serving.input_name, "logits"))
 
 
 def signatures_of_module(module: nn.Module, given: Any) -> list[Signature]:
@@ -127,30 +123,6 @@ def _signatures(model: Flat, example: Any, other: Any, lone: tuple[str, str] = (
     return found
 
 
-def _made_up(checkpoint: Checkpoint, model: Any) -> Callable[[int], Any]:
-    """What makes so many rows of input for a built-in task's model, since its data may be gone."""
-    draw = partial(torch.randint, generator=generator_at("export"))
-    if checkpoint.config["task"] == "image":
-        from regrow.tasks.image.config import ImageModelSection
-        from regrow.tasks.image.model import start_of
-
-        pixels = start_of(ImageModelSection(), checkpoint.files).preprocessing
-        assert pixels
-        return lambda rows: draw(pixels.white + 1, (rows, *pixels.shape)).float()
-    if checkpoint.config["task"] == "language":
-        return lambda rows: draw(model.embedding.tokens.num_embeddings, (rows, _TOKENS))
-    from regrow.tasks.encoder import longest_input
-
-    length, types = min(_TOKENS, longest_input(model)), getattr(model.config, "type_vocab_size", 0)
-
-    def texts(rows: int) -> dict[str, Tensor]:
-        padded = torch.ones(rows, length, dtype=torch.int64).tril(length // 2)
-        inputs = {"input_ids": draw(model.config.vocab_size, padded.shape), "attention_mask": padded}
-        return inputs | ({"token_type_ids": draw(types, padded.shape)} if types > 1 else {})
-
-    return texts
-
-
 def _from_data(task: Task) -> tuple[Flat, Any, Any]:
     """A user's model and two batches for it: without their labels, and without `Task.blocks`, if it runs so."""
     data, purpose = (task.train, "train") if task.val is None else (task.val, "val")
@@ -166,7 +138,7 @@ def _from_data(task: Task) -> tuple[Flat, Any, Any]:
         model = Flat(chain, example)
         if not (fault := _fault(model, tensors_in(example)) or _fault(model, tensors_in(other))):
             return model, example, other
-    raise InputError(f"the task's model fails on its own data in eval mode ({fault:.300}); hint it, or the data")
+    raise InputError(f"the task's model fails on its own data in eval mode ({fault:.300}); fix the model or the data")
 
 
 def _as_taken(model: nn.Module, tensor: Tensor) -> Tensor:

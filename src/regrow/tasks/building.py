@@ -18,8 +18,10 @@ from regrow.model.hub.drawn import without_load_report
 from regrow.runs.checkpoint import Checkpoint
 from regrow.runs.code import changed_code
 from regrow.sparse.regrowth.rules import Rule, find_rule
+from regrow.tasks.custom import task as custom
+from regrow.tasks.importing import import_named
 from regrow.tasks.recipes import NO_OBJECTS, Objects
-from regrow.tasks.registry import import_named, make_task, task_files
+from regrow.tasks.registry import spec_of
 from regrow.training.provenance import code_of
 
 log = logging.getLogger("regrow")
@@ -37,7 +39,8 @@ def task_of(config: Config, checkpoint: Checkpoint | None, objects: Objects = NO
     torch.set_num_threads(config.compute.threads or torch.get_num_threads())
     seed_all(config.seed, "task")
     with without_load_report() if checkpoint else nullcontext():
-        return make_task(config, task_files(checkpoint), function)
+        files = spec_of(checkpoint.config["task"]).files(checkpoint) if checkpoint else {}
+        return custom.make(config, files, function) if function else spec_of(config.task).make(config, files)
 
 
 def task_of_checkpoint(checkpoint: Checkpoint, config: Config) -> Task:

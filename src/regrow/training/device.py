@@ -20,6 +20,7 @@ from regrow.config.schema import Config
 from regrow.distributed.topology import Topology
 from regrow.model.compiling import compiler_set_up
 from regrow.model.placement import host_embeddings, move, tensors_of
+from regrow.optim.precision import Precision
 
 GPU = "cuda"
 
@@ -83,7 +84,8 @@ def gpu_arithmetic(config: Config) -> Iterator[None]:
 
 
 def place_to_serve(model: nn.Module, config: Config) -> torch.device:
-    """Put a whole trained model where the config says, and return the device that its inputs must be on."""
+    """Give a whole trained model the config's precision and device, and return the device for its inputs."""
+    Precision.of(config.precision).cast_model(model)
     device = first_device(config.compute)
     on_host = host_embeddings(model, device) if config.layout.host_embedding else {}
     move((tensor for tensor in tensors_of(model) if tensor not in on_host), device)

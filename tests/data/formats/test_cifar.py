@@ -116,3 +116,10 @@ def test_a_missing_file_gets_a_warning_and_two_data_sets_need_a_choice(tmp_path,
     write_cifar(tmp_path / "hundred", 100)
     with pytest.raises(InputError, match=r"several sets of images \(hundred, ten\)"):
         load(tmp_path)
+
+
+@pytest.mark.parametrize("data", [noise(2, 3072).view(np.int8), noise(2, 32, 32, 3), noise(3072, 2)])
+def test_an_array_of_another_type_or_shape_is_refused(tmp_path, data):
+    (tmp_path / "data_batch_1").write_bytes(pickle.dumps({"labels": [0, 1], "data": data}))
+    with pytest.raises(InputError, match="no list of labels with 8-bit images"):
+        load(tmp_path)

@@ -214,3 +214,16 @@ def test_a_checkpoints_classes_label_other_folders_by_name(pets, tmp_path):
     assert (task.train, labels_of(task.val)) == (None, [2])
     with pytest.raises(InputError, match=r"such as 'dog', are not among them; give data\.class_map"):
         task_on(None, files, data={"val_path": write_classes(other, {"dog": 1, "elk": 1})})
+
+
+def test_copies_of_validation_images_are_not_trained_on_unless_version_0_1_did(tmp_path, caplog):
+    write_classes(tmp_path / "train", {"ant": 3, "bee": 3})
+    write_classes(tmp_path / "copies", {"ant": 1, "bee": 2}).rename(tmp_path / "val")
+    section = ImageDataSection(path=tmp_path)
+    assert load_images(section).train.names.tolist() == [b"ant/1.png", b"ant/2.png", b"bee/2.png"]
+    assert "3 of the images" in caplog.text
+    assert len(load_images(section, former_seed=0).train.labels) == 6
+    shutil.copytree(tmp_path / "train", tmp_path / "val", dirs_exist_ok=True)
+    with pytest.raises(InputError, match=r"every image in .*train is also in .*val"):
+        load_images(section)
+    assert len(load_images(ImageDataSection(path=tmp_path / "val", val_path=tmp_path / "val")).train.labels) == 6

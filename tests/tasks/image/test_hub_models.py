@@ -89,7 +89,8 @@ def test_the_model_and_its_blocks_give_transformers_logits_with_classes_matched_
         (["LABEL_0", "LABEL_1", "LABEL_2"], None, False),
         (["x", "y", "z"], None, False),
         (["ant", "bee", "cat", "dog"], None, False),
-        (["x", "y", "z"], {"ant": 2, "bee": 1, "cat": 0}, True),
+        (["x", "y", "z"], {"ant": 2, "bee": 1, "cat": 0}, False),
+        (["LABEL_0", "LABEL_1", "LABEL_2"], {"ant": 2, "bee": 1, "cat": 0}, True),
         (["cat", "ant", "bee"], {"ant": 0, "bee": 1, "cat": 2}, False),
         (["v", "w", "x", "y", "z"], {"ant": 0, "bee": 1, "cat": 3}, True),
         (["v", "w", "x", "y", "z"], {"ant": 0, "bee": 1, "cat": 2}, False),
@@ -100,9 +101,10 @@ def test_the_head_is_kept_only_where_the_classes_are_known_to_be_the_same(tmp_pa
     (tmp_path / "map.json").write_text(json.dumps(class_map))
     data = {"class_map": class_map and tmp_path / "map.json"}
     model = task_on(pets, data=data, model={"pretrained": str(tmp_path / "model")}).model
+    own = class_map or {"ant": 0, "bee": 1, "cat": 2}
     changed = [name for name, tensor in model.state_dict().items() if not tensor.equal(before[name])]
     assert changed == ([] if kept else ["classifier.1.weight", "classifier.1.bias"])
-    assert list(model.config.id2label.values()) == (classes if kept else ["ant", "bee", "cat"])
+    assert list(model.config.id2label.values()) == (classes if kept else sorted(own, key=own.get))
 
 
 @pytest.mark.parametrize("classes", ["xyz", "012"])

@@ -1,7 +1,9 @@
 """The image task through the engine: recipes, layouts, fine-tuning and prediction."""
 
+import json
 import math
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ from regrow.base.errors import InputError
 from regrow.data import content
 from regrow.runs.checkpoint import read_checkpoint
 from regrow.tasks.image.model import trained_classifier
+from regrow.tasks.image.resnet import resnet_blocks
 from regrow.tasks.recipes import stored_config
 
 SMALL = {"data.size": 8, "batch.size": 8, "batch.micro": 2, "train.steps": 3, "eval.every": None, **QUIET}
@@ -161,3 +164,33 @@ def test_a_trained_classifier_traces_for_any_batch(pets, tmp_path):
     pixels = torch.randint(256, (5, *classifier.preprocessing.shape), dtype=torch.uint8)
     traced = torch.export.export(classifier.model, (pixels[:2],), dynamic_shapes=({0: torch.export.Dim("rows")},))
     torch.testing.assert_close(traced.module()(pixels), classifier.model(pixels))
+
+
+@pytest.mark.parametrize(("names", "is_new"), [(("dog", "elk", "fox"), True), (("ant", "bee", "cat"), False)])
+def test_a_class_map_of_as_many_other_classes_gets_a_new_head_and_its_own_names(run, tmp_path, names, is_new):
+    (tmp_path / "map.json").write_text(json.dumps({name: index for index, name in enumerate(names)}))
+    folder = write_classes(tmp_path / "data", dict.fromkeys(names, 3))
+    task = task_on(folder, data={"class_map": tmp_path / "map.json"}, model={"pretrained": str(run[0])})
+    assert task.untrained == (("fc",) if is_new else ())
+    assert task.decode(torch.tensor([[0.0, 1, 0]]), torch.tensor([2])) == {"prediction": names[1], "target": names[2]}
+
+
+@pytest.mark.parametrize("mode", ["bf16", "bf16-mixed"])
+def test_predict_computes_in_the_runs_precision_and_so_gives_what_was_scored(pets, tmp_path, mode):
+    settings = {"task": "image", "model.hidden": [16], "data.path": pets, "precision.mode": mode, "eval.micro": 1}
+    val = regrow.train(settings | SMALL | {"out": tmp_path})["val"]
+    chances = [
+        next(each["probability"] for each in result["top"] if each["label"] == Path(result["input"]).parent.name)
+        for result in regrow.predict(tmp_path, pets / "val")["results"]
+    ]
+    assert -sum(map(math.log, chances)) / len(chances) == pytest.approx(val["loss"], rel=2e-6)
+    assert {parameter.dtype for parameter in regrow.load(tmp_path).parameters()} == {torch.float32}
+
+
+def test_blocks_that_differ_from_the_classifier_are_refused(pets, tmp_path, monkeypatch):
+    def with_one_more(model):
+        return resnet_blocks(model) | {"more": torch.nn.Tanh()}
+
+    monkeypatch.setattr("regrow.tasks.image.model.resnet_blocks", with_one_more)
+    with pytest.raises(InputError, match="gives another output"):
+        regrow.train("cifar10-resnet8", SMALL | {"data.path": pets, "out": tmp_path})

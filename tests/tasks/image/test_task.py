@@ -9,8 +9,8 @@ from idx_files import write_split
 from image_files import task_on
 
 from regrow.base.errors import InputError
+from regrow.tasks.image.task import make
 from regrow.tasks.recipes import resolve
-from regrow.tasks.registry import make_task
 
 
 @pytest.fixture
@@ -50,7 +50,7 @@ def test_data_is_known_by_its_content(folder, tmp_path):
 
 
 def test_the_digits_are_split_the_same_way_for_every_seed_with_a_fifth_of_each_class_held_out():
-    first, second = (make_task(resolve("digits-rigl", {"seed": seed}).config) for seed in (0, 1))
+    first, second = (make(resolve("digits-rigl", {"seed": seed}).config, {}) for seed in (0, 1))
     assert first.val.fingerprint() == second.val.fingerprint()
     assert len(first.train) + len(first.val) == 1797
     inputs, labels = first.val.fetch(torch.arange(len(first.val)), 0)

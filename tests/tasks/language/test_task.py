@@ -9,7 +9,6 @@ from safetensors.torch import load_file
 
 import regrow
 from regrow.runs.checkpoint import read_checkpoint
-from regrow.tasks.language.generation import trained_model
 from regrow.tasks.language.model import transformer
 from regrow.tasks.language.task import make
 from regrow.tasks.recipes import resolve
@@ -70,7 +69,7 @@ def test_the_dense_export_gives_the_same_logits(train, text, tmp_path, block):
     dense = transformer(section, 256).eval()
     dense.load_state_dict(weights)
     tokens = torch.randint(256, (3, 12))
-    logits = trained_model(section, 256, checkpoint.model, checkpoint.sparse)(tokens)
+    logits = regrow.load(tmp_path / "run")(tokens)
     torch.testing.assert_close(logits, dense(tokens))
     torch.testing.assert_close(logits, reference_logits(weights, tokens, heads=2))
 

@@ -17,7 +17,6 @@ from regrow.jobs.predict import predicting
 from regrow.runs.checkpoint import read_checkpoint
 from regrow.serving.latency import Stopwatch
 from regrow.sparse.stored import densify
-from regrow.tasks.encoder import trained_model
 
 RECORDS = records(unanswerable=True)
 GOLD = {record["id"]: "".join(record["answers"]["text"]) for record in RECORDS}
@@ -134,7 +133,7 @@ def test_vectors_are_those_of_the_dense_model_in_transformers(run, tmp_path, out
 
 
 def test_the_trained_model_is_sparse_and_in_eval_mode(run):
-    model = trained_model(read_checkpoint(run))
+    model = regrow.load(run)
     assert isinstance(model.bert.encoder.layer[0].output.dense, regrow.SparseLinear)
     assert not model.training
 

@@ -1,10 +1,11 @@
 """CIFAR-10 and CIFAR-100, in their binary and Python formats.
 
-The Python files are pickles, and are never unpickled. Their opcodes are only listed, and the literals picked out.
+The Python files are pickles. No class or function that one names is imported or called.
 """
 
+import io
 import logging
-import pickletools
+import pickle
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,10 +21,6 @@ from regrow.data.formats.text import whole_text
 from regrow.data.paths import files_named, has_suffix, plain_name
 
 _IMAGE_BYTES = 3 * 32 * 32
-_KEYS = {"data", "filenames", "batch_label", "num_vis", "num_cases_per_batch"} | {
-    f"{kind}{key}" for kind in ("", "fine_", "coarse_") for key in ("labels", "label_names")
-}
-_LITERALS = ("INT", "STRING", "UNICODE", "BYTE")
 
 log = logging.getLogger("regrow")
 
@@ -75,7 +72,7 @@ def read_cifar(file: Path) -> InMemory:
         pixels, labels = _binary(content, edition.classes) if has_suffix(file, (".bin",)) else _python(content)
         if not 0 <= min(labels) <= max(labels) < edition.classes:
             raise ValueError(f"its labels are not all from 0 to {edition.classes - 1}")
-    except ValueError as error:
+    except Exception as error:  # a damaged pickle can fail in any way
         raise InputError(
             f"{file} is not a whole CIFAR-{edition.classes} file: {error!s:.200}; fetch it again"
         ) from None
@@ -98,45 +95,54 @@ def _binary(content: bytes, classes: int) -> tuple[np.ndarray, list[int]]:
     return records[:, label_bytes:], records[:, label_bytes - 1].tolist()
 
 
+class _Call:
+    """Stands in for every class and function that a pickle names, and only keeps what it is given."""
+
+    def __init__(self, *arguments: Any) -> None:
+        self.arguments = arguments
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+class _Unpickler(pickle._Unpickler):  # the one in C would fill gigabytes of memory for one damaged index
+    def find_class(self, module: str, name: str) -> type[_Call]:
+        return _Call
+
+
+def _fields(content: bytes, *names: bytes) -> list[Any]:
+    """These entries of a pickled dict. CIFAR-100 has `fine_` before some names."""
+    fields = {_bytes(key): value for key, value in _Unpickler(io.BytesIO(content), encoding="latin-1").load().items()}
+    return [fields.get(b"fine_" + name, fields.get(name)) for name in names]
+
+
+def _bytes(value: Any) -> bytes:
+    """A string of Python 2 arrives as text, and Python 3 pickles bytes as a call of `encode` up to protocol 2."""
+    value = value.arguments[0] if isinstance(value, _Call) else value
+    return value.encode("latin-1", "replace") if isinstance(value, str) else memoryview(value).tobytes()
+
+
 def _python(content: bytes) -> tuple[np.ndarray, list[int]]:
-    fields = _literals_by_key(content)
-    labels = [value for value in fields.get("fine_labels", fields.get("labels", [])) if type(value) is int]
-    array = fields.get("data", [])
-    for index, value in enumerate(array):
-        if labels and isinstance(value, bytes) and len(value) == len(labels) * _IMAGE_BYTES:
-            by_columns = (index and array[index - 1] is True) or b"F" in array  # as NumPy's two pickled forms say it
-            return np.frombuffer(value, np.uint8).reshape((len(labels), -1), order="F" if by_columns else "C"), labels
-    raise ValueError("it has no list of labels with 8-bit images to match")
-
-
-def _literals_by_key(content: bytes) -> dict[str, list[Any]]:
-    """The whole numbers, booleans and strings (as bytes) that follow each of CIFAR's keys."""
-    fields: dict[str, list[Any]] = {}
-    following: list[Any] = []
-    for opcode, argument, _ in pickletools.genops(content):
-        value: Any = argument
-        if opcode.name in ("NEWTRUE", "NEWFALSE"):
-            following.append(opcode.name == "NEWTRUE")
-        elif any(kind in opcode.name for kind in _LITERALS):
-            value = value.encode("latin-1", "replace") if isinstance(value, str) else value
-            value = value if isinstance(value, int) else bytes(value)
-            if isinstance(value, bytes) and (key := value[:32].decode("latin-1")) in _KEYS:
-                following = fields[key] = []
-            else:
-                following.append(value)
-    return fields
+    labels, array = _fields(content, b"labels", b"data")
+    if hasattr(array, "state"):
+        _, shape, dtype, by_columns, data = array.state
+    else:  # NumPy's form from protocol 5 on
+        data, dtype, shape, order = array.arguments
+        by_columns = order == "F"
+    fits = shape in ((len(labels), _IMAGE_BYTES), (len(labels), 3, 32, 32)) and dtype.arguments[0] == "u1"
+    if not fits or any(type(label) is not int for label in labels):
+        raise ValueError("it has no list of labels with 8-bit images to match")
+    return np.frombuffer(_bytes(data), np.uint8).reshape(shape, order="F" if by_columns else "C"), labels
 
 
 def _class_names(folder: Path, edition: _Edition) -> tuple[str, ...]:
     file = files_named(folder, [edition.names]).get(edition.names, folder / edition.names)
     names, count = [], edition.classes
-    with suppress(ValueError):
+    with suppress(Exception):
         if has_suffix(file, (".txt",)):
             names = [name for line in whole_text(file).splitlines() if (name := line.strip())]
         else:
-            fields = _literals_by_key(_content(file))
-            listed = fields.get("fine_label_names", fields.get("label_names", []))
-            names = [name.decode() for name in listed if isinstance(name, bytes)]
+            names = [_bytes(name).decode() for name in _fields(_content(file), b"label_names")[0]]
     if len(names) == len(set(names)) == count:
         return tuple(names)
     log.warning("%s does not give %d class names, so the classes go by their numbers.", file, count)

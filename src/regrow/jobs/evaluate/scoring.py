@@ -30,7 +30,7 @@ from regrow.runs.state_file import Damaged
 from regrow.sparse.stored import Descriptions
 from regrow.tasks.building import task_of, task_of_checkpoint, with_fixed_seed
 from regrow.tasks.recipes import Objects, Recipe, for_another_job, stored_config
-from regrow.tasks.registry import BUILT_IN_TASKS
+from regrow.tasks.registry import spec_of
 from regrow.training.console import speaking
 from regrow.training.device import computing, require_gpus
 from regrow.training.evaluation import evaluate, validation_batches
@@ -131,7 +131,7 @@ def _score_checkpoints(folders: Sequence[Path], request: Request, topology: Topo
 def _score_pretrained(recipe: Recipe, topology: Topology) -> Outcome:
     config = with_fixed_seed(recipe.config)
     pretrained = getattr(config.model, "pretrained", None)
-    if not pretrained and config.task in BUILT_IN_TASKS:
+    if not pretrained and spec_of(config.task).serving:
         raise InputError(f"the recipe {recipe.name} has no trained weights; give its run, or model.pretrained")
     where = {"checkpoint": str(pretrained or config.task), "step": 0, "epoch": 0.0}
     with computing(config, topology) as placed:

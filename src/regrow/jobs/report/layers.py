@@ -22,6 +22,7 @@ from regrow.runs.checkpoint import checkpoints_of, read_some_tensors, verify
 from regrow.runs.patterns import patterns_of, read_pattern
 from regrow.sparse.pattern import Grid
 from regrow.sparse.stored import read_description
+from regrow.tasks.registry import spec_of
 
 _FRAMES = 6
 _TREND_POINTS = 24
@@ -61,7 +62,8 @@ class History:
 
 def history(run: Run, most_pictured: int) -> History:
     """From a few of the run's patterns, spread over its length. Only the first and one other are held at a time."""
-    found, reads_pixels, inputs = History(), _pixel_layer(run), []
+    found, inputs = History(), []
+    reads_pixels = spec_of(run.settings.get("task")).pixel_layer(run.settings)
     first: dict[str, Pattern] = {}
     last = first
     for step, last in _patterns(run.path):
@@ -107,13 +109,6 @@ def _layer(run: Run, name: str, first: Pattern, last: Pattern) -> Layer:
     moved = moved[np.isfinite(moved[:, 2])]
     trend = thin(moved[:, [0, 1, 2, 2, 2]], _TREND_POINTS)[:, 2].tolist()
     return Layer(name, last.grid, last.nonzeros, new, float(moved[:, 2].mean()) if trend else None, trend)
-
-
-def _pixel_layer(run: Run) -> str | None:
-    """The layer that reads the pixels, if the model is the image task's MLP."""
-    if (run.settings.get("task"), run.settings.get("model.name")) != ("image", "mlp"):
-        return None
-    return "hidden1.linear" if run.settings.get("model.hidden") else "head.linear"
 
 
 def _as_images(run: Run, layer: str, frames: Sequence[Cells]) -> list[Cells]:

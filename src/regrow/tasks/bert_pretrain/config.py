@@ -52,3 +52,6 @@ class PretrainConfig(Config):
 
     model: PretrainModelSection = PretrainModelSection()  # type: ignore[assignment]
     data: PretrainDataSection = PretrainDataSection()
+
+
+SCHEMA = PretrainConfig

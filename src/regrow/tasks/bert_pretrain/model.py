@@ -1,4 +1,4 @@
-"""The last block: both of BERT's pretraining heads, each on only the positions that it is scored at."""
+"""BERT with both pretraining heads. The last block runs each on only the positions that it is scored at."""
 
 from typing import Any, NamedTuple
 
@@ -6,6 +6,10 @@ from torch import Tensor, nn
 
 from regrow.model.hub.bert_blocks import Encoded
 from regrow.model.logits import LazyLogits, product_dtype
+from regrow.runs.checkpoint import Checkpoint
+from regrow.tasks.encoder import trained_encoder
+
+KIND = "AutoModelForPreTraining"
 
 
 class Predictions(NamedTuple):
@@ -28,3 +32,7 @@ class Heads(nn.Module):
         pooled = self.pooler(hidden.index_select(0, value.rest["starts"])[:, None])
         tokens = LazyLogits(features, decoder.weight, product_dtype(features), self.chunks, decoder.bias)
         return Predictions(tokens, self.cls.seq_relationship(pooled))
+
+
+def trained_model(checkpoint: Checkpoint, config: object) -> nn.Module:
+    return trained_encoder(KIND, checkpoint)

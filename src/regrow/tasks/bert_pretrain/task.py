@@ -17,10 +17,9 @@ from regrow.model.hub.bert_blocks import encoder_blocks, is_bert
 from regrow.model.hub.origin import Origin, files_of, untrained_layers
 from regrow.tasks.bert_pretrain.config import PretrainConfig
 from regrow.tasks.bert_pretrain.data import data_sets, holds_text
-from regrow.tasks.bert_pretrain.model import Heads, Predictions
+from regrow.tasks.bert_pretrain.model import KIND, Heads, Predictions
 from regrow.tasks.bert_pretrain.rows import Targets
 from regrow.tasks.bert_pretrain.wordpiece import trained_tokenizer
-from regrow.tasks.encoder import KINDS
 
 _TRAINED_VOCABULARY = 8192
 _TOKENS_SHOWN = 20
@@ -34,7 +33,7 @@ def _task(config: PretrainConfig, files: Mapping[str, bytes], split: Split) -> T
     sources = _sources(config, split)
     origin = origin_of(config.model, files)
     tokenizer = _tokenizer(config, origin, sources.train if sources else None)
-    model = load_model(KINDS["bert-pretrain"], config.model, origin, tokenizer, config.sparsity)
+    model = load_model(KIND, config.model, origin, tokenizer, config.sparsity)
     _check_fit(model, config.data.length)
     files = files or files_of(model, *([] if tokenizer is None else [tokenizer]))
     train, val = data_sets(config, sources, split, tokenizer, model.config)
@@ -52,7 +51,7 @@ def _task(config: PretrainConfig, files: Mapping[str, bytes], split: Split) -> T
         score="loss",
         decode=partial(_decode, tokenizer),
         files=files,
-        check_blocks=False,
+        check_blocks=False,  # the last block scores only the masked positions, and leaves the logits to the loss
     )
 
 

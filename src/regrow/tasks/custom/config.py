@@ -30,3 +30,6 @@ class CustomConfig(Config):
 
     model: CustomModelSection = CustomModelSection()
     data: CustomDataSection = CustomDataSection()
+
+
+SCHEMA = CustomConfig

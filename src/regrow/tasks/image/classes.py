@@ -56,7 +56,8 @@ def choose_classes(splits: Splits, class_map: ClassMap | None, head: Head) -> Cl
         own = _mapped(class_map, seen)
         is_partial = len(own.names) > len(set(own.index_of.values()))
         fits = len(own.names) == len(known) or (len(own.names) < len(known) and (fixed or is_partial))
-        if fits and (fixed or not _contradicts(own.index_of, known)):
+        is_meant = not _contradicts(own.index_of, known) and (is_partial or _could_name(own.index_of, known))
+        if fits and (fixed or is_meant):
             return Classes(known, own.index_of, True)
     else:
         own, as_many = Classes(images.classes, _indices(images.classes), False), len(images.classes) == len(known)
@@ -124,6 +125,13 @@ def _contradicts(index_of: dict[str, int], known: Sequence[str]) -> bool:
     """Whether a class map gives one of the head's own classes another index, so that it cannot be meant for it."""
     names = set() if _are_nameless(known) else set(known)
     return any(name in names and known[index] != name for name, index in index_of.items())
+
+
+def _could_name(index_of: dict[str, int], known: Sequence[str]) -> bool:
+    """Whether a map of every index could mean the head's classes. To have as many classes is not enough."""
+    if _are_nameless(known) or _are_synsets(list(index_of)):
+        return True
+    return all(index_of.get(name) == index for index, name in enumerate(known))
 
 
 def _trained_on(images: Images, head: Head) -> bool:

@@ -118,3 +118,6 @@ class ImageConfig(Config):
         if metric != "loss" and target is not None and target > 1:
             raise ValueError(f"eval.target is {target:g}, but {metric} is a fraction; give 0.759 for 75.9%")
         return self
+
+
+SCHEMA = ImageConfig

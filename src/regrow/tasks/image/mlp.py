@@ -2,8 +2,9 @@
 
 import math
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -46,6 +47,13 @@ def mlp(section: ImageModelSection, preprocessing: Preprocessing, classes: int, 
                 layers["dropout"] = nn.Dropout(section.dropout)
         blocks["head" if is_head else f"hidden{number}"] = nn.Sequential(layers)
     return nn.Sequential(blocks)
+
+
+def pixel_layer(settings: Mapping[str, Any]) -> str | None:
+    """The first linear layer, if a run with these dotted settings has an MLP."""
+    if settings.get("model.name") != "mlp":
+        return None
+    return "hidden1.linear" if settings.get("model.hidden") else "head.linear"
 
 
 def _tile_order(shape: Sequence[int], tile: int) -> Tensor:

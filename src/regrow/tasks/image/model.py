@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from regrow.base.errors import InputError
-from regrow.base.seeding import keeping_generators
+from regrow.base.seeding import generator_at, keeping_generators
 from regrow.config.section import Section
 from regrow.data.paths import existing
 from regrow.model.hub import origin as hub
@@ -95,6 +96,11 @@ def trained_classifier(checkpoint: Checkpoint, config: ImageConfig) -> Classifie
     return classifier
 
 
+def example(checkpoint: Checkpoint, model: nn.Module, rows: int) -> Tensor:
+    pixels = Preprocessing.model_validate(json.loads(checkpoint.files[_PIXELS]))
+    return torch.randint(pixels.white + 1, (rows, *pixels.shape), generator=generator_at("export", rows)).float()
+
+
 def files_with_split(checkpoint: Checkpoint) -> Mapping[str, bytes]:
     """Its files, with the one that version 0.1 did not store. That version held images out by the run's seed."""
     former = _Split(former_seed=checkpoint.config.get("seed", 0))
@@ -153,7 +159,7 @@ def build(
     if new_head:
         log.info(
             "These %d classes are not known to be the pretrained model's, so it gets a new, untrained head. "
-            "If they are its classes, give their indices in data.class_map.",
+            "If they are its classes, name the folders after them, or pick them out in data.class_map.",
             len(classes),
         )
     first = next(([name] for name, module in model.named_modules() if isinstance(module, nn.Conv2d)), [])

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 from PIL import Image
@@ -15,6 +14,7 @@ from regrow.runs.checkpoint import Checkpoint
 from regrow.tasks.image.config import ImageConfig
 from regrow.tasks.image.model import trained_classifier
 from regrow.tasks.requests import Timer
+from regrow.tasks.spec import Result
 from regrow.training.device import place_to_serve
 
 
@@ -25,7 +25,7 @@ def predict(
     stopwatch: Timer,
     *,
     top_k: int = 5,
-) -> Iterator[dict[str, Any]]:
+) -> Iterator[Result]:
     """Each input is a PIL image, an image file, or a folder with such files anywhere below it."""
     if top_k < 1:
         raise InputError(f"top_k is {top_k}; give 1 or more")
@@ -45,10 +45,15 @@ def predict(
             shown = as_shown(image, name)
         pixels = torch.from_numpy(preprocessing.pixels(shown).copy())
         with stopwatch.request(1, "images"), torch.no_grad():
-            best = classifier.model(pixels[None].to(device))[0].cpu().softmax(0).topk(min(top_k, len(classes)))
+            best = classifier.model(pixels[None].to(device))[0].cpu().float().softmax(0).topk(min(top_k, len(classes)))
         ranked = zip(best.indices.tolist(), best.values.tolist(), strict=True)
         top = [{"label": classes[index], "probability": probability} for index, probability in ranked]
         yield {"input": name, "label": top[0]["label"], "top": top}
+
+
+def render(results: Iterable[Result]) -> Iterator[str]:
+    for result in results:
+        yield f"{result['input']}: " + ", ".join(f"{each['label']} {each['probability']:.1%}" for each in result["top"])
 
 
 def _images_in(given: object) -> list[Path | Image.Image]:

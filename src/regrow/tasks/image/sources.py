@@ -65,6 +65,8 @@ def load_images(section: ImageDataSection, former_seed: int | str | None = None)
                 f"the validation data ({val.origin}) has classes that the training data lacks: "
                 f"{', '.join(unseen):.200}; check that the two belong together"
             )
+        if former_seed is None and isinstance(train, InFiles) and isinstance(val, InFiles):
+            train = _without_copies(train, val, is_chosen=bool(section.val_path))
     return Splits(train, val)
 
 
@@ -122,6 +124,20 @@ def _read(places: Sequence[Path], section: ImageDataSection) -> Images | None:
         else:
             parts.append(read_class_folders(place))
     return joined(parts) if parts else None
+
+
+def _without_copies(train: InFiles, val: InFiles, *, is_chosen: bool) -> InFiles:
+    """The training files that are not also validation files. A user may choose to validate on all of them."""
+    taken = set(val.digests())
+    keep = torch.tensor([digest not in taken for digest in train.digests()])
+    if not keep.any():
+        if not is_chosen:
+            raise InputError(f"every image in {train.origin} is also in {val.origin}; give other images to validate on")
+        log.warning("data.val_path holds all the images of %s, so the scores are those of training data.", train.origin)
+        return train
+    if copies := int((~keep).sum()):
+        log.warning("%d of the images in %s are also validation images, and are not trained on.", copies, train.origin)
+    return train.subset(keep)
 
 
 def _hold_out(images: Images, share: float, former_seed: int | str | None) -> Splits:

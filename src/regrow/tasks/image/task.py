@@ -54,7 +54,6 @@ def make(config: ImageConfig, files: Mapping[str, bytes]) -> Task:
         dense=classifier.dense,
         decode=partial(_decode, classes.names),
         files=classifier.files,
-        check_blocks=False,
     )
 
 

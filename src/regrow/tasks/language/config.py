@@ -84,3 +84,6 @@ class LanguageConfig(Config):
                 "carries a loss; give fewer"
             )
         return self
+
+
+SCHEMA = LanguageConfig

@@ -1,27 +1,11 @@
 """Continuing a text, one token at a time."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from regrow.model.hub.weights import load_weights
-from regrow.sparse.stored import restore
 from regrow.tasks.language.attention import KeyValueCache
-from regrow.tasks.language.config import TransformerSection
-from regrow.tasks.language.model import transformer
-
-
-def trained_model(
-    section: TransformerSection, vocab_size: int, weights: Mapping[str, Tensor], sparse: Mapping[str, Any]
-) -> nn.Sequential:
-    """The model that a checkpoint's `weights` and `sparse` layers describe, ready to generate."""
-    with torch.device("meta"):
-        model = transformer(section, vocab_size)
-    restore(model, sparse)
-    load_weights(model, weights, assign=True)
-    return model.eval()
 
 
 @torch.no_grad()

@@ -1,14 +1,20 @@
 """The transformer, as a chain of coarse blocks: the embedding, each layer, and the head."""
 
 from collections import OrderedDict
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from regrow.base.seeding import generator_at
+from regrow.model.hub.weights import load_weights
 from regrow.model.logits import LazyLogits, product_dtype
+from regrow.runs.checkpoint import Checkpoint
+from regrow.sparse.stored import restore
 from regrow.tasks.language.attention import Attention, KeyValueCache
-from regrow.tasks.language.config import TransformerSection
+from regrow.tasks.language.config import LanguageConfig, TransformerSection
+from regrow.tasks.language.tokenizer import stored_tokenizer
 
 _EMBEDDING_STD = 0.02
 
@@ -82,6 +88,20 @@ def transformer(section: TransformerSection, vocab_size: int, *, deferred: bool 
     embedding = Embedding(section, vocab_size)
     layers = {f"layer{index}": Layer(section, deferred=deferred) for index in range(section.depth)}
     return nn.Sequential(OrderedDict(embedding=embedding, **layers, head=Head(section, embedding.tokens.weight)))
+
+
+def trained_model(checkpoint: Checkpoint, config: LanguageConfig) -> nn.Sequential:
+    """In eval mode and fp32, with its sparse layers."""
+    vocab_size = stored_tokenizer(checkpoint.files, config.data.vocab_size).size
+    with torch.device("meta"):
+        model = transformer(config.model, vocab_size)
+    restore(model, checkpoint.sparse)
+    load_weights(model, checkpoint.model, assign=True)
+    return model.float().eval()
+
+
+def example(checkpoint: Checkpoint, model: Any, rows: int) -> Tensor:
+    return torch.randint(model.embedding.tokens.num_embeddings, (rows, 16), generator=generator_at("export", rows))
 
 
 def _projection(in_features: int, out_features: int) -> nn.Module:

@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from regrow.base.errors import InputError
 from regrow.base.seeding import generator_at
 from regrow.data.formats.text import encodable
 from regrow.runs.checkpoint import Checkpoint
 from regrow.tasks.language.config import LanguageConfig
-from regrow.tasks.language.generation import generate, trained_model
+from regrow.tasks.language.generation import generate
+from regrow.tasks.language.model import trained_model
 from regrow.tasks.language.tokenizer import stored_tokenizer
 from regrow.tasks.requests import Timer
+from regrow.tasks.spec import Result
 from regrow.training.device import place_to_serve
 
 
@@ -25,13 +26,13 @@ def predict(
     temperature: float = 0.8,
     top_k: int | None = None,
     seed: int = 0,
-) -> Iterator[dict[str, Any]]:
+) -> Iterator[Result]:
     """A continuation ends after `max_tokens`, or where the model ends the document. Each token is one request."""
     _check_settings(max_tokens, temperature, top_k)
     if not prompts:
         raise InputError('there is no prompt; give one, or "" to start a new text')
     tokenizer = stored_tokenizer(checkpoint.files, config.data.vocab_size)
-    model = trained_model(config.model, tokenizer.size, checkpoint.model, checkpoint.sparse)
+    model = trained_model(checkpoint, config)
     place_to_serve(model, config)
     for index, prompt in enumerate(prompts):
         [(encoded, _)] = tokenizer.encode([encodable(prompt)])
@@ -54,6 +55,11 @@ def predict(
         # Decoded on its own, the first token could lose the space before it.
         text = tokenizer.decode(given + tokens)[len(tokenizer.decode(given)) :]
         yield {"prompt": prompt, "text": text, "tokens": len(tokens)}
+
+
+def render(results: Iterable[Result]) -> Iterator[str]:
+    for index, result in enumerate(results):
+        yield ("\n" if index else "") + result["prompt"] + result["text"]
 
 
 def _check_settings(max_tokens: int, temperature: float, top_k: int | None) -> None:

@@ -48,7 +48,7 @@ def _task(config: LanguageConfig, files: Mapping[str, bytes], split: Split) -> T
         derive=_report,
         decode=partial(_decode, tokenizer),
         files=tokenizer.files,
-        check_blocks=False,
+        check_blocks=False,  # the last block leaves the logits to the loss, which computes them in chunks
     )
 
 

@@ -31,3 +31,6 @@ class SquadConfig(Config):
 
     model: BertSection = BertSection()  # type: ignore[assignment]
     data: QuestionsSection = QuestionsSection()
+
+
+SCHEMA = SquadConfig

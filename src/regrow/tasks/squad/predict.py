@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
@@ -17,12 +17,13 @@ from regrow.base.errors import InputError
 from regrow.base.wording import listed
 from regrow.data.formats.text import encodable, whole_text
 from regrow.data.paths import existing
-from regrow.model.hub.bert import origin_of
+from regrow.model.hub.bert import ANSWERING, origin_of
 from regrow.model.hub.origin import untrained_layers
 from regrow.runs.checkpoint import Checkpoint
-from regrow.runs.outputs import save_answers
-from regrow.tasks.encoder import model_and_tokenizer, run
+from regrow.runs.outputs import destination, save_answers
+from regrow.tasks.encoder import check_output, model_and_tokenizer, run, saving_vectors, vectors_line, vectors_of
 from regrow.tasks.requests import Timer, in_requests, request_size
+from regrow.tasks.spec import Result
 from regrow.tasks.squad.answers import Decoder
 from regrow.tasks.squad.config import SquadConfig
 from regrow.tasks.squad.declining import trained_to_decline
@@ -35,7 +36,6 @@ from regrow.tasks.squad.questions import (
 )
 from regrow.tasks.squad.task import decoder_for
 from regrow.tasks.squad.windows import Cutter, Window
-from regrow.tasks.vectors import check_output, saving_vectors, vectors_of
 
 _MOST_ROWS = 32  # in one forward pass, so that a whole book as the context still fits in memory
 # What is taken for a mistyped file and not for a text: one word with any suffix, or a few with a data file's.
@@ -53,8 +53,9 @@ def predict(
     batch: int | None = None,
     output: str | None = None,
     to: Path | None = None,
-) -> Iterator[dict[str, Any]]:
+) -> Iterator[Result]:
     """An input is a question about `context`, a file of questions, or one record, as a mapping or as JSON."""
+    to = to and destination(to, ".safetensors" if output else ".json")
     size = request_size(batch, inputs)
     if output is not None:
         check_output(output)
@@ -64,7 +65,7 @@ def predict(
     if isinstance(inputs, Sequence):
         questions = list(questions)
 
-    model, tokenizer = model_and_tokenizer(checkpoint, config)
+    model, tokenizer = model_and_tokenizer(ANSWERING, checkpoint, config)
     if not output and (drawn := untrained_layers(model)):  # vectors never pass through the head
         raise InputError(
             f"{config.model.pretrained} has no weights for {listed(drawn)}, so its answers would be random; "
@@ -85,6 +86,16 @@ def predict(
     return saving_vectors(results, to) if output else _saving_answers(results, to)
 
 
+def render(results: Iterable[Result]) -> Iterator[str]:
+    """An answer takes one line, whatever the context's own lines, so that line n answers question n."""
+    for result in results:
+        yield vectors_line(result) if "vectors" in result else " ".join(result["answer"].split()) or "(no answer)"
+
+
+def takes_pretrained(architecture: str, options: Collection[str]) -> bool:
+    return architecture.endswith("ForQuestionAnswering")
+
+
 @dataclass(frozen=True)
 class _Reader:
     """Its methods give a list of results for each question."""
@@ -94,7 +105,7 @@ class _Reader:
     cutter: Cutter
 
     @torch.no_grad()
-    def answers(self, decoder: Decoder, questions: list[Question]) -> list[list[dict[str, Any]]]:
+    def answers(self, decoder: Decoder, questions: list[Question]) -> list[list[Result]]:
         cut = self.cutter.cut(questions)
         outputs = (run(self.model, self.model, inputs) for inputs in self._inputs(cut))
         rows = chain.from_iterable(zip(output.start_logits, output.end_logits, strict=True) for output in outputs)
@@ -105,7 +116,7 @@ class _Reader:
             results.append([{"id": question.id, "question": question.text} | found])
         return results
 
-    def vectors(self, output: str, questions: list[Question]) -> list[list[dict[str, Any]]]:
+    def vectors(self, output: str, questions: list[Question]) -> list[list[Result]]:
         cut = self.cutter.cut(questions)
         rows = (row for inputs in self._inputs(cut) for row in vectors_of(self.model, self.tokenizer, inputs, output))
         return [
@@ -161,7 +172,7 @@ def _questions_of(given: Any, context: str | None, number: int) -> list[Question
     return [Question("", encodable(given).strip(), context, place=f"input {number}")]
 
 
-def _saving_answers(results: Iterable[dict[str, Any]], to: Path | None) -> Iterator[dict[str, Any]]:
+def _saving_answers(results: Iterable[Result], to: Path | None) -> Iterator[Result]:
     """The results as they come. After the last, `to` becomes the official predictions file."""
     answers = {}
     for result in results:

@@ -4,39 +4,26 @@ import math
 from collections import ChainMap, defaultdict
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
 
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from regrow.base.errors import InputError
 from regrow.base.numbers import Number
 from regrow.base.task import Task
-from regrow.model.hub.bert import dense_layers, load_model, load_tokenizer, origin_of
-from regrow.model.hub.bert_blocks import Encoded, encoder_blocks, is_bert
+from regrow.model.hub.bert import ANSWERING, dense_layers, load_model, load_tokenizer, origin_of
 from regrow.model.hub.origin import files_of, untrained_layers
-from regrow.tasks.encoder import KINDS
 from regrow.tasks.squad.answers import Decoder
 from regrow.tasks.squad.config import QuestionsSection, SquadConfig
 from regrow.tasks.squad.data import Targets, data_sets
 from regrow.tasks.squad.declining import VERSION_2, trained_to_decline
 from regrow.tasks.squad.measures import exact_match_and_f1
+from regrow.tasks.squad.model import SIDES, Logits, blocks_of
 from regrow.tasks.squad.questions import has_unanswerable
 from regrow.tasks.squad.windows import Cutter
 
-Logits = Mapping[str, Tensor]
-_SIDES = ("start_logits", "end_logits")
 _BY_NAME = "held-out-by-name"
 """An empty file in every checkpoint but those of version 0.1, whose runs keep the training files that they had."""
-
-
-class SpanHead(nn.Module):
-    def __init__(self, outputs: nn.Module) -> None:
-        super().__init__()
-        self.outputs = outputs
-
-    def forward(self, value: Encoded) -> Logits:
-        return dict(zip(_SIDES, self.outputs(value.hidden).unbind(-1), strict=True))
 
 
 def make(config: SquadConfig, files: Mapping[str, bytes]) -> Task:
@@ -47,7 +34,7 @@ def make(config: SquadConfig, files: Mapping[str, bytes]) -> Task:
         )
     origin = origin_of(config.model, files)
     tokenizer = load_tokenizer(config.data.tokenizer, origin)
-    model = load_model(KINDS["squad"], config.model, origin, tokenizer, config.sparsity)
+    model = load_model(ANSWERING, config.model, origin, tokenizer, config.sparsity)
     files = dict(files) if origin and origin.is_stored else files_of(model, tokenizer) | {_BY_NAME: b""}
     train, val = data_sets(config.data, Cutter(tokenizer, model, config.data), by_name=_BY_NAME in files)
 
@@ -64,14 +51,13 @@ def make(config: SquadConfig, files: Mapping[str, bytes]) -> Task:
         loss=_loss,
         count=_count,
         metrics=partial(_metrics, decoder, version_2=scored_as_2),
-        blocks=_blocks(model),
+        blocks=blocks_of(model),
         from_scratch=not config.model.pretrained,
         untrained=untrained_layers(model),
         dense=dense_layers(model),
         score="f1",
         decode=partial(_sample, decoder),
         files=files,
-        check_blocks=False,
     )
 
 
@@ -85,13 +71,9 @@ def _decoder(section: QuestionsSection, files: Mapping[str, bytes]) -> Decoder:
     return decoder_for(section, version_2=VERSION_2 in files)
 
 
-def _blocks(model: Any) -> dict[str, nn.Module] | None:
-    return encoder_blocks(model) | {"head": SpanHead(model.qa_outputs)} if is_bert(model) else None
-
-
 def _loss(logits: Logits, targets: Targets) -> Tensor:
     """Padding is no candidate, so a window's loss does not depend on the others in its micro-batch."""
-    starts, ends = (logits[side].masked_fill(targets.padding, -math.inf) for side in _SIDES)
+    starts, ends = (logits[side].masked_fill(targets.padding, -math.inf) for side in SIDES)
     return (F.cross_entropy(starts, targets.spans[:, 0]) + F.cross_entropy(ends, targets.spans[:, 1])) / 2
 
 
@@ -105,7 +87,7 @@ def _metrics(
     if not targets.items.are_questions:
         return {}
     found = defaultdict(list)
-    for windows, rows in targets.items.with_rows(*(logits[side] for side in _SIDES)):
+    for windows, rows in targets.items.with_rows(*(logits[side] for side in SIDES)):
         golds = [gold.text for gold in windows[0].question.answers or ()]
         exact, f1 = exact_match_and_f1(decoder().answer(windows, *rows).text, golds, version_2=version_2)
         scores = {"exact_match": exact, "f1": f1}
@@ -117,7 +99,7 @@ def _metrics(
 
 
 def _sample(decoder: Callable[[], Decoder], logits: Logits, targets: Targets) -> dict[str, str]:
-    windows, rows = next(targets.items.with_rows(*(logits[side] for side in _SIDES)))
+    windows, rows = next(targets.items.with_rows(*(logits[side] for side in SIDES)))
     window, (first, last) = windows[0], windows[0].label()
     target = window.question.context[slice(*window.characters(first, last))] if first else ""
     return {"prediction": decoder().answer(windows, *rows).text, "target": target}
