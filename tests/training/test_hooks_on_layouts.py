@@ -1,9 +1,10 @@
-"""Callbacks, the average, blocks' terms and a resize give the same bits on every layout, and across a resume."""
+"""Callbacks, the average, blocks' terms, a resize and a user's optimisers give the same bits on every layout."""
 
 from dataclasses import replace
 from functools import partial
 
 import pytest
+import torch
 from training_cases import TAGGING, halving_layers, on_processes, tagging, train, untimed
 
 import regrow
@@ -18,6 +19,34 @@ LAYOUTS = {
 
 def penalised(config):
     return replace(tagging(config), block_losses={"[fs]*": lambda _, output: {"activity": output[0].square().mean()}})
+
+
+class Noisy(torch.optim.AdamW):
+    """It draws random numbers, and keeps a Python number."""
+
+    @torch.no_grad()
+    def step(self):
+        super().step()
+        for parameter in (p for group in self.param_groups for p in group["params"] if p.grad is not None):
+            count = self.state[parameter]["count"] = self.state[parameter].get("count", 0) + 1
+            parameter.add_(torch.randn_like(parameter), alpha=1e-3 / count)
+
+
+def two_optimisers(named_parameters, config):
+    """Only the first stage's embedding is a dense matrix, and it is tied to the last stage's head."""
+    matrices = [p for _, p in named_parameters if p.ndim == 2]
+    others = [p for _, p in named_parameters if p.ndim != 2]
+    return [torch.optim.Muon(matrices, lr=0.03), Noisy(others, lr=0.02, weight_decay=config.optimizer.weight_decay)]
+
+
+class Normalised(torch.optim.SGD):
+    def step(self):
+        torch.nn.utils.clip_grad_norm_([p for group in self.param_groups for p in group["params"]], 0.1)
+        super().step()
+
+
+OPTIMISERS = {"built in": {}, "two": {"optimizer.name": two_optimisers}}
+COUPLED = {"optimizer.name": lambda named, config: Normalised(named, lr=0.1, weight_decay=0.1)}
 
 
 class OnOneRank(regrow.Callback):
@@ -41,9 +70,14 @@ def run(out, layout=None, rank=0, fail=False):
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory):
     root = tmp_path_factory.mktemp("hooks")
-    calls = {name: partial(run, root / name, layout, rank=1) for name, layout in LAYOUTS.items()}
-    calls["failed"] = partial(run, root / "failed", LAYOUTS["stages"], rank=1, fail=True)
-    return root, on_processes(2, calls) | {"alone": run(root / "alone")}
+    calls, alone = {}, {}
+    for kind, optimiser in (OPTIMISERS | {"coupled": COUPLED}).items():
+        for name, layout in LAYOUTS.items():
+            calls[kind, name] = partial(run, root / kind / name, layout | optimiser, rank=1)
+        alone[kind, "alone"] = run(root / kind / "alone", optimiser)
+    for kind, optimiser in OPTIMISERS.items():
+        calls[kind, "failed"] = partial(run, root / kind / "failed", LAYOUTS["stages"] | optimiser, rank=1, fail=True)
+    return root, on_processes(2, calls) | alone
 
 
 def assert_same(result, alone):
@@ -53,14 +87,23 @@ def assert_same(result, alone):
     assert regrow.compare(result["out"], alone["out"])["same"]
 
 
+@pytest.mark.parametrize("kind", OPTIMISERS)
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_every_layout_stops_at_the_same_step_with_the_same_bits(outcomes, layout):
-    assert outcomes[1]["alone"]["step"] == 7
-    assert_same(outcomes[1][layout], outcomes[1]["alone"])
+def test_every_layout_stops_at_the_same_step_with_the_same_bits(outcomes, kind, layout):
+    assert outcomes[1][kind, "alone"]["step"] == 7
+    assert_same(outcomes[1][kind, layout], outcomes[1][kind, "alone"])
 
 
-def test_an_error_in_one_process_ends_all_and_another_layout_goes_on_to_the_same_bits(outcomes):
+@pytest.mark.parametrize("kind", OPTIMISERS)
+def test_an_error_in_one_process_ends_all_and_another_layout_goes_on_to_the_same_bits(outcomes, kind):
     root, results = outcomes
-    assert "OnOneRank failed in on_step at step 5 (ValueError: on purpose" in str(results["failed"])
-    assert read_checkpoint(root / "failed").step == 5
-    assert_same(run(root / "failed"), results["alone"])
+    assert "OnOneRank failed in on_step at step 5 (ValueError: on purpose" in str(results[kind, "failed"])
+    assert read_checkpoint(root / kind / "failed").step == 5
+    assert_same(run(root / kind / "failed", OPTIMISERS[kind]), results[kind, "alone"])
+
+
+def test_an_optimiser_that_couples_parameters_runs_only_where_a_process_has_them_all(outcomes):
+    results = outcomes[1]
+    assert_same(results["coupled", "replicas"], results["coupled", "alone"])
+    for layout in ("shards", "stages"):
+        assert "makes one parameter's update depend on others" in str(results["coupled", layout])

@@ -19,7 +19,7 @@ from regrow.config.yaml_reader import MOST_LEVELS, TOO_DEEP, Bare, interpret, un
 
 Key = tuple[str, ...]
 
-CODE_KEYS: tuple[Key, ...] = (("task",), ("sparsity", "method"), ("callbacks",))
+CODE_KEYS: tuple[Key, ...] = (("task",), ("sparsity", "method"), ("optimizer", "name"), ("callbacks",))
 
 
 @dataclass(frozen=True)

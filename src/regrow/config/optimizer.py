@@ -1,13 +1,24 @@
 """The `optimizer` section."""
 
 from collections.abc import Mapping
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
 
 from regrow.config.section import ChoiceSection, Name, Names, Section
 
 Smoothing = Annotated[float, Field(ge=0, lt=1)]
+
+
+def _or_function(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    return value if isinstance(value, str) and ":" in value else validate(value)
 
 
 class ParameterGroup(Section):
@@ -31,8 +42,8 @@ class OptimizerSection(ChoiceSection):
         "lamb": ("betas", "eps", "bias_correction"),
     }
 
-    name: Literal["sgd", "adam", "adamw", "rmsprop", "lars", "lamb"] = "sgd"
-    """The optimiser."""
+    name: Annotated[Literal["sgd", "adam", "adamw", "rmsprop", "lars", "lamb"], WrapValidator(_or_function)] = "sgd"
+    """The optimiser, or `my_file.py:make`, where `make(named_parameters, config)` gives torch optimisers."""
     lr: NonNegativeFloat = 1e-3
     """The learning rate, which `schedule` then shapes."""
     momentum: Smoothing = 0.0
@@ -64,8 +75,17 @@ class OptimizerSection(ChoiceSection):
     freeze: Names = ()
     """Name patterns of parameters that are not trained."""
 
+    @property
+    def is_custom(self) -> bool:
+        """Whether a user's function makes the optimiser."""
+        return ":" in self.name
+
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:
+        if self.is_custom and (self.groups or self.l2 or self.decoupled is not None):
+            raise ValueError("groups, l2 and decoupled are for the built-in optimisers; set these in your function")
+        if self.is_custom and not self.lr:
+            raise ValueError("your optimiser's rates are scaled by the scheduled rate over lr; give an lr above 0")
         if self.nesterov and (not self.momentum or self.dampening):
             raise ValueError("nesterov needs a momentum, such as 0.9, and no dampening")
         if self.dampening and not self.momentum:

@@ -55,7 +55,7 @@ class ChoiceSection(Section):
     @field_validator("name", mode="before", check_fields=False)
     @classmethod
     def _in_any_case(cls, value: Any) -> Any:
-        return value.lower() if isinstance(value, str) else value
+        return value.lower() if isinstance(value, str) and ":" not in value else value  # a path keeps its case
 
     @field_validator("*")
     @classmethod

@@ -1,10 +1,10 @@
 """The arithmetic of each optimiser, in place, on tensors of one full-precision dtype and matching strides.
 
-SGD and Adam call the kernels behind `torch.optim`'s `fused=True`. Its classes would add their bookkeeping to every
-step, and import the compiler on the first.
+SGD and Adam call the kernels behind `torch.optim`'s `fused=True`, since its public functions take two to four times as
+long on small parameters. Its RMSprop rounds otherwise than this one, on which stored runs depend.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import torch
@@ -15,17 +15,8 @@ from regrow.config.optimizer import OptimizerSection
 from regrow.optim.norms import norm
 
 Moment = Literal["first_moment", "second_moment"]
-
-
-class Operands(NamedTuple):
-    """Parameters that take the same step, side by side with their gradients and slots."""
-
-    weights: list[Tensor]
-    gradients: list[Tensor]
-    slots: list[Mapping[str, Tensor]]
-
-    def slot(self, name: str) -> list[Tensor]:
-        return [slots[name] for slots in self.slots]
+Operands = dict[str, list[Tensor]]
+"""Parameters that take the same step: lists of one length, under `weight`, `gradient` and each key of their state."""
 
 
 class Step(NamedTuple):
@@ -40,14 +31,14 @@ class Step(NamedTuple):
     trusted: bool
 
 
-def slot_moments(section: OptimizerSection) -> dict[str, Moment]:
+def moments_of(section: OptimizerSection) -> dict[str, Moment]:
     """The per-weight state that an optimiser keeps, under `torch.optim`'s names, and which moment each is."""
     if section.name in ("adam", "adamw", "lamb"):
         return {"exp_avg": "first_moment", "exp_avg_sq": "second_moment"}
-    slots: dict[str, Moment] = {"square_avg": "second_moment"} if section.name == "rmsprop" else {}
+    moments: dict[str, Moment] = {"square_avg": "second_moment"} if section.name == "rmsprop" else {}
     if section.momentum:
-        slots["momentum_buffer"] = "first_moment"
-    return slots
+        moments["momentum_buffer"] = "first_moment"
+    return moments
 
 
 def is_elementwise(section: OptimizerSection) -> bool:
@@ -56,9 +47,9 @@ def is_elementwise(section: OptimizerSection) -> bool:
 
 
 def update(section: OptimizerSection, operands: Operands, step: Step) -> None:
-    """Move the weights and slots. The gradients are used up."""
+    """Move the weights and their state. The gradients are used up."""
     if step.l2:
-        torch._foreach_add_(operands.gradients, operands.weights, alpha=step.l2)
+        torch._foreach_add_(operands["gradient"], operands["weight"], alpha=step.l2)
     _ALGORITHMS[section.name](section, operands, step)
 
 
@@ -68,11 +59,11 @@ def _shrink(weights: list[Tensor], step: Step) -> None:
 
 
 def _sgd(section: OptimizerSection, operands: Operands, step: Step) -> None:
-    _shrink(operands.weights, step)
+    _shrink(operands["weight"], step)
     torch._fused_sgd_(
-        operands.weights,
-        operands.gradients,
-        operands.slot("momentum_buffer") if section.momentum else [],
+        operands["weight"],
+        operands["gradient"],
+        operands["momentum_buffer"] if section.momentum else [],
         lr=step.lr,
         weight_decay=step.coupled_decay,
         momentum=section.momentum,
@@ -84,15 +75,15 @@ def _sgd(section: OptimizerSection, operands: Operands, step: Step) -> None:
 
 
 def _adam(section: OptimizerSection, operands: Operands, step: Step) -> None:
+    number = torch.scalar_tensor(step.number, dtype=torch.float32, device=operands["weight"][0].device)
     kernel = torch._fused_adamw_ if step.decoupled_decay else torch._fused_adam_
     kernel(
-        operands.weights,
-        operands.gradients,
-        operands.slot("exp_avg"),
-        operands.slot("exp_avg_sq"),
+        operands["weight"],
+        operands["gradient"],
+        operands["exp_avg"],
+        operands["exp_avg_sq"],
         [],
-        [torch.scalar_tensor(step.number, dtype=torch.float32, device=operands.weights[0].device)]
-        * len(operands.weights),
+        [number] * len(operands["weight"]),
         lr=step.lr,
         weight_decay=step.decoupled_decay or step.coupled_decay,
         beta1=section.betas[0],
@@ -104,20 +95,21 @@ def _adam(section: OptimizerSection, operands: Operands, step: Step) -> None:
 
 
 def _rmsprop(section: OptimizerSection, operands: Operands, step: Step) -> None:
-    _shrink(operands.weights, step)
-    for weight, gradient, slots in zip(*operands, strict=True):
+    _shrink(operands["weight"], step)
+    for index, (weight, gradient) in enumerate(zip(operands["weight"], operands["gradient"], strict=True)):
         if step.coupled_decay:
             gradient.add_(weight, alpha=step.coupled_decay)
-        mean_square = slots["square_avg"].mul_(section.alpha).addcmul_(gradient, gradient, value=1 - section.alpha)
+        mean_square = operands["square_avg"][index].mul_(section.alpha)
+        mean_square.addcmul_(gradient, gradient, value=1 - section.alpha)
         direction = gradient.div_(mean_square.sqrt().add_(section.eps))
         if section.momentum:
-            direction = slots["momentum_buffer"].mul_(section.momentum).add_(direction)
+            direction = operands["momentum_buffer"][index].mul_(section.momentum).add_(direction)
         weight.sub_(direction, alpha=step.lr)
 
 
 def _lars(section: OptimizerSection, operands: Operands, step: Step) -> None:
     decay = step.coupled_decay
-    for weight, gradient in zip(operands.weights, operands.gradients, strict=True):
+    for weight, gradient in zip(operands["weight"], operands["gradient"], strict=True):
         trust = _trust(weight, gradient, section.eta, decay, section.eps) if step.trusted else 1.0
         gradient.add_(weight, alpha=decay).mul_(trust)
     _sgd(section, operands, step._replace(coupled_decay=0.0))
@@ -126,9 +118,10 @@ def _lars(section: OptimizerSection, operands: Operands, step: Step) -> None:
 def _lamb(section: OptimizerSection, operands: Operands, step: Step) -> None:
     beta1, beta2 = section.betas
     correction1, correction2 = (1 - beta**step.number if section.bias_correction else 1.0 for beta in section.betas)
-    for weight, gradient, slots in zip(*operands, strict=True):
-        mean = slots["exp_avg"].lerp_(gradient, 1 - beta1)
-        mean_square = slots["exp_avg_sq"].mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
+    tensors = (operands[key] for key in ("weight", "gradient", "exp_avg", "exp_avg_sq"))
+    for weight, gradient, mean, mean_square in zip(*tensors, strict=True):
+        mean.lerp_(gradient, 1 - beta1)
+        mean_square.mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
         divisor = torch.div(mean_square, correction2, out=gradient).sqrt_().add_(section.eps).mul_(correction1)
         direction = torch.div(mean, divisor, out=gradient).add_(weight, alpha=step.coupled_decay)
         trust = _trust(weight, direction) if step.trusted else 1.0

@@ -1,6 +1,7 @@
-"""The optimiser: its state by parameter name, and a step that widens and rounds whatever is stored in 16 bits."""
+"""The built-in optimisers: state by parameter name, and a step that widens and rounds what is stored in 16 bits."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -10,13 +11,12 @@ from torch import Tensor, nn
 
 from regrow.base.errors import InputError
 from regrow.base.numbers import CPU
-from regrow.base.seeding import derive_seed
 from regrow.config.optimizer import OptimizerSection
 from regrow.config.precision import PrecisionSection
-from regrow.optim.algorithms import Operands, Step, is_elementwise, slot_moments, update
+from regrow.optim.algorithms import Operands, Step, is_elementwise, moments_of, update
 from regrow.optim.norms import flat
 from regrow.optim.precision import DTYPES
-from regrow.optim.rounding import WINDOW, round_into, round_together
+from regrow.optim.rounding import WINDOW, draws_for, piece_of, round_each, round_together
 from regrow.optim.settings import ParameterSettings
 
 log = logging.getLogger("regrow")
@@ -27,7 +27,7 @@ _GPU_BATCH = 64 * WINDOW
 
 
 class _Piece(NamedTuple):
-    """A run of one parameter's entries: its gradient, and the weight and slots as they are stored."""
+    """A run of one parameter's entries: its gradient, and the weight and its state as they are stored."""
 
     name: str
     start: int
@@ -36,16 +36,16 @@ class _Piece(NamedTuple):
 
 
 def bytes_per_weight(section: OptimizerSection, precision: PrecisionSection) -> int:
-    """The optimiser's state for one weight."""
-    return sum(dtype.itemsize for dtype in _slot_dtypes(section, precision).values())
+    """The optimiser's state for one weight. A user's optimiser is taken to keep as much as Adam."""
+    return 8 if section.is_custom else sum(dtype.itemsize for dtype in _state_dtypes(section, precision).values())
 
 
-def _slot_dtypes(section: OptimizerSection, precision: PrecisionSection) -> dict[str, torch.dtype]:
-    return {slot: DTYPES[getattr(precision, moment)] for slot, moment in slot_moments(section).items()}
+def _state_dtypes(section: OptimizerSection, precision: PrecisionSection) -> dict[str, torch.dtype]:
+    return {key: DTYPES[getattr(precision, moment)] for key, moment in moments_of(section).items()}
 
 
 class BuiltinOptimizer:
-    """Updates any subset of a model's parameters. A parameter's bits never depend on which others are with it."""
+    """An `Optimizer` for any of a model's parameters. A parameter's bits never depend on which others are with it."""
 
     def __init__(
         self,
@@ -69,54 +69,53 @@ class BuiltinOptimizer:
         self._seed = seed
         self._offloads = offload and not all(parameter.is_cpu for parameter in parameters.values())
         self._rounds_weights_at_random = precision.stochastic_rounding
-        self._slot_dtypes = _slot_dtypes(section, precision)
-        self._has_narrow_slots = any(dtype.itemsize == 2 for dtype in self._slot_dtypes.values())
-        self._slots: dict[str, dict[str, Tensor]] = {}
+        self._state_dtypes = _state_dtypes(section, precision)
+        self._has_narrow_state = any(dtype.itemsize == 2 for dtype in self._state_dtypes.values())
+        self._state: dict[str, dict[str, Tensor]] = {}
         self._updates: dict[str, int] = {}
 
     @torch.no_grad()
     def step(self, gradients: Mapping[str, Tensor], step: int, lr: float) -> None:
-        """Update the parameters that have a gradient, which is fp32 (float64 for float64 weights) and is used up."""
         if not self._offloads:
             self._step(gradients, step, lr)
             return
         for name, gradient in gradients.items():
-            with self.fetched([name]):
+            with self.on_device([name]):
                 self._step({name: gradient}, step, lr)
 
     @contextmanager
-    def fetched(self, names: Iterable[str]) -> Iterator[None]:
-        """Have the state of these parameters beside them, if it is offloaded."""
+    def on_device(self, names: Iterable[str]) -> Iterator[None]:
         names = [name for name in names if self._offloads and name in self._parameters]
-        homes = {name: self._slots[name] for name in names if name in self._slots}
-        for name, slots in homes.items():
+        homes = {name: self._state[name] for name in names if name in self._state}
+        for name, tensors in homes.items():
             device = self._parameters[name].device
-            self._slots[name] = {key: slot.to(device, non_blocking=True) for key, slot in slots.items()}
+            self._state[name] = {key: tensor.to(device, non_blocking=True) for key, tensor in tensors.items()}
         yield
-        for name in self._slots.keys() & names:
-            home = homes.get(name) or self._new_slots(self._parameters[name], on_host=True)
-            self._slots[name] = {
-                key: home[key].copy_(slot, non_blocking=True) for key, slot in self._slots[name].items()
+        for name in self._state.keys() & names:
+            home = homes.get(name) or self._new_state(self._parameters[name], on_host=True)
+            self._state[name] = {
+                key: home[key].copy_(tensor, non_blocking=True) for key, tensor in self._state[name].items()
             }
 
     def _step(self, gradients: Mapping[str, Tensor], step: int, lr: float) -> None:
-        alike: dict[tuple[ParameterSettings, int, torch.dtype], Operands] = {}
+        alike: dict[tuple[ParameterSettings, int, torch.dtype], Operands] = defaultdict(lambda: defaultdict(list))
         narrow: dict[tuple[ParameterSettings, int, torch.dtype], list[_Piece]] = {}
         for name, gradient in gradients.items():
             weight = self._parameters[name]
             if gradient.stride() != weight.stride():  # the fused kernels walk memory, and would be silently wrong
                 gradient = torch.empty_like(weight, dtype=gradient.dtype).copy_(gradient)
-            if name not in self._slots:
-                self._slots[name] = self._new_slots(weight)
+            if name not in self._state:
+                self._state[name] = self._new_state(weight)
             number = self._updates[name] = self._updates.get(name, 0) + 1
             key = (self._settings[name], number, weight.dtype)
-            if self._has_narrow_slots or weight.dtype.itemsize == 2:
+            if self._has_narrow_state or weight.dtype.itemsize == 2:
                 narrow.setdefault(key, []).extend(self._pieces(name, gradient))
                 continue
-            operands = alike.get(key) or alike.setdefault(key, Operands([], [], []))
-            operands.weights.append(weight)
-            operands.gradients.append(gradient)
-            operands.slots.append(self._slots[name])
+            operands = alike[key]
+            operands["weight"].append(weight)
+            operands["gradient"].append(gradient)
+            for kind, tensor in self._state[name].items():
+                operands[kind].append(tensor)
         for (settings, number, _), operands in alike.items():
             update(self._section, operands, self._numbers(settings, number, lr))
         for (settings, number, _), pieces in narrow.items():
@@ -124,49 +123,51 @@ class BuiltinOptimizer:
                 self._update_widened(batch, step, self._numbers(settings, number, lr))
 
     def per_weight(self, name: str) -> dict[str, Tensor]:
-        """A parameter's live per-weight state, in its shape. Empty before its first update, or if it is not held."""
-        return dict(self._slots.get(name, {}))
+        return dict(self._state.get(name, {}))
+
+    def start_grown(self, name: str, grown: Tensor) -> None:
+        """All the state of a new weight starts at 0."""
 
     def resize(self, name: str, kept: Tensor) -> None:
-        """Keep only these rows of a parameter's state, as the parameter has."""
-        if state := self._slots.get(name):
-            self._slots[name] = self._new_slots(self._parameters[name], on_host=self._offloads)
+        if state := self._state.get(name):
+            self._state[name] = self._new_state(self._parameters[name], on_host=self._offloads)
             for key, tensor in state.items():
-                self._slots[name][key].copy_(tensor[kept.to(tensor.device)])
+                self._state[name][key].copy_(tensor[kept.to(tensor.device)])
 
     def state_dict(self) -> dict[str, dict[str, Tensor]]:
-        """The live slots, and the number of updates as `step`, of each parameter that has any."""
+        """A parameter's state includes its number of updates, as `step`."""
         if self._offloads:
             torch.accelerator.synchronize()  # the last copies to the host may still be under way
         return {
-            name: {**slots, "step": torch.tensor(self._updates[name])} for name, slots in self._slots.items() if slots
+            name: {**tensors, "step": torch.tensor(self._updates[name])}
+            for name, tensors in self._state.items()
+            if tensors
         }
 
-    def load_state_dict(self, state: Mapping[str, Mapping[str, Tensor]]) -> None:
-        """Replace the state with a copy of this one's part for the parameters held here."""
-        self._slots, self._updates = {}, {}
+    def load_state_dict(self, state: Mapping[str, Mapping[str, Tensor]], *, resumed: bool = True) -> None:
+        self._state, self._updates = {}, {}
         held = {name: state[name] for name in self._parameters if name in state}
-        usable = {name: saved for name, saved in held.items() if saved.keys() >= {*self._slot_dtypes, "step"}}
+        usable = {name: saved for name, saved in held.items() if saved.keys() >= {*self._state_dtypes, "step"}}
         if len(usable) < len(held):
             log.warning("The saved state is another optimiser's, so %s starts without it.", self._section.name)
         for name, saved in usable.items():
-            self._slots[name] = self._new_slots(self._parameters[name], on_host=self._offloads)
+            self._state[name] = self._new_state(self._parameters[name], on_host=self._offloads)
             self._updates[name] = int(saved["step"])
-            for key, slot in self._slots[name].items():
-                if saved[key].shape != slot.shape:
+            for key, tensor in self._state[name].items():
+                if saved[key].shape != tensor.shape:
                     raise InputError(
                         f"the saved {key} of {name} has shape {list(saved[key].shape)}, but the parameter has "
-                        f"{list(slot.shape)}; give the model and sparsity that the checkpoint was made with"
+                        f"{list(tensor.shape)}; give the model and sparsity that the checkpoint was made with"
                     )
-                slot.copy_(saved[key])
+                tensor.copy_(saved[key])
 
-    def _new_slots(self, weight: Tensor, *, on_host: bool = False) -> dict[str, Tensor]:
+    def _new_state(self, weight: Tensor, *, on_host: bool = False) -> dict[str, Tensor]:
         full, device = torch.promote_types(weight.dtype, torch.float32), CPU if on_host else weight.device
-        slots = {
+        tensors = {
             key: torch.zeros_like(weight, dtype=full if dtype == torch.float32 else dtype, device=device)
-            for key, dtype in self._slot_dtypes.items()
+            for key, dtype in self._state_dtypes.items()
         }
-        return {key: slot.pin_memory() for key, slot in slots.items()} if on_host else slots
+        return {key: tensor.pin_memory() for key, tensor in tensors.items()} if on_host else tensors
 
     def _numbers(self, settings: ParameterSettings, number: int, lr: float) -> Step:
         decoupled = self._section.decoupled or self._section.name == "adamw"
@@ -175,12 +176,12 @@ class BuiltinOptimizer:
 
     def _pieces(self, name: str, gradient: Tensor) -> Iterator[_Piece]:
         gradient = flat(gradient)
-        whole = {key: flat(tensor) for key, tensor in {"weight": self._parameters[name], **self._slots[name]}.items()}
+        whole = {key: flat(tensor) for key, tensor in {"weight": self._parameters[name], **self._state[name]}.items()}
         size = gradient.numel()
         length = _batch_size(gradient) if is_elementwise(self._section) else max(size, 1)
         for start in range(0, size, length):
-            stored = {key: _piece(tensor, start, length) for key, tensor in whole.items()}
-            yield _Piece(name, start, _piece(gradient, start, length), stored)
+            stored = {key: piece_of(tensor, start, length) for key, tensor in whole.items()}
+            yield _Piece(name, start, piece_of(gradient, start, length), stored)
 
     def _update_widened(self, batch: list[_Piece], step: int, numbers: Step) -> None:
         """Update in full precision and round back. Each `WINDOW` of a parameter draws its own noise, in any batch."""
@@ -190,10 +191,7 @@ class BuiltinOptimizer:
         wide = stored | {key: [torch.empty_like(gradient) for gradient in gradients] for key in narrow}
         for key in narrow:
             torch._foreach_copy_(wide[key], stored[key])
-        slots: list[Mapping[str, Tensor]] = [
-            {key: tensors[index] for key, tensors in wide.items()} for index in range(len(batch))
-        ]
-        update(self._section, Operands(wide["weight"], gradients, slots), numbers)
+        update(self._section, wide | {"gradient": gradients}, numbers)
 
         for key in narrow:
             # Moments always round at random: to nearest, a bf16 mean that decays by 0.1% a step would never move.
@@ -201,16 +199,14 @@ class BuiltinOptimizer:
                 torch._foreach_copy_(stored[key], wide[key])
                 continue
             draws = [
-                derive_seed(self._seed, "rounding", step, piece.name, key, piece.start + offset)
+                draw
                 for piece in batch
-                for offset in range(0, piece.gradient.numel(), WINDOW)
+                for draw in draws_for(len(piece.gradient), piece.start, self._seed, "rounding", step, piece.name, key)
             ]
             if _batch_size(gradients[0]) > WINDOW:
                 round_together(stored[key], wide[key], draws)
-                continue
-            (target,), (exact,) = stored[key], wide[key]
-            for offset, draw in zip(range(0, len(target), WINDOW), draws, strict=True):
-                round_into(_piece(target, offset, WINDOW), _piece(exact, offset, WINDOW).float(), draw)
+            else:
+                round_each(stored[key][0], wide[key][0], draws)
 
 
 def _batch_size(gradient: Tensor) -> int:
@@ -230,8 +226,3 @@ def _batches(pieces: list[_Piece]) -> Iterator[list[_Piece]]:
         entries += size
     if batch:
         yield batch
-
-
-def _piece(vector: Tensor, start: int, length: int) -> Tensor:
-    """Most parameters are one piece, and on those a slice costs as much as the arithmetic."""
-    return vector if vector.numel() <= length else vector[start : start + length]

@@ -12,7 +12,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from regrow.base.seeding import generator_at
+from regrow.base.seeding import derive_seed, generator_at
 
 WINDOW = 1 << 18
 """The most entries that one draw serves."""
@@ -24,6 +24,22 @@ _FP16 = torch.finfo(torch.float16)
 def round_into(stored: Tensor, exact: Tensor, draw: int) -> None:
     """Write a vector of at most `WINDOW` fp32 entries into a bf16 or fp16 one. `exact` is used up."""
     stored.copy_(_on_grid(stored.dtype, exact, _noise(stored, exact.numel(), draw)))
+
+
+def draws_for(length: int, start: int, *address: int | str) -> list[int]:
+    """A draw for each `WINDOW` of so many entries, which begin at `start` in the tensor that `address` names."""
+    return [derive_seed(*address, offset) for offset in range(start, start + length, WINDOW)]
+
+
+def round_each(stored: Tensor, exact: Tensor, draws: Sequence[int]) -> None:
+    """`round_into` on each `WINDOW` of a vector, which suits a CPU's cache."""
+    for offset, draw in zip(range(0, len(stored), WINDOW), draws, strict=True):
+        round_into(piece_of(stored, offset, WINDOW), piece_of(exact, offset, WINDOW).float(), draw)
+
+
+def piece_of(vector: Tensor, start: int, length: int) -> Tensor:
+    """Most parameters are one piece, and on those a slice costs as much as the arithmetic."""
+    return vector if vector.numel() <= length else vector[start : start + length]
 
 
 def round_together(stored: list[Tensor], exact: list[Tensor], draws: Sequence[int]) -> None:

@@ -2,12 +2,15 @@
 
 import logging
 from collections.abc import Iterable, Mapping
+from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
 
 from regrow.base.errors import InputError
 from regrow.base.names import require_matches
+from regrow.base.optimizer_state import living_optimizers, per_weight_state
 from regrow.base.seeding import generator_at
 from regrow.sparse.conversion import (
     bare_matrices,
@@ -29,6 +32,9 @@ from regrow.sparse.zeros import has_many_zeros
 log = logging.getLogger("regrow")
 
 _INITS = ("magnitude", "fresh", *KEEPING_ZEROS)
+
+regrowers: WeakSet[Any] = WeakSet()
+"""Every living `Regrower`, to be told when a layer shrinks."""
 
 
 def sparse_layers(model: nn.Module) -> dict[str, SparseLayer]:
@@ -97,10 +103,10 @@ def sparsify(
                 emptier.append(name)
         bias = fresh_bias(grid, generator, weight.dtype) if weight.is_meta else None
         made.append((module, name, grid, positions, values, bias))
+    if shrunk:
+        _shrink(shrunk)
     for parts in made:
         convert(*parts)
-    for layer, kept in shrunk:
-        layer._shrink(kept)
     keep_inputs_padded(model)
 
     for reason, dense in reasons.items():
@@ -139,6 +145,24 @@ def densify(model: nn.Module) -> None:
 
 def _listed(names: list[str]) -> str:
     return ", ".join(name or "the model" for name in names)
+
+
+def _shrink(shrunk: list[tuple[SparseLayer, Tensor]]) -> None:
+    """Keep these indices of each layer's blocks, in its optimiser's state and its `Regrower` too."""
+    optimizers = living_optimizers()
+    states = [  # first, since this refuses state that cannot shrink
+        (optimizer.state[layer.values], {key: tensor[kept.to(tensor.device)] for key, tensor in state.items()})
+        for layer, kept in shrunk
+        for optimizer in optimizers
+        if (state := per_weight_state(optimizer, layer.values))
+    ]
+    before = {layer: layer.positions.clone() for layer, _ in shrunk}
+    for layer, kept in shrunk:
+        layer._shrink(kept)
+    for state, smaller in states:
+        state.update(smaller)
+    for regrower in regrowers:
+        regrower._pruned(before)
 
 
 def _names_in(model: nn.Module, action: str) -> dict[nn.Module, list[str]]:

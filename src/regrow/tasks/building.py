@@ -15,6 +15,7 @@ from regrow.base.wording import listed
 from regrow.config.loader import code_named
 from regrow.config.schema import Config
 from regrow.model.hub.drawn import without_load_report
+from regrow.optim.adapter import Maker
 from regrow.runs.checkpoint import Checkpoint
 from regrow.runs.code import changed_code
 from regrow.sparse.regrowth.rules import Rule, find_rule
@@ -60,6 +61,19 @@ def rule_of(config: Config, objects: Objects) -> Rule | None:
     if not isinstance(rule := _find(method, objects), Rule):
         raise InputError(f"sparsity.method: {method} is a {type(rule).__name__}; give a regrow.Rule")
     return rule
+
+
+def optimizer_of(config: Config, objects: Objects) -> Maker | None:
+    """The user's function that makes the optimisers. None is a built-in one."""
+    if not config.optimizer.is_custom:
+        return None
+    make = _find(config.optimizer.name, objects)
+    if isinstance(make, type) or not callable(make):
+        raise InputError(
+            f"optimizer.name: {config.optimizer.name} is no function; give make(named_parameters, config), "
+            "which returns a torch optimiser or a list of them"
+        )
+    return lambda named_parameters: make(named_parameters, config)
 
 
 def callbacks_of(config: Config, objects: Objects, given: Iterable[object]) -> list[Callback]:

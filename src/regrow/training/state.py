@@ -12,9 +12,12 @@ from regrow.base.pytree import map_tensors
 from regrow.distributed.topology import Topology
 from regrow.distributed.writer import Writer
 from regrow.model.network import Network
+from regrow.optim.adapter import Maker
 from regrow.optim.builtin import BuiltinOptimizer
+from regrow.optim.custom import CustomOptimizer
 from regrow.optim.ema import MovingAverage
 from regrow.optim.loss_scale import LossScale
+from regrow.optim.protocol import Optimizer
 from regrow.runs.checkpoint import Checkpoint
 from regrow.runs.digests import tensor_digests, weights_sha256
 from regrow.training.gradients import GradientAccumulator
@@ -38,12 +41,17 @@ class TrainState:
         callbacks: The state of each of the user's callbacks, by name.
     """
 
-    def __init__(self, plan: Plan, topology: Topology, provenance: Provenance) -> None:
+    def __init__(self, plan: Plan, topology: Topology, provenance: Provenance, make_optimizer: Maker | None) -> None:
         config, network = plan.config, plan.network
         self.plan, self.topology, self.provenance = plan, topology, provenance
+        # A user's function is shown the whole model, so it comes before the pipeline frees the other stages' weights.
+        custom = _custom_optimizer(make_optimizer, plan, topology) if make_optimizer else None
         self.pipeline = Pipeline(network, plan.ownership, topology)
         self.gradients = GradientAccumulator(self.pipeline, exact=config.compute.exact)
-        self.optimizer = BuiltinOptimizer(
+        if custom:
+            divided = plan.ownership.owners is not None or len(set(plan.ownership.block_processes)) > 1
+            custom.keep_only(self.pipeline.updated, divided=divided)
+        self.optimizer: Optimizer = custom or BuiltinOptimizer(
             self.pipeline.updated,
             network.trainable,
             config.optimizer,
@@ -126,7 +134,7 @@ class TrainState:
             )
         writer.broadcast(lambda: require_fit(checkpoint, self.plan.network))
         load_weights(self.pipeline, writer, checkpoint)
-        self.optimizer.load_state_dict(_hand_out(writer, checkpoint.optimizer, self.pipeline.updated))
+        self.optimizer.load_state_dict(_hand_out(writer, checkpoint.optimizer, self.pipeline.updated), resumed=resumed)
         if self.ema:
             self.ema.load_state_dict(_hand_out(writer, checkpoint.ema, self.pipeline.state()))
         self.step, saved = checkpoint.step, checkpoint.state
@@ -189,6 +197,14 @@ class TrainState:
                         "is saved; look for a module or a callback that changes it in only some, or for unlike hosts"
                     )
         return weights_sha256(digests)
+
+
+def _custom_optimizer(make: Maker, plan: Plan, topology: Topology) -> CustomOptimizer:
+    config, network = plan.config, plan.network
+    trainable = {name: p for name, p in network.task.model.named_parameters() if name in network.trainable}
+    moves = config.sparsity is not None and config.sparsity.method != "static"
+    regrown = [name for name in map(values_name, network.sparse) if moves and name in trainable]
+    return CustomOptimizer(make, trainable, regrown, config, topology.device)
 
 
 def values_name(layer: str) -> str:

@@ -154,7 +154,7 @@ class Trainer:
             state.ema.update()
         if not due:
             return None
-        with pipeline.stopwatch("regrowth"), state.optimizer.fetched(map(values_name, pipeline.layers)):
+        with pipeline.stopwatch("regrowth"), state.optimizer.on_device(map(values_name, pipeline.layers)):
             return self._regrow(step, kept, totals.loss_scale)
 
     def _regrow(self, step: int, gradients: Mapping[str, Tensor], scale: float) -> Regrown | None:
@@ -169,6 +169,9 @@ class Trainer:
         if moves is None or None in by_process:  # one stage's scores are not finite, so no stage moves
             return None
         self._regrowth.apply(moves, state.per_weight)
+        for name, move in moves.items():
+            grown = torch.searchsorted(state.pipeline.layers[name].positions, move.grown)
+            state.optimizer.start_grown(values_name(name), grown)
         layers = {name: size for part in by_process for name, size in (part or {}).items()}
         if not layers:
             return None

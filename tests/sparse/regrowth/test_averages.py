@@ -186,8 +186,35 @@ def test_what_is_no_copy_of_the_model_cannot_be_followed():
         "has 0 sparse layers": nn.Linear(2, 2),
         "and the trained one has 0 others": loop.model,
         "layer '1' differs from '2'": nn.Sequential(SparseLinear(24, 30, 0.3), SparseLinear(30, 8, 0.5)),
-        "got a list": [],
+        "got a dict": {},
+        "do not have the shapes": [],
     }
     for message, other in others.items():
         with pytest.raises(InputError, match=message):
             loop.regrower.follow(other)
+
+
+def test_a_followed_list_of_tensors_averages_as_a_followed_copy_does():
+    loop = Loop()
+    average, listed = copy.deepcopy(loop.model), [parameter.detach().clone() for parameter in loop.model.parameters()]
+    loop.regrower.follow(average)
+    loop.regrower.follow(listed)
+
+    def update():
+        for means in (listed, list(average.parameters())):
+            torch._foreach_lerp_(means, list(loop.model.parameters()), 1 - DECAY)
+
+    loop.run(7, update)
+    torch.testing.assert_close(listed, [parameter.detach() for parameter in average.parameters()], rtol=0, atol=0)
+    with pytest.raises(InputError, match="do not have the shapes"):
+        loop.regrower.follow(listed[::-1])
+
+
+def test_noise_may_be_added_to_a_copy_that_a_regrowth_left_behind():
+    loop = Loop()
+    best = copy.deepcopy(loop.model)
+    loop.run(3)
+    before, noise = best[0].values.tolist(), torch.randn(best[0].values.shape)
+    with torch.no_grad():
+        best[0].values.add_(noise)
+    assert best[0].values.tolist() == (torch.tensor(before) + noise).tolist()

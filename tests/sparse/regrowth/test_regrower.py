@@ -313,3 +313,52 @@ def test_ddp_ranks_keep_one_pattern_which_is_that_of_one_process(tmp_path, monke
 if __name__ == "__main__":
     run_rank(int(sys.argv[1]), sys.argv[2])
     os._exit(0)  # gloo's threads live on, and may abort an interpreter that shuts down this soon after a collective
+
+
+def test_several_optimisers_give_what_one_with_all_the_parameters_does():
+    one, two = network(), network()
+    whole, parts = optim.Adam(one.parameters()), [optim.Adam(two[index].parameters()) for index in (0, 2)]
+    parts.append(optim.Muon([nn.Parameter(torch.ones(2, 2))]))
+    alone, together = Regrower(one, whole, 20, every=2), Regrower(two, parts, 20, every=2)
+    for step in range(5):
+        plain_step(one, whole, alone, step)
+        loss_at(two, step).backward()
+        for optimizer in parts:
+            optimizer.step()
+            optimizer.zero_grad()
+        together.step()
+    torch.testing.assert_close(two.state_dict(), one.state_dict(), rtol=0, atol=0)
+    assert not torch.equal(two[2].positions, network()[2].positions)
+    with pytest.raises(InputError, match="2 optimisers hold the values of sparse layer '2'"):
+        Regrower(two, [*parts, optim.SGD(two[2].parameters())], 20)
+
+
+def test_the_optimiser_the_regrower_and_its_averages_go_on_after_a_second_sparsify():
+    model = network()
+    optimizer, average, listed = optim.AdamW(model.parameters()), copy.deepcopy(model), []
+    regrower = Regrower(model, optimizer, total_steps=20, every=2)
+    listed += [parameter.detach().clone() for parameter in model.parameters()]
+    regrower.follow(average)
+    regrower.follow(listed)
+    plain_step(model, optimizer, regrower, 0)
+    loss_at(model, 1).backward()
+    optimizer.step()
+    layer = model[0]
+    moment, mean = layer._to_dense(optimizer.state[layer.values]["exp_avg"]), average[0].dense_weight()
+
+    sparsify(model, 0.15)  # between the update and the regrowth that is due
+    assert torch.equal(layer._to_dense(optimizer.state[layer.values]["exp_avg"]), moment * layer.mask())
+    assert torch.equal(average[0].dense_weight(), mean * layer.mask())
+    assert torch.equal(layer._to_dense(listed[0]), mean * layer.mask())
+    assert regrower.step()["0"] > 0
+    plain_step(model, optimizer, regrower, 2)
+    assert layer.nonzeros == round(0.15 * 12 * 16)
+
+
+def test_a_second_sparsify_changes_nothing_if_the_state_cannot_shrink():
+    model = network()
+    optimizer = optim.SGD(model.parameters())
+    optimizer.state[model[2].values]["factors"] = torch.zeros(3)
+    with pytest.raises(InputError, match="SGD keeps 'factors'"):
+        sparsify(model, 0.1)
+    torch.testing.assert_close(model.state_dict(), network().state_dict())

@@ -21,7 +21,7 @@ from regrow.jobs.plan.footprint import footprints
 from regrow.jobs.train.start import Start, preview_start
 from regrow.model.network import Network
 from regrow.sparse.sparsify import sparse_layers
-from regrow.tasks.building import callbacks_of, rule_of, task_of
+from regrow.tasks.building import callbacks_of, optimizer_of, rule_of, task_of
 from regrow.tasks.recipes import Recipe
 from regrow.training.console import speaking
 from regrow.training.ownership import Ownership, assign_ownership, block_costs
@@ -76,7 +76,10 @@ def _plan(recipe: Recipe, start: Start, alone: Topology) -> dict[str, Any]:
     }
     # These are built only for their checks. They come last, since a state frees the weights of other stages.
     callbacks_of(config, recipe.objects, ())
-    Trainer(TrainState(plan, alone, Provenance(task, config, alone)), rule_of(config, recipe.objects))
+    Trainer(
+        TrainState(plan, alone, Provenance(task, config, alone), optimizer_of(config, recipe.objects)),
+        rule_of(config, recipe.objects),
+    )
     return result
 
 

@@ -17,7 +17,7 @@ from regrow.jobs.train.start import Start, default_out, find_start, preview_star
 from regrow.runs.digests import tensor_digests
 from regrow.runs.folder import RunFolder, newest_step
 from regrow.runs.trackers import require_installed
-from regrow.tasks.building import callbacks_of, rule_of, task_of, user_code, with_fixed_seed
+from regrow.tasks.building import callbacks_of, optimizer_of, rule_of, task_of, user_code, with_fixed_seed
 from regrow.tasks.recipes import Recipe
 from regrow.training.callbacks import mlperf
 from regrow.training.callbacks.dispatch import Callbacks
@@ -83,7 +83,7 @@ def run(
             require_agreement(world, "starting weights", tensor_digests(task.model.state_dict()), hint)
             warn_of_unlike_hosts(world, config.compute)
         announce(plan, topology)
-        state = TrainState(plan, topology, provenance)
+        state = TrainState(plan, topology, provenance, optimizer_of(config, recipe.objects))
         trainer = Trainer(state, rule)
         check_metric(state)
         if start.checkpoint:

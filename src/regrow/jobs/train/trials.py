@@ -11,7 +11,7 @@ from regrow.data.batches import training_batches
 from regrow.data.loading import Loader
 from regrow.distributed.topology import Topology
 from regrow.model.compiling import compiler_cache
-from regrow.tasks.building import rule_of, task_of, with_fixed_seed
+from regrow.tasks.building import optimizer_of, rule_of, task_of, with_fixed_seed
 from regrow.tasks.recipes import Recipe
 from regrow.training.callbacks.validation import try_validation
 from regrow.training.console import showing_progress, speaking
@@ -59,7 +59,7 @@ def compile_only(recipe: Recipe, topology: Topology) -> dict[str, Any]:
         task = task_of(config, None, recipe.objects)
         plan = make_plan(task, config, topology)
         announce(plan, topology)
-        state = TrainState(plan, topology, Provenance(task, config, topology))
+        state = TrainState(plan, topology, Provenance(task, config, topology), optimizer_of(config, recipe.objects))
         trainer, batches = Trainer(state, rule_of(config, recipe.objects)), plan.batches
         with plan.network.norms.intercepted():
             for step in (0, batches.steps_per_epoch - 1):

@@ -6,7 +6,7 @@ pattern, and its `values` refuse to be averaged with those of another.
 """
 
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -21,6 +21,7 @@ from regrow.sparse.tracing import living_layers
 # The names of PyTorch's functions, without underscores or `foreach`. Every way to average has one of the first kind.
 _MIXING = {"add", "iadd", "radd", "lerp", "isub"}
 _PRESERVING = {"detach", "float", "to", "mul", "rmul", "imul"}
+_SAME_DIRECTION = 0.7  # the least cosine
 
 
 def realigned(values: Tensor, old: Tensor, new: Tensor) -> Tensor:
@@ -35,6 +36,7 @@ class Copies:
     def __init__(self, layers: Mapping[str, SparseLayer]) -> None:
         self._layers = layers
         self._followers: weakref.WeakKeyDictionary[SparseLayer, str] = weakref.WeakKeyDictionary()
+        self._lists: list[tuple[Sequence[Tensor], dict[str, int]]] = []  # with the index of each layer's tensor
 
     def follow(self, followers: Mapping[str, SparseLayer]) -> None:
         """Pair these layers with the model's in order, as an averaging update does. The model may hold them too."""
@@ -54,11 +56,30 @@ class Copies:
             self._followers[follower] = name
             _move(follower, self._layers[name].positions)
 
+    def follow_tensors(self, tensors: Sequence[Tensor], parameters: Sequence[Tensor]) -> None:
+        """Pair these tensors in order with the model's `parameters`, or with the trainable ones."""
+        if len(tensors) != len(parameters):
+            parameters = [parameter for parameter in parameters if parameter.requires_grad]
+        if [tensor.shape for tensor in tensors] != [parameter.shape for parameter in parameters]:
+            raise InputError(
+                "the average's tensors do not have the shapes of model.parameters(); make the average after sparsify"
+            )
+        # A tensor that shares its parameter's memory moves with it anyway.
+        places = {p: index for index, p in enumerate(parameters) if tensors[index].data_ptr() != p.data_ptr()}
+        indices = {name: places[layer.values] for name, layer in self._layers.items() if layer.values in places}
+        self._lists.append((tensors, indices))
+
     def regrown(self, patterns: Mapping[str, Tensor]) -> None:
-        """Deal with the copies of the layers that have just left these patterns."""
+        """Move or mark the copies of the layers that have just left these patterns."""
         for follower, name in self._followers.items():
-            if name in patterns and _alike(follower, self._layers[name]):
+            is_sparse = isinstance(follower, SparseLayer) and not follower.positions.is_meta
+            if name in patterns and is_sparse and len(follower.positions) >= len(self._layers[name].positions):
                 _move(follower, self._layers[name].positions)
+        listed = {tensors[index]: name for tensors, indices in self._lists for name, index in indices.items()}
+        for tensor, name in listed.items():
+            if name in patterns:
+                old, new = patterns[name].to(tensor.device), self._layers[name].positions.to(tensor.device)
+                tensor.data = realigned(tensor.detach(), old, new)
         moving = {*self._followers, *(self._layers[name] for name in patterns)}
         for other in living_layers():
             if not isinstance(other, SparseLayer) or other in moving:
@@ -82,7 +103,10 @@ def _alike(one: SparseLayer, other: SparseLayer) -> bool:
 def _move(follower: SparseLayer, positions: Tensor) -> None:
     _release(follower.values)
     positions = positions.to(follower.positions.device)
-    follower.values.copy_(realigned(follower.values, follower.positions, positions))
+    values = realigned(follower.values, follower.positions, positions)
+    if len(positions) < len(follower.positions):
+        follower._shrink(torch.arange(len(positions), device=positions.device))
+    follower.values.copy_(values)
     protect(follower.positions.copy_(positions))
 
 
@@ -142,6 +166,28 @@ def _overwritten(layer: SparseLayer, original: SparseLayer | None) -> None:
         layer.positions.copy_(original.positions)
 
 
+def _has_other_pattern(operand: Tensor, layer: SparseLayer, of: _Copy) -> bool:
+    """Whether an operand comes from the weights of a layer with another pattern, and is not noise, say.
+
+    An operand such as `0.01 * (weights - average)` is a plain tensor, so its values have to tell: without the part that
+    is a multiple of the copy's own weights, it is nearly a multiple of the other layer's.
+    """
+    if isinstance(operand, _Outdated):
+        return operand._of.positions is not of.positions
+    own = nn.functional.normalize(layer.values.detach().flatten().double(), dim=0)
+
+    def direction(tensor: Tensor) -> Tensor:
+        vector = tensor.detach().flatten().to(own)
+        return nn.functional.normalize(vector - (vector @ own) * own, dim=0)
+
+    others = (other for other in living_layers() if isinstance(other, SparseLayer) and other is not layer)
+    return any(
+        (direction(operand) @ direction(other.values)).abs() > _SAME_DIRECTION
+        for other in others
+        if _alike(other, layer) and not other.positions.equal(of.positions.to(other.positions.device))
+    )
+
+
 def _refuse_mixing(tensors: list[Tensor]) -> None:
     spoilt = []
     for tensor in tensors:
@@ -151,8 +197,7 @@ def _refuse_mixing(tensors: list[Tensor]) -> None:
             _release(layer.values)
         elif isinstance(layer.values, _Outdated):
             of = layer.values._of
-            others = (each for each in tensors if each.shape == tensor.shape)
-            if any(not isinstance(each, _Outdated) or each._of.positions is not of.positions for each in others):
+            if any(_has_other_pattern(each, layer, of) for each in tensors if each.shape == tensor.shape):
                 layer.positions.copy_(of.positions)  # timm copies the model's before it averages
                 spoilt.append(of.name)
     if spoilt:

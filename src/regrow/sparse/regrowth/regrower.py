@@ -1,7 +1,7 @@
 """Prune and grow in a training loop of your own."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 import torch
@@ -12,13 +12,13 @@ from torch.optim import Optimizer
 
 from regrow.base.errors import InputError
 from regrow.base.group import Group
+from regrow.base.optimizer_state import holds, per_weight_state, require_movable_state, start_grown
 from regrow.sparse.pattern import is_whole
-from regrow.sparse.regrowth.averages import Copies
-from regrow.sparse.regrowth.optimizer_state import group_of, initial_values, require_movable_state, slots_of
+from regrow.sparse.regrowth.averages import Copies, realigned
 from regrow.sparse.regrowth.rules import Rule, find_rule
 from regrow.sparse.regrowth.schedule import RegrowthSchedule
 from regrow.sparse.regrowth.update import Regrowth
-from regrow.sparse.sparsify import sparse_layers
+from regrow.sparse.sparsify import regrowers, sparse_layers
 
 log = logging.getLogger("regrow")
 
@@ -31,7 +31,7 @@ class Regrower:
 
     Args:
         model: The model, bare or in `DistributedDataParallel`.
-        optimizer: The optimiser of its sparse layers. Its state follows their weights.
+        optimizer: The optimiser, or a list of them. The state of the sparse layers' weights follows those weights.
         total_steps: The optimiser steps in the whole run.
         method: `rigl`, `set` (or `random`), `static`, or a `Rule`.
         every: Steps between regrowths.
@@ -49,7 +49,7 @@ class Regrower:
     def __init__(
         self,
         model: nn.Module,
-        optimizer: Optimizer,
+        optimizer: Optimizer | Sequence[Optimizer],
         total_steps: int,
         *,
         method: str | Rule = "rigl",
@@ -69,24 +69,28 @@ class Regrower:
             if isinstance(model, DistributedDataParallel):
                 process_group = process_group or model.process_group
             (model,) = model.children()
-        while any(cls.__name__ in _OPTIMIZER_WRAPPERS for cls in type(optimizer).__mro__):
-            optimizer = cast(Any, optimizer).optimizer
+        self._optimizers = list(map(_unwrapped, optimizer if isinstance(optimizer, Sequence) else [optimizer]))
         self._layers = sparse_layers(model)
         if not self._layers:
             raise InputError("the model has no sparse layer; call regrow.sparsify(model, density) first")
         self._copies = Copies(self._layers)
-        self._optimizer = optimizer
+        self._model = model
         self._scaler = scaler
         self._group = Group.of(process_group)
         self._rule = find_rule(method)
         schedule = RegrowthSchedule(total_steps, every, ratio, until, delay, phase, period)
         self._regrowth = Regrowth(self._layers, self._rule, schedule, pooling=pooling, seed=seed, group=self._group)
-        if self._rule is not None:
-            require_movable_state(optimizer)
-            if not schedule.last_step:
-                log.warning("No connection will ever move under %s.", schedule)
+        if self._rule is not None and not schedule.last_step:
+            log.warning("No connection will ever move under %s.", schedule)
+        # An optimiser that holds no sparse layer may keep any state.
+        holders = [each for each in self._optimizers if any(holds(each, x.values) for x in self._layers.values())]
+        for each in holders or self._optimizers:
+            if self._rule is not None:
+                require_movable_state(each)
         self._check_optimizer()
-        optimizer.register_step_post_hook(self._after_update)
+        for each in self._optimizers:
+            each.register_step_post_hook(self._after_update)
+        regrowers.add(self)
         self._begin(0)
 
     def step(self) -> dict[str, int]:
@@ -101,14 +105,21 @@ class Regrower:
         self._begin(self._step + 1)
         return moved
 
-    def follow(self, averaged_model: nn.Module) -> None:
+    def follow(self, averaged_model: nn.Module | Sequence[Tensor]) -> None:
         """Give a copy of the model that averages its weights, such as an `AveragedModel`, every new pattern too.
 
-        Surviving weights keep their averages, and grown ones start at 0.
+        Surviving weights keep their averages, and grown ones start at 0. An average may also be a list with a tensor
+        for each of the model's parameters, or for each trainable one, such as torch_ema's `shadow_params`.
         """
-        if not isinstance(averaged_model, nn.Module):
-            raise InputError(f"follow got a {type(averaged_model).__name__}; give the module that holds the average")
-        self._copies.follow(sparse_layers(averaged_model))
+        if isinstance(averaged_model, nn.Module):
+            self._copies.follow(sparse_layers(averaged_model))
+        elif isinstance(averaged_model, list | tuple) and all(isinstance(each, Tensor) for each in averaged_model):
+            self._copies.follow_tensors(averaged_model, list(self._model.parameters()))
+        else:
+            raise InputError(
+                f"follow got a {type(averaged_model).__name__}; give the module that holds the average, "
+                "or its list of tensors"
+            )
 
     def state_dict(self) -> dict[str, int]:
         """The steps taken. The pattern is in the model's state, and all else follows from the arguments."""
@@ -130,8 +141,10 @@ class Regrower:
         # GradScaler does not call an optimiser that is to skip, unless it is fused: then it sets `found_inf`.
         if not self._regrowth.due(self._step) or getattr(optimizer, "found_inf", None):
             return
-        gradients = {name: layer.values.grad for name, layer in self._layers.items()}
-        self._gradients = {name: grad.detach().clone() for name, grad in gradients.items() if grad is not None}
+        gradients = {name: layer.values.grad for name, layer in self._layers.items() if holds(optimizer, layer.values)}
+        if gradients:
+            kept = {name: grad.detach().clone() for name, grad in gradients.items() if grad is not None}
+            self._gradients = (self._gradients or {}) | kept
         self._loss_scale = self._scaler.get_scale() if self._scaler else 1.0
 
     def _regrow(self) -> dict[str, int]:
@@ -139,28 +152,46 @@ class Regrower:
             log.warning("The regrowth after step %d is skipped: the optimiser made no update.", self._step + 1)
             return {}
         scale = self._loss_scale * self._group.size  # DDP averages over ranks what growth gradients sum
-        moves = self._regrowth.propose(self._step, self._gradients or {}, self._slots, scale=scale)
+        moves = self._regrowth.propose(self._step, self._gradients or {}, self._state, scale=scale)
         if moves is None:
             log.warning("The regrowth after step %d is skipped: its scores are not finite.", self._step + 1)
             return {}
         before = {name: self._layers[name].positions.clone() for name in moves}
-        self._regrowth.apply(moves, self._slots)
+        self._regrowth.apply(moves, self._state)
         self._copies.regrown(before)
         for name, move in moves.items():
             layer = self._layers[name]
-            for key, value in initial_values(self._optimizer, layer.values).items():
-                self._slots(name)[key][torch.searchsorted(layer.positions, move.grown)] = value
+            for optimizer in self._optimizers:
+                start_grown(optimizer, layer.values, torch.searchsorted(layer.positions, move.grown))
         return {name: move.moved for name, move in moves.items()}
 
-    def _slots(self, name: str) -> dict[str, Tensor]:
-        return slots_of(self._optimizer, self._layers[name].values)
+    def _pruned(self, patterns: Mapping[nn.Module, Tensor]) -> None:
+        """`sparsify` has shrunk the layers that had these patterns."""
+        before = {name: patterns[layer] for name, layer in self._layers.items() if layer in patterns}
+        self._copies.regrown(before)
+        gradients = self._gradients or {}
+        for name in before.keys() & gradients.keys():
+            gradients[name] = realigned(gradients[name], before[name], self._layers[name].positions)
+
+    def _state(self, name: str) -> dict[str, Tensor]:
+        values = self._layers[name].values
+        return {key: state for each in self._optimizers for key, state in per_weight_state(each, values).items()}
 
     def _check_optimizer(self) -> None:
         for name, layer in self._layers.items():
-            if layer.values.requires_grad and group_of(self._optimizer, layer.values) is None:
+            holders = sum(holds(optimizer, layer.values) for optimizer in self._optimizers)
+            if layer.values.requires_grad and not holders:
                 raise InputError(
                     f"the optimiser does not hold the values of sparse layer {name!r}; make it after sparsify. "
-                    "If the layer is not to be trained, freeze it; if by another optimiser, give each its own Regrower"
+                    "If the layer is not to be trained, freeze it; if by another optimiser, give a list of them"
                 )
+            if holders > 1:
+                raise InputError(f"{holders} optimisers hold the values of sparse layer {name!r}; give them to one")
             if self._rule is not None:
-                self._slots(name)
+                self._state(name)
+
+
+def _unwrapped(optimizer: Optimizer) -> Optimizer:
+    while any(cls.__name__ in _OPTIMIZER_WRAPPERS for cls in type(optimizer).__mro__):
+        optimizer = cast(Any, optimizer).optimizer
+    return optimizer

@@ -1,6 +1,6 @@
 """The state that a PyTorch optimiser keeps for each weight, which has to follow its weight when the pattern changes."""
 
-from typing import Any
+import gc
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from regrow.base.errors import InputError
 
-_HINT = "use an optimiser whose state is per weight, such as AdamW or SGD, or method='static'"
+_HINT = "give the sparse layers an optimiser whose state is per weight, such as AdamW or SGD, or a static pattern"
 # By name, so that other packages' versions of them count too.
 _REFUSED = {
     "LBFGS": "keeps its history of all parameters as flat vectors",
@@ -25,29 +25,34 @@ def require_movable_state(optimizer: Optimizer) -> None:
             raise InputError(f"{cls.__name__} {_REFUSED[cls.__name__]}, so it cannot follow a regrowth; {_HINT}")
 
 
-def group_of(optimizer: Optimizer, values: Tensor) -> dict[str, Any] | None:
-    return next((group for group in optimizer.param_groups if any(p is values for p in group["params"])), None)
+def holds(optimizer: Optimizer, values: Tensor) -> bool:
+    return any(p is values for group in optimizer.param_groups for p in group["params"])
 
 
-def slots_of(optimizer: Optimizer, values: Tensor) -> dict[str, Tensor]:
+def living_optimizers() -> list[Optimizer]:
+    """All in this process. A parameter has no reference to its optimiser, so the garbage collector is asked."""
+    return [found for found in gc.get_objects() if issubclass(type(found), Optimizer) and "state" in vars(found)]
+
+
+def per_weight_state(optimizer: Optimizer, values: Tensor) -> dict[str, Tensor]:
     """The state that is shaped like `values`. The rest must be single numbers, such as a step count."""
-    slots = {}
+    found = {}
     for key, state in optimizer.state.get(values, {}).items():
         if isinstance(state, Tensor) and state.shape == values.shape:
-            slots[key] = state
+            found[key] = state
         elif not (state.numel() == 1 if isinstance(state, Tensor) else isinstance(state, int | float | str | None)):
             raise InputError(
                 f"{type(optimizer).__name__} keeps {key!r}, which is neither one number nor one for each weight, "
-                f"so it cannot follow a regrowth; {_HINT}"
+                f"so it cannot follow a change of pattern; {_HINT}"
             )
-    return slots
+    return found
 
 
-def initial_values(optimizer: Optimizer, values: Tensor) -> dict[str, float]:
-    """The slots that do not start at 0 for a new weight. With a step size of 0, Rprop would leave it at rest."""
-    group = group_of(optimizer, values) or {}
-    if isinstance(optimizer, torch.optim.Rprop):
-        return {"step_size": float(group["lr"])}
-    if isinstance(optimizer, torch.optim.Adagrad):
-        return {"sum": optimizer.defaults["initial_accumulator_value"]}
-    return {}
+def start_grown(optimizer: Optimizer, values: Tensor, grown: Tensor) -> None:
+    """Set the state that does not start at 0, at these indices. A step size of 0 would stop Rprop for good."""
+    state = optimizer.state.get(values)
+    if state and isinstance(optimizer, torch.optim.Rprop):
+        group = next(group for group in optimizer.param_groups if any(p is values for p in group["params"]))
+        state["step_size"][grown] = float(group["lr"])
+    elif state and isinstance(optimizer, torch.optim.Adagrad):
+        state["sum"][grown] = optimizer.defaults["initial_accumulator_value"]
