@@ -121,6 +121,12 @@ def test_settings_of_the_built_in_optimisers_are_refused(key, value, tmp_path):
         run(muon_and_adamw, tmp_path, {key: value})
 
 
+def test_a_group_names_the_parameters_that_it_is_shown(tmp_path):
+    shapes = {}
+    run(keeping(lambda _, group: shapes.update(zip(group["param_names"], group["params"], strict=True))), tmp_path)
+    assert {name: p.shape for name, p in shapes.items()} == {name: p.shape for name, p in network().named_parameters()}
+
+
 def test_a_static_pattern_takes_any_state(tmp_path):
     run(only(optim.Adafactor), tmp_path, {"sparsity.method": "static"})
     assert "row_var" in read_checkpoint(tmp_path).optimizer["0.values"]

@@ -41,6 +41,7 @@ class TorchOptimizers:
 
         self.groups = [(optimizer, group) for optimizer in self.optimizers for group in optimizer.param_groups]
         self._rates = [group.get("lr") for _, group in self.groups]
+        self._filled = set(range(len(self.groups)))  # the groups that have parameters in them
         self.group_index: dict[str, int] = {}
         names: dict[Tensor, str] = {stand_in: name for name, stand_in in self.stand_ins.items()}
         for index, (_, group) in enumerate(self.groups):
@@ -86,10 +87,14 @@ class TorchOptimizers:
 
     def show(self, names: Collection[str]) -> None:
         """Leave only these parameters in the groups."""
-        for _, group in self.groups:
-            group["params"] = []
-        for name in sorted(names, key=self.group_index.__getitem__):
-            self.groups[self.group_index[name]][1]["params"].append(self.stand_ins[name])
+        wanted = {self.group_index[name] for name in names}
+        changed, self._filled = self._filled | wanted, wanted
+        for index in changed:
+            group = self.groups[index][1]
+            shown = [name for name in names if self.group_index[name] == index]
+            group["params"] = [self.stand_ins[name] for name in shown]
+            if "param_names" in group:
+                group["param_names"] = shown
 
     def state(self, name: str) -> dict[str, Any]:
         return self.optimizer_of(name).state.get(self.stand_ins[name], {})  # type: ignore[no-any-return]

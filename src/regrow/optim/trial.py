@@ -101,17 +101,17 @@ def _run(optimizers: TorchOptimizers, steps: range, *, apart: bool = False) -> N
             name: torch.randn(stand_in.shape, generator=generator_at("trial", step, name)) * _SIZES[step]
             for name, stand_in in optimizers.stand_ins.items()
         }
-        before = [_numbers_in(group) for _, group in optimizers.groups]
+        before = [_settings_of(group) for _, group in optimizers.groups]
         seed_all("trial", step)
         for part in [{name: gradient} for name, gradient in gradients.items()] if apart else [gradients]:
             optimizers.step(part)
-        for (optimizer, group), numbers in zip(optimizers.groups, before, strict=True):
-            if changed := [key for key, value in _numbers_in(group).items() if numbers.get(key) != value]:
+        for (optimizer, group), settings in zip(optimizers.groups, before, strict=True):
+            if changed := [key for key, value in _settings_of(group).items() if settings.get(key) != value]:
                 raise _state_elsewhere(optimizer, f"in its groups ({changed[0]!r})")
 
 
-def _numbers_in(group: Mapping[str, object]) -> dict[str, str]:
-    return {key: repr(value) for key, value in group.items() if key != "params"}
+def _settings_of(group: Mapping[str, object]) -> dict[str, str]:
+    return {key: repr(value) for key, value in group.items() if key not in ("params", "param_names")}
 
 
 def _first_difference(one: TorchOptimizers, other: TorchOptimizers) -> str | None:
