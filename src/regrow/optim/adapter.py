@@ -97,7 +97,7 @@ class TorchOptimizers:
                 group["param_names"] = shown
 
     def state(self, name: str) -> dict[str, Any]:
-        return self.optimizer_of(name).state.get(self.stand_ins[name], {})  # type: ignore[no-any-return]
+        return self.optimizer_of(name).state.get(self.stand_ins[name], {})
 
     def saved_state(self, name: str) -> dict[str, Tensor]:
         """A parameter's state as tensors alone."""

@@ -71,8 +71,8 @@ def try_optimizers(
         resumed.load_state(name, saved[name], on_host[name])
     for optimizers in (together, resumed):
         _run(optimizers, range(len(_SIZES) - 1, len(_SIZES)))
-    if name := _first_difference(together, resumed):
-        raise _state_elsewhere(together.optimizer_of(name), "outside optimizer.state")
+    if differing := _first_difference(together, resumed):
+        raise _state_elsewhere(together.optimizer_of(differing), "outside optimizer.state")
     del resumed
 
     apart = _start(fresh(), weights)
