@@ -69,15 +69,12 @@ class Run:
     folder: Path
 
     def ranks(self) -> dict[int, psutil.Process]:
-        found = {}
-        for child in psutil.Process(self.command.pid).children():
-            try:
-                arguments = child.cmdline()
-            except psutil.NoSuchProcess:
-                continue
-            if "regrow.distributed.launch.worker" in arguments:
-                found[int(arguments[-3])] = child
-        return found
+        """They are the children of the command's one child, which forks them in the order of their ranks."""
+        try:
+            forks = [fork for server in psutil.Process(self.command.pid).children() for fork in server.children()]
+            return dict(enumerate(sorted(forks, key=lambda fork: (fork.create_time(), fork.pid))))
+        except psutil.NoSuchProcess:
+            return {}
 
     def step(self) -> int:
         return max((line["step"] for line in read_records(self.folder)), default=0)

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -27,3 +28,8 @@ def pytest_configure():
 
         manual_seed = torch.manual_seed
         torch.manual_seed = lambda seed: manual_seed(seed + 1000 * SEED)
+
+
+def pytest_collection_finish():
+    """Otherwise each full garbage collection walks through all of PyTorch and transformers."""
+    gc.freeze()

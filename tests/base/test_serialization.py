@@ -124,6 +124,18 @@ def test_what_is_not_data_is_refused_by_the_sender(value):
         pack({"value": value})
 
 
+def test_a_neighbouring_modules_dataclass_travels_and_its_plain_class_is_refused_with_the_remedy(tmp_path, monkeypatch):
+    (tmp_path / "neighbour.py").write_text(
+        "from dataclasses import *\nclass Plain: ...\n@dataclass\nclass Data: x: int"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    import neighbour
+
+    assert unpack(pack(neighbour.Data(3))) == neighbour.Data(3)
+    with pytest.raises(InputError, match=r"neighbour\.Plain cannot be sent.*dataclasses"):
+        pack(neighbour.Plain())
+
+
 def test_a_value_cannot_have_the_receiver_call_anything(tmp_path):
     @dataclass
     class Marking:

@@ -174,7 +174,7 @@ def test_a_daemon_process_loads_its_own_data(monkeypatch):
 
 @pytest.mark.parametrize(
     ("die", "message"),
-    [(lambda: os.kill(os.getpid(), signal.SIGKILL), "ended by a signal"), (lambda: os._exit(3), "with status 3")],
+    [(lambda: os.kill(os.getpid(), signal.SIGKILL), "killed by SIGKILL"), (lambda: os._exit(3), "with status 3")],
 )
 def test_a_dead_worker_is_an_error(die, message):
     with (

@@ -61,7 +61,7 @@ def run_blocking(kind, placement, count):
     return [action for action in done if isinstance(action, Op)]
 
 
-@pytest.mark.parametrize("stages", range(1, 9))
+@pytest.mark.parametrize("stages", [1, 2, 3, 4, 5, *(pytest.param(n, marks=pytest.mark.slow) for n in (6, 7, 8))])
 @pytest.mark.parametrize("kind", ["1f1b", "afab", "forward"])
 def test_sends_and_receives_that_block_in_order_never_deadlock(kind, stages):
     for count in range(1, 33):

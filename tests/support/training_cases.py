@@ -1,12 +1,18 @@
 """Small tasks for the tests of training, and ways to run them and read their runs."""
 
 import json
+import os
 import random
+import subprocess
+import sys
+from contextlib import ExitStack
 from pathlib import Path
 from unittest.mock import patch
 
+import cloudpickle
 import numpy as np
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
@@ -14,7 +20,8 @@ from torch.utils.data import TensorDataset
 
 import regrow
 from regrow.config.layout import LayoutSection
-from regrow.distributed.launch.start import run_on_layout
+from regrow.distributed.launch.reports import read_report, write_report
+from regrow.distributed.launch.supervisor import supervise
 from regrow.runs.checkpoint import read_checkpoint
 from regrow.sparse.stored import densify
 from regrow.training.callbacks.dispatch import Callbacks
@@ -54,19 +61,42 @@ def files_of(folder):
     return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in Path(folder).rglob("*") if path.is_file()}
 
 
-def on_processes(count, calls):
+def on_processes(count, calls, preload=()):
     """Rank 0's result or refusal for each of `calls`, all made in one set of processes, since starting them is slow."""
+    modules = ["regrow.jobs.train.run", *preload]
+    return supervise(lambda _: _outcomes(calls), LayoutSection(replicas=count), count, 1, preload=modules)
 
-    def job(_):
-        outcomes = {}
-        for name, call in calls.items():
-            try:
-                outcomes[name] = call()
-            except (regrow.InputError, regrow.RunError) as error:
-                outcomes[name] = error
-        return outcomes
 
-    return run_on_layout(job, LayoutSection(replicas=count), threads=None)
+def on_interpreters(count, calls, folder):
+    """The same in processes that are no forks of one parent. As on several hosts, each orders a set in its own way."""
+
+    def job(rank):
+        dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=count)
+        write_report(folder / f"outcomes{rank}", _outcomes(calls))
+        dist.destroy_process_group()
+
+    (folder / "job").write_bytes(cloudpickle.dumps(job))
+    script = "import gc, pickle, sys; job = pickle.load(open(sys.argv[1], 'rb')); gc.freeze(); job(int(sys.argv[2]))"
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    environ = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "GLOO_SOCKET_IFNAME": loopback}
+    with ExitStack() as stack:
+        ranks = []
+        for rank in range(count):
+            command = [sys.executable, "-c", script, folder / "job", str(rank)]
+            ranks.append(stack.enter_context(subprocess.Popen(command, env=environ | {"PYTHONHASHSEED": str(rank)})))
+            stack.callback(ranks[-1].kill)
+        assert [process.wait() for process in ranks] == [0] * count
+    return read_report(folder / "outcomes0")
+
+
+def _outcomes(calls):
+    outcomes = {}
+    for name, call in calls.items():
+        try:
+            outcomes[name] = call()
+        except (regrow.InputError, regrow.RunError) as error:
+            outcomes[name] = error
+    return outcomes
 
 
 # A model with everything in it that has made a layout change a result.

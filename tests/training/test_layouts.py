@@ -29,6 +29,7 @@ from training_cases import (
     Sentences,
     line,
     lines_of,
+    on_interpreters,
     on_processes,
     one_wrong_of,
     pad,
@@ -101,9 +102,8 @@ def outcomes(root, alone):
 
     for layout in LAYOUTS:
         size, shape = math.prod(layout), shaped(*layout)
-        for name, variant in VARIANTS.items():
-            add((name, layout), TAGGING, shape | variant, size)
-        add(("threads", layout), TAGGING, shape | RECIPES["default threads"], size)
+        for name in ("plain", "everything"):
+            add((name, layout), TAGGING, shape | VARIANTS[name], size)
         add(("reference", layout), PLAIN_TAGGING, shape, size)
         for micro in (3, 16):
             add(("line", layout, micro), line(frozen_blocks=2), shape | ONE_UPDATE | {"batch.micro": micro}, size)
@@ -112,8 +112,6 @@ def outcomes(root, alone):
             ("patchy", layout), patchy, shape | patchy_settings | {"optimizer.momentum": 0.9, "optimizer.lr": 0.1}, size
         )
     for name, recipe in RECIPES.items():
-        add((name, 2, 1), TAGGING, recipe | shaped(2, 1) | SHARDED, 2)
-        add((name, 1, 2), TAGGING, recipe | shaped(1, 2), 2)
         train(TAGGING, root / f"moved {name}", recipe, stop_at=2)
         add((name, "on the way"), TAGGING, recipe | shaped(2, 1) | SHARDED, 2, f"moved {name}", stop_at=5)
         add((name, "moved"), TAGGING, recipe | shaped(2, 2) | SHARDED, 4, f"moved {name}")
@@ -140,7 +138,20 @@ def outcomes(root, alone):
     add("drifting", drifting, {"batch.micro": 2, "data.shuffle": False}, 2)
     calls[2]["held"] = partial(held_by_each_process, root / "held")
     calls[2]["ddp"] = partial(under_ddp, root / "start")
-    return {key: outcome for size, cases in calls.items() for key, outcome in on_processes(size, cases).items()}
+    return on_interpreters(2, calls[2], root) | on_processes(3, calls[3]) | on_processes(4, calls[4])
+
+
+@pytest.fixture(scope="module")
+def more_outcomes(root):
+    """For the slow tests: one at a time, the settings that the quick ones try together."""
+    cases = {(name, 2, 1): (2, recipe | shaped(2, 1) | SHARDED) for name, recipe in RECIPES.items()}
+    cases |= {(name, 1, 2): (2, recipe | shaped(1, 2)) for name, recipe in RECIPES.items()}
+    for name, variant in {"sharded": SHARDED, "recomputed": RECOMPUTED, "threads": RECIPES["default threads"]}.items():
+        cases |= {(name, layout): (math.prod(layout), shaped(*layout) | variant) for layout in LAYOUTS}
+    calls = {2: {}, 3: {}, 4: {}}
+    for key, (size, settings) in cases.items():
+        calls[size][key] = partial(train, TAGGING, root / str(key), settings)
+    return {key: outcome for size, some in calls.items() for key, outcome in on_processes(size, some).items()}
 
 
 @pytest.fixture(scope="module")
@@ -190,14 +201,22 @@ def test_the_model_of_these_tests_regrows_clips_and_overflows(alone):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", ["plain", "everything"])
 def test_every_layout_gives_the_bits_of_one_process(outcomes, alone, variant, layout):
     assert_same_run(outcomes[variant, layout], alone["plain"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
-def test_so_it_does_at_the_default_thread_count(outcomes, alone, layout):
-    assert_same_run(outcomes["threads", layout], alone["default threads"])
+@pytest.mark.parametrize("variant", ["sharded", "recomputed"])
+def test_so_it_does_with_only_sharding_or_recomputation(more_outcomes, alone, variant, layout):
+    assert_same_run(more_outcomes[variant, layout], alone["plain"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+def test_so_it_does_at_the_default_thread_count(more_outcomes, alone, layout):
+    assert_same_run(more_outcomes["threads", layout], alone["default threads"])
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -205,14 +224,15 @@ def test_the_variants_change_nothing_in_one_process(alone, variant, tmp_path):
     assert_same_run(train(TAGGING, tmp_path, VARIANTS[variant]), alone["plain"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_every_precision_and_optimiser_keeps_the_bits(outcomes, alone, recipe):
-    assert_same_run(outcomes[recipe, 2, 1], alone[recipe])
-    assert_same_run(outcomes[recipe, 1, 2], alone[recipe])
+def test_every_precision_and_optimiser_keeps_the_bits_in_an_unbroken_run(more_outcomes, alone, recipe):
+    assert_same_run(more_outcomes[recipe, 2, 1], alone[recipe])
+    assert_same_run(more_outcomes[recipe, 1, 2], alone[recipe])
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_a_run_moves_from_layout_to_layout(outcomes, alone, recipe):
+def test_every_precision_and_optimiser_keeps_the_bits_from_layout_to_layout(outcomes, alone, recipe):
     assert (outcomes[recipe, "on the way"]["step"], outcomes[recipe, "on the way"]["finished"]) == (5, False)
     assert_same_run(outcomes[recipe, "moved"], alone[recipe])
 

@@ -2,7 +2,7 @@
 
 
 class RegrowError(Exception):
-    """A failure whose message is the whole story, so the command line shows no traceback."""
+    """A failure whose message explains it fully, so the command line shows no traceback."""
 
     exit_status = 1
 

@@ -32,9 +32,9 @@ def aligned(size: int) -> int:
 
 
 def standard_format(tensor: Tensor) -> torch.memory_format:
-    """Channels-last for a batch of images that lies so, since convolutions are faster on it, and else contiguous."""
-    lies_so = tensor.ndim == 4 and tensor.is_contiguous(memory_format=torch.channels_last)
-    return torch.channels_last if lies_so and not tensor.is_contiguous() else torch.contiguous_format
+    """Channels-last for images that are stored that way, since convolutions are faster on it, and else contiguous."""
+    channels_last = tensor.ndim == 4 and tensor.is_contiguous(memory_format=torch.channels_last)
+    return torch.channels_last if channels_last and not tensor.is_contiguous() else torch.contiguous_format
 
 
 def pack(value: object) -> Tensor:

@@ -10,13 +10,11 @@ import io
 import os
 import pickle
 import sys
-import threading
-import time
 import traceback
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing import parent_process, reduction
-from typing import Any, NoReturn
+from typing import Any
 
 import cloudpickle
 import numpy as np
@@ -29,8 +27,8 @@ from torch.utils.data._utils import worker
 from regrow.base.serialization import pack, unpack
 from regrow.data.batches import Batches, MicroBatch
 from regrow.distributed.launch.shipping import load_shipped
+from regrow.distributed.launch.signals import ParentWatch
 
-_WATCH_SECONDS = 0.2
 _WORTH_SHARING = 1 << 18  # bytes: less than this goes faster through the pipe than through shared memory
 
 Reply = Tensor | bytes
@@ -83,8 +81,8 @@ def open_reply(reply: Reply) -> MicroBatch:
 def start_worker(_: int) -> None:
     """Make a worker fetch just what the trainer would, and end with it."""
     worker._worker_info = None  # data that asks `get_worker_info()` would otherwise depend on the number of workers
-    if parent := parent_process():
-        threading.Thread(target=_exit_with, args=(parent.pid,), daemon=True).start()
+    if (parent := parent_process()) and parent.pid:
+        ParentWatch(parent.pid)  # PyTorch's own watch looks only between items, and then waits for the dead parent
     gc.freeze()  # in a fork, the trainer's garbage is not this process's to finalise
     sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__  # a progress bar's proxies may have been forked locked
     for file in psutil.Process().open_files():  # a data set's open files would have one position for all workers
@@ -121,10 +119,3 @@ def _in_spawned_worker(inherited: Any, shares_memory: bool) -> Fetcher:
     batches, dtype = load_shipped(inherited.detach())
     torch.set_default_dtype(dtype)
     return Fetcher(batches, shares_memory)
-
-
-def _exit_with(parent: int) -> NoReturn:
-    """PyTorch's own watch looks only between items, and then waits for the dead parent to read what was loaded."""
-    while os.getppid() == parent:
-        time.sleep(_WATCH_SECONDS)
-    os._exit(1)

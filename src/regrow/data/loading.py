@@ -6,8 +6,9 @@ import signal
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from multiprocessing import resource_tracker
 from typing import Any, Self
 
@@ -19,7 +20,7 @@ from regrow.config.layout import LayoutSection
 from regrow.data.batches import Batches, MicroBatch
 from regrow.data.fetcher import Fetcher, as_it_is, open_reply, start_worker
 from regrow.distributed.launch.shipping import shipped
-from regrow.distributed.launch.signals import stop_signals_blocked
+from regrow.distributed.launch.signals import describe_exit, on_signals, stop_signals_blocked
 
 _SECONDS_TO_FINISH = 1
 _MOST_SHARED = 128  # each micro-batch in shared memory holds a file open, and a process may have only so many
@@ -29,6 +30,8 @@ _CANNOT_SHIP = (
 )
 
 log = logging.getLogger("regrow")
+# Outside the main thread this has no effect, and the `DataLoader` notices a death within seconds.
+_on_child_exit = partial(on_signals, [signal.SIGCHLD])
 
 
 class Loader:
@@ -83,7 +86,7 @@ class Loader:
         deadline = threading.Timer(_SECONDS_TO_FINISH, kill_workers)
         deadline.start()
         try:
-            with _when_a_child_ends(lambda: None):
+            with _on_child_exit(lambda _: None):
                 replies._shutdown_workers()
         finally:
             deadline.cancel()
@@ -125,12 +128,12 @@ class Loader:
             )
             # Workers keep the stop signals blocked, so they go on loading while the trainer finishes its step.
             # PyTorch's handler for a worker's death is taken off again: it would raise anywhere, even during a save.
-            with stop_signals_blocked(), _when_a_child_ends(lambda: None):
+            with stop_signals_blocked(), _on_child_exit(lambda _: None):
                 self._replies = iter(loader)
 
     def _receive(self, count: int) -> list[Any]:
         try:
-            with _when_a_child_ends(self._require_workers):
+            with _on_child_exit(lambda _: self._require_workers()):
                 self._require_workers()
                 return [next(self._replies) for _ in range(count)]
         except (RuntimeError, OSError, EOFError):
@@ -140,24 +143,8 @@ class Loader:
     def _require_workers(self) -> None:
         for worker in self._replies._workers:
             if (status := worker.exitcode) is not None:
-                how = f"exited with status {status}"
-                if status < 0:
-                    how = f"was ended by a signal ({signal.strsignal(-status)})"
                 guard = 'a script that spawns workers needs `if __name__ == "__main__":`; ' * (self._start == "spawn")
                 raise RunError(
-                    f"a loader worker (process {worker.pid}) {how}; {guard}if memory ran out, lower layout.workers or "
-                    "layout.prefetch, and otherwise look for the cause with layout.workers 0"
+                    f"a loader worker (process {worker.pid}) {describe_exit(status)}; {guard}if memory ran out, lower "
+                    "layout.workers or layout.prefetch, and otherwise look for the cause with layout.workers 0"
                 ) from None
-
-
-@contextmanager
-def _when_a_child_ends(handle: Callable[[], None]) -> Iterator[None]:
-    """Python allows this in the main thread only. Elsewhere the `DataLoader` notices a death within seconds."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    before = signal.signal(signal.SIGCHLD, lambda *_: handle())
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL if before is None else before)

@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 
 def gather(group: Group, value: T, device: torch.device) -> list[T]:
-    """As `Group.gather`, but what is on `device` arrives on each member's own."""
+    """As `Group.all_gather_object`, but what is on `device` arrives on each member's own."""
     if group.size == 1 or device.type == "cpu":
         return group.all_gather_object(value)
     outlines = group.all_gather_object(_outline(value, device))

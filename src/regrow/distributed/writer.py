@@ -29,7 +29,7 @@ class Writer:
         return self.world.rank == self.rank
 
     def broadcast(self, action: Callable[[], T], abridged: Callable[[T], T] = lambda result: result) -> T:
-        """The writer acts. The others get its result, `abridged` to a small size, or its explanation of a failure."""
+        """Run `action` on the writer. The others get its result, `abridged` to a small size, or raise its error."""
         if not self.here:
             outcome: T | RegrowError = self.world.broadcast(None, self.rank)
             if isinstance(outcome, RegrowError):
@@ -52,7 +52,7 @@ class Writer:
         return values
 
     def scatter(self, values: Sequence[T]) -> T:
-        """Each process's own of the writer's `values`, sent one at a time. The others give an empty list."""
+        """Rank r gets the writer's `values[r]`. They are sent one at a time, and the others pass an empty list."""
         mailbox = Mailbox(self.world)
         for rank, value in enumerate(values):
             mailbox.send(rank, "scatter", value)

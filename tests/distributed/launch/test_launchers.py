@@ -203,6 +203,7 @@ def test_under_torchrun_through_a_restart(start, finish, port):
     assert "KeyError: 'the cause'" in errors
 
 
+@pytest.mark.slow  # the quick tests train on two nodes
 def test_under_torchrun_on_two_nodes(start, finish, port):
     finish(*[start(*torchrun(port, "--nnodes=2", f"--node-rank={node}")) for node in range(2)])
 

@@ -1,5 +1,6 @@
 """Processes that regrow starts itself."""
 
+import atexit
 import ctypes
 import json
 import os
@@ -16,7 +17,8 @@ import torch
 
 from regrow import InputError, Interrupted, RunError
 from regrow.config.layout import LayoutSection
-from regrow.distributed.launch.start import run_on_layout
+from regrow.distributed.launch.start import lazily, run_on_layout
+from regrow.distributed.launch.supervisor import supervise
 from regrow.distributed.mailbox import Mailbox
 
 TWO = LayoutSection(replicas=2)
@@ -42,9 +44,9 @@ def job(topology):
         announce(rank)
         time.sleep(600)
     if manner in ("fails when orphaned", "returns when orphaned"):
-        supervisor = os.getppid()
+        parent = os.getppid()
         announce(rank)
-        while os.getppid() == supervisor:
+        while os.getppid() == parent:
             time.sleep(0.001)
         assert manner == "returns when orphaned"
         return
@@ -59,8 +61,8 @@ def job(topology):
         raise regrow.Interrupted("saved step 7")
 
 try:
-    run_on_layout(job, LayoutSection(replicas=2, restarts=1), threads=1)
-except regrow.Interrupted as error:
+    run_on_layout(job, LayoutSection(replicas=2, restarts=int("orphaned" not in manner)), threads=1)
+except (regrow.Interrupted, regrow.RunError) as error:
     print(json.dumps({{"message": str(error), "imported torch": "torch" in sys.modules}}))
 """
 
@@ -160,27 +162,82 @@ def test_workers_form_the_groups_on_loopback_and_import_what_the_caller_can(tmp_
     assert all(addresses and addresses <= {"127.0.0.1", "::1"} for addresses in listening)
 
 
-def test_a_gather_carries_values_of_any_lengths():
-    pairs = [(0, 1), (16_200, 16_300), (16_300, 16_400), (100_000, 3), (3, 100_000), (70_000, 100_000)]
+PAIRS = [(0, 1), (16_200, 16_300), (16_300, 16_400), (100_000, 3), (3, 100_000), (70_000, 100_000)]
+
+# Imported before the jobs' modules. CUDA does not survive a fork, and even asking for a GPU starts it.
+SPY = """
+import os, torch
+importer, asked = os.getpid(), []
+for name in ("is_available", "device_count", "_lazy_init"):
+    setattr(torch.cuda, name, lambda name=name: asked.append((name, os.getpid())) or 0)
+"""
+
+
+@pytest.fixture(scope="module")
+def seen(tmp_path_factory):
+    """What rank 0 of two found, after a check. The tests share these processes, since starting them is slow."""
+    folder, changed = tmp_path_factory.mktemp("seen"), []
+    (folder / "spy.py").write_text(SPY)
+
+    def check(_):
+        changed.append("by the check")
+        (folder / "checker").write_text(str(os.getpid()))
 
     def job(topology):
-        rank = topology.world.rank
-        found = [topology.world.all_gather_object(bytes([rank + 1]) * lengths[rank]) for lengths in pairs]
-        return topology.world.all_gather_object(found)
+        import spy
 
-    assert run_on_layout(job, TWO, threads=1) == [[[b"\1" * a, b"\2" * b] for a, b in pairs]] * 2
+        world = topology.world
+        atexit.register((folder / f"exited{world.rank}").touch)
+        return {
+            "folder": folder,
+            "changed": changed,
+            "pids": world.all_gather_object(os.getpid()),
+            "importers": world.all_gather_object(spy.importer),
+            "asked for a GPU": [name for name, pid in spy.asked if pid == os.getppid()],
+            "threaded sum": torch.ones(1_000_000).sum().item(),
+            "stdin": sys.stdin.read(),
+            "gathered": world.all_gather_object(
+                [world.all_gather_object(bytes([world.rank + 1]) * lengths[world.rank]) for lengths in PAIRS]
+            ),
+            "policies": sys.platform == "linux"
+            and (os.sched_getscheduler(0), {os.sched_getscheduler(thread.id) for thread in psutil.Process().threads()}),
+        }
+
+    preload = ["spy", "regrow.jobs.train.run", "regrow.jobs.train.trials", "regrow.jobs.evaluate.scoring"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(folder)
+        patch.setenv("OMP_NUM_THREADS", "2")
+        return supervise(job, TWO, 2, 2, check, preload)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere each worker imports its own")
+def test_the_workers_share_one_import_which_leaves_openmp_and_cuda_to_them(seen):
+    (importer,) = set(seen["importers"])
+    assert importer not in [*seen["pids"], os.getpid()]
+    assert seen["threaded sum"] == 1_000_000  # it would hang if the parent had started OpenMP's threads
+    assert seen["asked for a GPU"] == []
+
+
+def test_the_check_has_a_process_of_its_own(seen):
+    assert int((seen["folder"] / "checker").read_text()) not in [*seen["pids"], *seen["importers"], os.getpid()]
+    assert seen["changed"] == []
+
+
+def test_workers_have_an_empty_input_and_run_their_exit_handlers(seen):
+    assert seen["stdin"] == ""
+    assert sorted(path.name for path in seen["folder"].glob("exited*")) == ["exited0", "exited1"]
+
+
+def test_a_gather_carries_values_of_any_lengths(seen):
+    assert seen["gathered"] == [[[b"\1" * a, b"\2" * b] for a, b in PAIRS]] * 2
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="scheduling policies are Linux's")
-def test_gloos_threads_are_batch_threads_and_the_jobs_own_is_not():
+def test_gloos_threads_are_batch_threads_and_the_jobs_own_is_not(seen):
     probe = "import os; os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))"
     if os.sched_getscheduler(0) != os.SCHED_OTHER or subprocess.run([sys.executable, "-c", probe]).returncode:
         pytest.skip("this process may not choose its policy")
-
-    def job(_):
-        return os.sched_getscheduler(0), {os.sched_getscheduler(thread.id) for thread in psutil.Process().threads()}
-
-    assert run_on_layout(job, TWO, threads=1) == (os.SCHED_OTHER, {os.SCHED_OTHER, os.SCHED_BATCH})
+    assert seen["policies"] == (os.SCHED_OTHER, {os.SCHED_OTHER, os.SCHED_BATCH})
 
 
 def test_the_first_error_is_raised_with_its_traceback_and_not_its_echoes(tmp_path):
@@ -244,8 +301,11 @@ def test_all_ranks_restart_after_a_failure_but_not_after_bad_input(tmp_path, cap
             raise InputError("no such file")
         topology.world.all_gather_object(None)
 
+    def check(_):
+        (tmp_path / "checked").touch(exist_ok=False)  # a restart does not check again
+
     with pytest.raises(InputError, match=r"^no such file$"):
-        run_on_layout(job, LayoutSection(replicas=2, restarts=5), threads=1)
+        run_on_layout(job, LayoutSection(replicas=2, restarts=5), threads=1, check=check)
     assert [(tmp_path / rank).read_text() for rank in "01"] == ["xx", "xx"]
     assert "rank 1 was killed by SIGKILL" in caplog.text
     assert "restart 1 of 5" in caplog.text
@@ -284,7 +344,12 @@ def test_a_job_that_cannot_be_pickled_is_refused():
 
 
 @pytest.mark.parametrize(
-    ("number", "manner"), [(signal.SIGINT, "saves"), (signal.SIGUSR1, "saves"), (signal.SIGTERM, "saves slowly")]
+    ("number", "manner"),
+    [
+        (signal.SIGINT, "saves"),
+        pytest.param(signal.SIGUSR1, "saves", marks=pytest.mark.slow),
+        (signal.SIGTERM, "saves slowly"),
+    ],
 )
 def test_a_signal_reaches_every_rank_and_the_save_is_waited_for(running, tmp_path, number, manner):
     process = running(manner)
@@ -314,11 +379,31 @@ def test_a_second_ctrl_c_does_not_wait_for_the_save(running, tmp_path):
     assert_none_remains(tmp_path)
 
 
-@pytest.mark.parametrize("manner", ["saves", "fails when orphaned", "returns when orphaned"])
-def test_nothing_outlives_a_killed_supervisor(running, tmp_path, manner):
+def test_a_signal_does_not_wait_for_the_imports(tmp_path, monkeypatch):
+    (tmp_path / "stuck.py").write_text("import os, time; os.kill(os.getppid(), 15); time.sleep(600)")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(Interrupted, match="SIGTERM, with nothing new saved"):
+        run_on_layout(lazily("stuck:job"), TWO, threads=1)
+
+
+def test_nothing_outlives_a_killed_supervisor(running, tmp_path):
+    process = running("saves")
+    assert list((tmp_path / "scratch").glob("regrow-*"))
+    (server,) = psutil.Process(process.pid).children()
+    process.kill()
+    assert_none_remains(tmp_path)
+    wait_until(lambda: not is_alive(server.pid))
+    assert not list((tmp_path / "scratch").glob("regrow-*"))
+
+
+@pytest.mark.parametrize(
+    "manner", ["fails when orphaned", pytest.param("returns when orphaned", marks=pytest.mark.slow)]
+)
+def test_nothing_outlives_the_workers_killed_parent(running, tmp_path, manner):
     """A rank may end before it has noticed, as when a peer has noticed first and closed their connection."""
     process = running(manner)
-    assert list((tmp_path / "scratch").glob("regrow-*"))
-    process.kill()
+    (server,) = psutil.Process(process.pid).children()
+    server.kill()
+    assert "the workers' parent process was killed by SIGKILL" in process.communicate()[0]
     assert_none_remains(tmp_path)
     assert not list((tmp_path / "scratch").glob("regrow-*"))

@@ -1,5 +1,7 @@
 """A layout that cannot work is refused before its processes start."""
 
+import os
+
 import pytest
 import torch
 from layout_cases import with_spectral_norm
@@ -7,8 +9,8 @@ from torch import nn
 from training_cases import QUIET, TAGGING, line, train
 
 import regrow
+from regrow.config.layout import LayoutSection
 from regrow.distributed.launch import start as launch
-from regrow.distributed.launch import supervisor
 from regrow.distributed.launch.world import run_alone
 
 MANY = {"layout.stages": 99}
@@ -18,9 +20,9 @@ MANY = {"layout.stages": 99}
 def checked_here(monkeypatch):
     """The check runs in this process, which is quicker, and the start of a layout's processes fails the test."""
 
-    def supervise(job, layout, size, threads):
-        assert size == 1, "the layout's processes were started"
-        return run_alone(job, layout, threads)
+    def supervise(job, layout, size, threads, check, preload):
+        run_alone(check, LayoutSection(), threads)
+        pytest.fail("the layout's processes were started")
 
     monkeypatch.setattr(launch, "supervise", supervise)
 
@@ -71,13 +73,11 @@ def test_more_processes_than_gpus_are_refused(checked_here, tmp_path, monkeypatc
         train(line(), tmp_path, {"layout.replicas": 3})
 
 
-@pytest.mark.slow
-def test_the_check_takes_one_process(tmp_path, monkeypatch):
-    def attempt(folder, job, size, *others):
-        assert size == 1, "the layout's processes were started"
-        return real(folder, job, size, *others)
+def test_the_check_takes_one_process(tmp_path):
+    def make(config):
+        (tmp_path / f"built by {os.getpid()}").touch()
+        return line()(config)
 
-    real = supervisor._attempt
-    monkeypatch.setattr(supervisor, "_attempt", attempt)
-    with pytest.raises(regrow.InputError, match="99 stages"):
-        train(TAGGING, tmp_path, MANY)
+    with pytest.raises(regrow.InputError, match="3 stages"):
+        train(make, tmp_path / "run", {"layout.stages": 3})
+    assert len(list(tmp_path.glob("built by *"))) == 1

@@ -123,7 +123,7 @@ def test_when_the_launcher_is_killed_no_process_remains_and_the_run_resumes(reci
     with running(recipe, "--layout.stages", 2, "--layout.workers", 1) as process:
         _, children = wait_for_the_fifth_step(process, recipe)
         process.kill()
-        assert len(children) == 4
+        assert len(children) == 5  # two ranks, their loader workers and their parent
         assert_gone(children)
     assert_resumes(recipe, unbroken)
 

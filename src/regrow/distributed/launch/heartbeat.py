@@ -67,7 +67,7 @@ def heartbeats(group: Group, hosts: Sequence[str], timeout: float, on_silence: O
                     missed = 0
 
     def judge() -> None:
-        """It counts its own turns and not the clock's seconds, so a job that was suspended as a whole goes on."""
+        """Count missed intervals and not seconds, so that a job that was suspended as a whole can go on."""
         nonlocal missed
         while not finished.wait(interval):
             missed += 1

@@ -26,7 +26,7 @@ def meet(launcher: Launcher, host: str, port: int) -> dist.Store:
         host = LOOPBACK  # a job on one host opens no port to the network
     try:
         store = _connect(host, port, serve=launcher.rank == 0 and not _launcher_serves())
-        name = _hand_out_name(store, launcher.size) if launcher.rank == 0 else _ask_for_name(store, launcher.rank)
+        name = _answer_with_name(store, launcher.size) if launcher.rank == 0 else _ask_for_name(store, launcher.rank)
     except (OSError, dist.DistError) as error:
         raise RunError(
             f"the {launcher.size} processes of {launcher.name} could not meet at {host}:{port} ({error}); "
@@ -54,25 +54,26 @@ def _connect(host: str, port: int, serve: bool) -> dist.Store:
 
 
 # torchrun's store outlives restarts, with the addresses of dead processes in it, and its count of restarts can differ
-# between hosts. So rank 0 draws a new name, and gives it only in answer to tickets that the others have just drawn.
+# between hosts. So rank 0 draws a random prefix for this attempt's keys. Each other rank asks for it under a random key
+# of its own, and so cannot read an earlier attempt's answer.
 
 
-def _hand_out_name(store: dist.Store, size: int) -> str:
+def _answer_with_name(store: dist.Store, size: int) -> str:
     name = f"regrow/{uuid.uuid4().hex}"
     deadline = time.monotonic() + ARRIVAL.total_seconds()
     while missing := [rank for rank in range(1, size) if not store.check([f"{name}/arrived/{rank}"])]:
         if time.monotonic() > deadline:
             raise TimeoutError(f"ranks {missing} did not come")
         for rank in missing:
-            if store.check([f"regrow/ticket/{rank}"]):
-                store.set(store.get(f"regrow/ticket/{rank}").decode(), name)
+            if store.check([f"regrow/request/{rank}"]):
+                store.set(store.get(f"regrow/request/{rank}").decode(), name)
         time.sleep(_POLL_SECONDS)
     return name
 
 
 def _ask_for_name(store: dist.Store, rank: int) -> str:
-    ticket = f"regrow/{uuid.uuid4().hex}"
-    store.set(f"regrow/ticket/{rank}", ticket)
-    name = store.get(ticket).decode()
+    reply = f"regrow/{uuid.uuid4().hex}"
+    store.set(f"regrow/request/{rank}", reply)
+    name = store.get(reply).decode()
     store.set(f"{name}/arrived/{rank}", "")
     return name

@@ -1,4 +1,4 @@
-"""Running a job on a layout, whoever starts the processes. PyTorch is imported only where the job itself runs."""
+"""Running a job on a layout, whoever starts the processes. A caller that starts them does not import PyTorch."""
 
 import logging
 import os
@@ -16,8 +16,7 @@ from regrow.base.wording import counted
 from regrow.config.layout import LayoutSection, readable_size
 from regrow.distributed.launch.cores import default_threads, wait_policy
 from regrow.distributed.launch.launchers import Launcher, find_launcher
-from regrow.distributed.launch.orphans import ending_with
-from regrow.distributed.launch.signals import interruptible
+from regrow.distributed.launch.signals import ParentWatch, interruptible
 from regrow.distributed.launch.supervisor import supervise
 
 if TYPE_CHECKING:
@@ -51,14 +50,14 @@ def run_on_layout(
     if launcher is not None:
         _check_layout(layout, launcher)
     size = launcher.size if launcher else layout.process_count
-    if launcher is None and size > 1:
-        if check is not None:
-            supervise(check, LayoutSection(restarts=layout.restarts), 1, threads)
-        _require_memory(size)
     if launcher is None and (size > 1 or layout.restarts):
-        return supervise(job, layout, size, threads)
+        if check is None:
+            _require_memory(size)
+        first = partial(_check_before, size, check) if check and size > 1 else None
+        preload = [job.args[0].partition(":")[0]] if isinstance(job, partial) and job.func is _call else []
+        return supervise(job, layout, size, threads, first, preload)
 
-    with interruptible(), ending_with(os.getppid()) if launcher and launcher.is_parent else nullcontext():
+    with interruptible(), ParentWatch(os.getppid()) if launcher and launcher.is_parent else nullcontext():
         if "torch" not in sys.modules:
             os.environ.update(wait_policy(threads, launcher.local_size if launcher else 1))
         from regrow.distributed.launch import world
@@ -71,12 +70,17 @@ def run_on_layout(
 
 
 def lazily(function: str, *args: object, **options: object) -> Callable[["Topology"], Any]:
-    """The job `function(*args, topology, **options)`, named as `module:name`. Only its processes import the module."""
+    """The job `function(*args, topology, **options)`, named as `module:name`. The caller does not import the module."""
     return partial(_call, function, args, options)
 
 
 def _call(function: str, args: tuple[object, ...], options: dict[str, object], topology: "Topology") -> Any:
     return resolve_name(function)(*args, topology, **options)
+
+
+def _check_before(processes: int, check: Callable[["Topology"], None], alone: "Topology") -> None:
+    check(alone)  # first, since a layout that the model rules out would not work with more memory either
+    _require_memory(processes)
 
 
 def _initialised_world() -> Launcher | None:

@@ -15,22 +15,22 @@ import torch.distributed as dist
 from regrow.base.errors import Interrupted
 from regrow.base.group import Group
 from regrow.config.layout import LayoutSection
-from regrow.distributed.launch.failures import lost_contact
 from regrow.distributed.launch.heartbeat import OnSilence, exit_at_once, heartbeats
 from regrow.distributed.launch.launchers import Launcher, meeting_place
 from regrow.distributed.launch.rendezvous import ARRIVAL, is_loopback, meet
+from regrow.distributed.launch.reports import lost_contact
 from regrow.distributed.topology import Topology
 
 T = TypeVar("T")
 
 # A slow peer may take hours. One that dies closes its connections, and one that vanishes misses its heartbeats.
-_PATIENCE = timedelta(days=1)
+_COLLECTIVE_TIMEOUT = timedelta(days=1)
 _INTERFACES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 _LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 
 
 def run_alone(job: Callable[[Topology], T], layout: LayoutSection, threads: int) -> T:
-    with _threads(threads):
+    with _thread_count(threads):
         return job(Topology(stage_processes=layout.stage_processes))
 
 
@@ -68,17 +68,16 @@ def run_in_default_group(
 ) -> T:
     """Among the processes of `torch.distributed`'s default group. All return rank 0's value, once all have finished."""
     try:
-        with _topology(layout, on_silence) as topology, _threads(threads):
+        with _topology(layout, on_silence) as topology, _thread_count(threads):
             try:
                 return topology.world.broadcast(job(topology))
             except Interrupted:
-                topology.world.all_gather_object(
-                    None
-                )  # launchers kill the rest when one exits, and rank 0 may still be saving
+                # Launchers kill the rest when one exits, and the writer may still be saving.
+                topology.world.all_gather_object(None)
                 raise
     except RuntimeError as error:
-        if echo := lost_contact(error):  # a traceback from every peer would bury the one that matters
-            raise echo from error
+        if lost := lost_contact(error):  # a traceback from every peer would bury the one that matters
+            raise lost from error
         raise
 
 
@@ -88,7 +87,7 @@ def _default_group(store: dist.Store, rank: int, size: int) -> Iterator[None]:
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=ARRIVAL)
     try:
         if dist.group.WORLD is not None:
-            dist.group.WORLD.set_timeout(_PATIENCE)
+            dist.group.WORLD.set_timeout(_COLLECTIVE_TIMEOUT)
         yield
     finally:
         dist.destroy_process_group()
@@ -102,18 +101,20 @@ def _topology(layout: LayoutSection, on_silence: OnSilence) -> Iterator[Topology
     # Tensors on a GPU go by NCCL, which connects only when the first of them does.
     backend = "cpu:gloo,cuda:nccl" if dist.is_nccl_available() and torch.cuda.is_available() else "gloo"
     with ExitStack() as stack:
-        with _starting_patient_threads():
-            pulse = Group.of(dist.new_group(timeout=ARRIVAL, backend="gloo"))
-        stack.callback(dist.destroy_process_group, pulse.handle)
-        hosts = pulse.all_gather_object(host := socket.gethostname())
-        stack.enter_context(heartbeats(pulse, hosts, layout.timeout, on_silence))
+        with _batch_scheduling():
+            heartbeat_group = Group.of(dist.new_group(timeout=ARRIVAL, backend="gloo"))
+        stack.callback(dist.destroy_process_group, heartbeat_group.handle)
+        hosts = heartbeat_group.all_gather_object(host := socket.gethostname())
+        stack.enter_context(heartbeats(heartbeat_group, hosts, layout.timeout, on_silence))
 
         def new_group(partition: list[range]) -> Group:
             """This process's part of the world. Every process has to take part in making every group."""
             if len(partition) == size:
                 return Group()
-            with _starting_patient_threads():
-                handles = {ranks: dist.new_group(list(ranks), _PATIENCE, backend=backend) for ranks in partition}
+            with _batch_scheduling():
+                handles = {
+                    ranks: dist.new_group(list(ranks), _COLLECTIVE_TIMEOUT, backend=backend) for ranks in partition
+                }
             mine = next(handle for ranks, handle in handles.items() if rank in ranks)
             stack.callback(dist.destroy_process_group, mine)
             if backend != "gloo":
@@ -127,8 +128,8 @@ def _topology(layout: LayoutSection, on_silence: OnSilence) -> Iterator[Topology
 
 
 @contextmanager
-def _starting_patient_threads() -> Iterator[None]:
-    """On Linux, a thread that is started inside takes no core from another when it wakes.
+def _batch_scheduling() -> Iterator[None]:
+    """On Linux, a thread that is started inside gets SCHED_BATCH, so it does not preempt another when it wakes.
 
     Gloo's socket thread spins on a lock that senders hold. If it has displaced one, it spins for a whole time slice,
     and where no core is spare every message then takes milliseconds.
@@ -154,7 +155,7 @@ def _aborted_on_failure(group: dist.ProcessGroup) -> Iterator[None]:
 
 
 @contextmanager
-def _threads(threads: int) -> Iterator[None]:
+def _thread_count(threads: int) -> Iterator[None]:
     before = torch.get_num_threads()
     torch.set_num_threads(threads)
     try:

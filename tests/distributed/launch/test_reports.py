@@ -4,8 +4,7 @@ import threading
 import pytest
 
 from regrow import Interrupted, RunError
-from regrow.distributed.launch.failures import Failure, first_cause
-from regrow.distributed.launch.reports import read_report, write_report
+from regrow.distributed.launch.reports import Failure, first_cause, read_report, write_report
 
 ECHO = RuntimeError("[gloo/transport/tcp/pair.cc:547] Connection closed by peer [127.0.0.1]:4321")
 
