@@ -33,3 +33,7 @@ def pytest_configure():
 def pytest_collection_finish():
     """Otherwise each full garbage collection walks through all of PyTorch and transformers."""
     gc.freeze()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or extension modules report their objects as leaked

@@ -76,7 +76,7 @@ def on_interpreters(count, calls, folder):
         dist.destroy_process_group()
 
     (folder / "job").write_bytes(cloudpickle.dumps(job))
-    script = "import gc, pickle, sys; job = pickle.load(open(sys.argv[1], 'rb')); gc.freeze(); job(int(sys.argv[2]))"
+    script = "import pickle, sys; pickle.load(open(sys.argv[1], 'rb'))(int(sys.argv[2]))"
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     environ = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "GLOO_SOCKET_IFNAME": loopback}
     with ExitStack() as stack:

@@ -52,7 +52,7 @@ class BlockCost:
         return self.input_bytes if self.recomputed else self.activation_bytes
 
     @property
-    def passing_bytes(self) -> int:
+    def transient_bytes(self) -> int:
         """Held only during this block's own backward."""
         return self.activation_bytes if self.recomputed else 0
 
@@ -96,7 +96,7 @@ def choose_split(
     def split_at(cuts: Cuts) -> Split:
         return _ranges([0, *(places[cut] for cut in cuts), len(costs)])
 
-    def badness(cuts: Cuts) -> tuple[float, list[float]]:
+    def cost_of(cuts: Cuts) -> tuple[float, list[float]]:
         split = split_at(cuts)
         excess = max(*process_memory(costs, split, layout, micro_count), budget) if layout.memory else 0
         work = [sum(cost.total_work for cost in blocks) for blocks in _held(costs, split, layout)]
@@ -106,7 +106,7 @@ def choose_split(
     if layout.stage_count > 1:
         cuts = _balance(lambda: _stage_tables(costs, places, layout, micro_count), budget)
     if len(set(layout.stage_processes)) < layout.stage_count:
-        cuts = _search(cuts, len(places) - 1, badness)
+        cuts = _search(cuts, len(places) - 1, cost_of)
     needed = max(process_memory(costs, split_at(cuts), layout, micro_count))
     if needed > budget:
         raise InputError(_does_not_fit(costs, layout, needed))
@@ -118,7 +118,7 @@ def process_memory(costs: Sequence[BlockCost], split: Split, layout: LayoutSecti
     memory = []
     for blocks in _held(costs, split, layout):
         parameters = {name: size for cost in blocks for name, size in cost.parameters.items()}
-        memory.append(sum(parameters.values()) + max(cost.passing_bytes for cost in blocks))
+        memory.append(sum(parameters.values()) + max(cost.transient_bytes for cost in blocks))
     for stage, (indices, process) in enumerate(zip(split, layout.stage_processes, strict=True)):
         waiting = in_flight(layout.schedule, stage, len(split), micro_count)
         memory[process] += waiting * sum(costs[index].kept_bytes for index in indices)
@@ -146,18 +146,18 @@ def _stage_tables(
     """
     size = len(costs) + 1
     # Entry [i, j] starts as what block j - 1 adds to a stage that begins with block i.
-    work, kept, passing, parameters = np.zeros((4, size, size))
+    work, kept, transient, parameters = np.zeros((4, size, size))
     last_holder: dict[str, int] = {}
     for index, cost in enumerate(costs):
         column = np.s_[: index + 1, index + 1]
-        work[column], kept[column], passing[column] = cost.total_work, cost.kept_bytes, cost.passing_bytes
+        work[column], kept[column], transient[column] = cost.total_work, cost.kept_bytes, cost.transient_bytes
         for name, size_in_bytes in cost.parameters.items():
             parameters[last_holder.get(name, -1) + 1 : index + 1, index + 1] += size_in_bytes
             last_holder[name] = index
     allowed = np.ix_(places, places)
     empty = np.where(np.tri(len(places), dtype=bool), np.inf, 0)
     work, kept = work.cumsum(1)[allowed] + empty, kept.cumsum(1)[allowed]
-    fixed = (parameters.cumsum(1) + np.maximum.accumulate(passing, 1))[allowed] + empty
+    fixed = (parameters.cumsum(1) + np.maximum.accumulate(transient, 1))[allowed] + empty
     for stage, process in enumerate(layout.stage_processes):
         sharing = layout.stage_processes.count(process)
         waiting = in_flight(layout.schedule, stage, layout.stage_count, micro_count)
@@ -165,7 +165,7 @@ def _stage_tables(
 
 
 def _balance(stages: Callable[[], Iterator[tuple[Table, Table]]], budget: float) -> Cuts:
-    """The cuts with the least busy busiest stage within the budget, or within the least memory if that is more."""
+    """The cuts that minimise the busiest stage's work within the budget. If none fits, those that need least memory."""
     budget = max(budget, _cheapest((memory for _, memory in stages()), np.maximum)[0])
 
     def fitting() -> Iterator[Table]:
@@ -189,11 +189,11 @@ def _cheapest(tables: Iterator[Table], combine: Callable[[Table, Table], Table])
     return float(best[-1]), tuple(cuts[:-1])
 
 
-def _search(cuts: Cuts, end: int, badness: Callable[[Cuts], tuple[float, list[float]]]) -> Cuts:
-    """The best of all cuts between 0 and `end` if they are few, or else the end of a descent from `cuts`."""
+def _search(cuts: Cuts, end: int, cost_of: Callable[[Cuts], tuple[float, list[float]]]) -> Cuts:
+    """Try all cuts between 0 and `end` if they are few. Otherwise improve `cuts` by local search."""
     if math.comb(end - 1, len(cuts)) <= _FEW_SPLITS:
-        return min([cuts, *combinations(range(1, end), len(cuts))], key=badness)
-    while (better := min([cuts, *_neighbours(cuts, end)], key=badness)) != cuts:
+        return min([cuts, *combinations(range(1, end), len(cuts))], key=cost_of)
+    while (better := min([cuts, *_neighbours(cuts, end)], key=cost_of)) != cuts:
         cuts = better
     return cuts
 

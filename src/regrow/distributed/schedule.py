@@ -1,8 +1,8 @@
 """The order in which the processes of a pipeline run their stages' forward and backward passes.
 
-Each stage has a list of its own. All lists are merged into one order, in which every pass comes after the one that
-feeds it, and the transfer between the two has a place of its own. A process runs its part of that order. So the first
-thing in it that is left to do can always be done, even where a send blocks until its receive, and nothing deadlocks.
+The schedules are 1F1B and GPipe (`afab`). Each stage's passes, and the transfers between them, are merged into one
+global order in which everything comes after what it depends on. Each process runs its own part of that order. The
+earliest unfinished action can therefore always run, even if a send blocks until its receive, so nothing deadlocks.
 """
 
 from collections import deque

@@ -148,6 +148,7 @@ def test_a_killed_rank_is_restarted_from_the_last_checkpoint(recipe, unbroken):
         printed, said = process.communicate()
     assert process.returncode == 0, said
     assert "Resuming at step 4" in said
+    assert "leaked" not in said
     assert json.loads(printed)["weights_sha256"] == unbroken["weights_sha256"]
     assert untimed(recipe.parent / "run") == untimed(unbroken["out"])
 

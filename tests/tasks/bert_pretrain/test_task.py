@@ -1,15 +1,21 @@
 import json
 import math
+import sys
+from functools import partial
 
+import cloudpickle
 import pytest
 import torch
 import torch.nn.functional as F
 from language_cases import everything
 from pretrain_cases import tiny_recipe, tiny_task
+from training_cases import on_processes
 from transformers import AutoTokenizer, BertForPreTraining, DistilBertConfig, DistilBertModel
 
 import regrow
 from regrow.runs.checkpoint import read_checkpoint
+
+cloudpickle.register_pickle_by_value(sys.modules[__name__])  # other processes cannot import a test file
 
 NO_DROPOUT = {"model.hidden_dropout_prob": 0, "model.attention_probs_dropout_prob": 0}
 SPARSE = {"sparsity.density": 0.3, "sparsity.every": 2}
@@ -80,16 +86,18 @@ def test_only_masked_positions_meet_the_vocabulary_and_only_in_chunks(corpus):
 
 
 @pytest.mark.parametrize(
-    "layout",
+    ("processes", "layout"),
     [
-        pytest.param({"replicas": 2, "workers": 1}, id="2x1", marks=pytest.mark.slow),
-        pytest.param({"stages": 2}, id="1x2", marks=pytest.mark.slow),
-        pytest.param({"replicas": 2, "stages": 2, "shard_optimizer": True, "recompute": True}, id="2x2"),
+        pytest.param(2, {"replicas": 2, "workers": 1}, id="2x1", marks=pytest.mark.slow),
+        pytest.param(2, {"stages": 2}, id="1x2", marks=pytest.mark.slow),
+        pytest.param(4, {"replicas": 2, "stages": 2, "shard_optimizer": True, "recompute": True}, id="2x2"),
     ],
 )
-def test_every_layout_ends_on_the_same_bits_with_the_embedding_still_tied(train, tmp_path, layout):
+def test_every_layout_ends_on_the_same_bits_with_the_embedding_still_tied(train, tmp_path, processes, layout):
     settings = SPARSE | {"data.pack": True}
-    alone, spread = train("alone", settings), train("spread", settings | {f"layout.{k}": v for k, v in layout.items()})
+    alone = train("alone", settings)
+    calls = {"run": partial(train, "spread", settings | {f"layout.{k}": v for k, v in layout.items()})}
+    spread = on_processes(processes, calls, preload=[BertForPreTraining.__module__])["run"]
     assert (spread["weights_sha256"], spread["val"]) == (alone["weights_sha256"], alone["val"])
     weights = read_checkpoint(tmp_path / "spread").model
     assert weights["cls.predictions.decoder.weight"].equal(weights["bert.embeddings.word_embeddings.weight"])

@@ -34,18 +34,20 @@ def dense_weights(run):
     return load_file(regrow.export(run, run.with_suffix(".safetensors")))
 
 
-def test_every_layout_ends_on_the_same_bits(train, tmp_path):
+@pytest.mark.parametrize(
+    "layout",
+    [
+        pytest.param({"replicas": 2}, id="2x1", marks=pytest.mark.slow),
+        pytest.param({"stages": 2}, id="1x2", marks=pytest.mark.slow),
+        pytest.param({"replicas": 2, "stages": 2, "shard_optimizer": True, "recompute": True}, id="2x2"),
+    ],
+)
+def test_every_layout_ends_on_the_same_bits(train, tmp_path, layout):
     alone = train()
     lines = [json.loads(line) for line in (tmp_path / "run/metrics.jsonl").read_text().splitlines()]
     assert [line["step"] for line in lines if line.get("regrowth", {}).get("moved")] == [2, 4]
-    layouts = {
-        "2x1": {"replicas": 2},
-        "1x2": {"stages": 2},
-        "2x2": {"replicas": 2, "stages": 2, "shard_optimizer": True, "recompute": True},
-    }
-    for name, layout in layouts.items():
-        result = train(name, {f"layout.{key}": value for key, value in layout.items()})
-        assert (result["weights_sha256"], result["val"]) == (alone["weights_sha256"], alone["val"]), name
+    result = train("spread", {f"layout.{key}": value for key, value in layout.items()})
+    assert (result["weights_sha256"], result["val"]) == (alone["weights_sha256"], alone["val"])
 
 
 def test_a_run_resumes_with_its_own_tokenizer_after_its_text_has_moved(train, text, tmp_path):

@@ -64,6 +64,7 @@ class _Worker:
             os.setpgid(self.pid, 0)
         if self.pid == 0:
             _work(folder, descriptor, rank, size, server)
+            gc.unfreeze()  # or extension modules would report their objects as leaked
             sys.exit()  # not `os._exit`, so that the user's files are flushed and their exit handlers run
 
     def poll(self) -> None:
