@@ -30,7 +30,7 @@ def cache_key(*parts: object) -> str:
 
 @contextmanager
 def exclusive(path: Path) -> Iterator[None]:
-    """Wait until no other process is working on `path`, which need not exist. A process that dies lets go.
+    """Wait until no other process is working on `path`, which need not exist. A dead process holds no lock.
 
     The lock is held on a file beside it, named `<path>.lock`.
     """

@@ -65,7 +65,7 @@ def _read_table(table: Path) -> dict[bytes, tuple[bytes, bytes]]:
 
 
 def _prepare_to_read(folder: str, stamps: Sequence[bytes]) -> None:
-    """Waits out a tick. A write within the tick of the last one leaves the stamp as it is, and must not be missed."""
+    """Wait one tick of the file system's clock, since two writes within a tick give a file the same stamp."""
     sizes, _, changed, _ = zip(*map(_STAMP.unpack, stamps), strict=True)
     if sum(sizes) > _WORTH_TELLING:
         log.info("Reading %.1f GB under %s, once, to know this data by its content.", sum(sizes) / 1e9, folder)

@@ -155,7 +155,7 @@ def _files_of_pretrained(checkpoint: Checkpoint) -> dict[str, bytes]:
 
 @contextmanager
 def _filling(folder: Path) -> Iterator[Path]:
-    """A place whose files move to `folder` once all are whole. One that exists stays itself: it may be a clone."""
+    """A scratch folder whose files move to `folder` at the end. An existing one is kept: it may be a git clone."""
     if not folder.exists():
         with atomically(folder.resolve()) as new:
             new.mkdir()

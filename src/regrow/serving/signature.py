@@ -105,12 +105,12 @@ def signatures_of_module(module: nn.Module, given: Any) -> list[Signature]:
 
 
 def _resized(tensor: Tensor, axis: int, size: int) -> Tensor:
-    """Cut short, or repeated."""
+    """The tensor cut short or repeated to this size along an axis."""
     return tensor.index_select(axis, torch.arange(size) % tensor.shape[axis])
 
 
 def _signatures(model: Flat, example: Any, other: Any, lone: tuple[str, str] = ("input", "output")) -> list[Signature]:
-    """The freest first: with every axis along which the model takes another size, then with the data's own alone."""
+    """First with every axis free that the model lets vary, then with only those that vary in the data."""
     inputs = _names(example, lone[0])
     example, other = tensors_in(example), tensors_in(other)
     outputs = [f"output_{name}" if name in inputs else name for name in _names(model.nested(example), lone[1])]

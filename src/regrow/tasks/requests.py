@@ -22,7 +22,7 @@ class Timer(Protocol):
 
 
 def request_size(batch: int | None, inputs: Iterable[object]) -> int:
-    """A stream's next input may be long in coming, so by default none waits for it."""
+    """The inputs in one request. For a stream the default is 1, so that no input waits for the next to arrive."""
     if batch is not None and batch < 1:
         raise InputError(f"batch is {batch}; give 1 or more")
     return batch or (_USUAL_BATCH if isinstance(inputs, Sequence) else 1)
@@ -36,7 +36,7 @@ def in_requests(
     stopwatch: Timer,
     unit: str,
 ) -> Iterator[Result]:
-    """Each item's result, in order. Where all are at hand, those of like `length` go together and pad little."""
+    """Each item's result, in order. Items in a list are batched by similar `length`, to save padding."""
     at_a_time = size * _BATCHES_SORTED_TOGETHER if size > 1 and isinstance(items, Sequence) else size
     waiting = iter(items)
     while pool := list(islice(waiting, at_a_time)):

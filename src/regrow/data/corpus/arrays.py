@@ -42,7 +42,7 @@ class Arrays:
         return name in self._arrays
 
     def let_go(self) -> None:
-        """Pages that were read stay mapped and count as this process's memory, until in time all of them would."""
+        """Release the pages that were read. Otherwise this process's memory would grow to the corpus's size."""
         for mapped in self._maps:
             mapped.madvise(mmap.MADV_DONTNEED)
 

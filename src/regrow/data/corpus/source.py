@@ -3,17 +3,20 @@
 import heapq
 import logging
 import random
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
+from numpy.typing import ArrayLike
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
 from regrow.base.errors import InputError
 from regrow.data.cache import cache_folder, cache_key, cached
 from regrow.data.content import file_digests
+from regrow.data.corpus.arrays import Arrays, write_arrays
 from regrow.data.formats.documents import JSON_SUFFIXES, Piece, after, before, characters_in, read_pieces
 from regrow.data.paths import has_suffix
 
@@ -88,9 +91,13 @@ class Source:
             name += f"-{self.cut[0].__name__}-{self.cut[1]}"
         return cached(cache_folder("text", self.place), self.version, name, write_unchanged)
 
+    def arrays(self, name: str, dtypes: Mapping[str, Any], parts: Iterable[Mapping[str, ArrayLike]]) -> Arrays:
+        """Cached arrays, made from `parts` if they are not there yet. A generator is not run if they are."""
+        return Arrays(self.cached(name, lambda folder: write_arrays(folder, dtypes, parts)))
+
 
 def _version(files: Sequence[Path]) -> str:
-    """A name counts only where it says how the file is read."""
+    """A key for the files' content. Of their names only the suffix counts, since it decides how a file is read."""
     return cache_key(_CACHE_FORMAT, list(file_digests(files)), [has_suffix(file, JSON_SUFFIXES) for file in files])
 
 

@@ -65,7 +65,7 @@ def find_files(paths: Sequence[Path], setting: str) -> list[Path]:
 
 
 def read_pieces(files: Iterable[Path], text_key: str, advance: Callable[[int], object]) -> Iterator[Piece]:
-    """The text of `files`, with Unix line ends. `advance` hears how many more bytes of the files have been read."""
+    """The text of `files`, with Unix line ends. `advance` is told how many more bytes of the files have been read."""
     for path in files:
         records = has_suffix(path, JSON_SUFFIXES)
         with opened(path, advance) as (content, report), decoded(content, path) as stream:

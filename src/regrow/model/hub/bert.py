@@ -18,7 +18,7 @@ SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 
 
 def origin_of(section: BertSection, files: Mapping[str, bytes]) -> Origin | None:
-    """A checkpoint's own `files` if there are any, or else `model.pretrained`. None for a model that is yet to be."""
+    """A checkpoint's own `files` if there are any, or else `model.pretrained`. None for an untrained model."""
     return Origin.stored(files) or (Origin.named(section.pretrained) if section.pretrained else None)
 
 

@@ -1,6 +1,6 @@
 """Which layers of a pretrained transformers model were drawn at random, and where that is allowed.
 
-A new head may be trained. Nothing may be scored or predicted with one, and a drawn body is of no use to anybody.
+A random head may be trained, but not scored or used to predict. Random layers in the body are always refused.
 """
 
 import logging

@@ -33,7 +33,7 @@ class _QuickDropout(TorchFunctionMode):
 
 
 def _fits_levels(share: float) -> bool:
-    """Whether the nearest of the levels is within a hundredth of it, and of the share that is kept."""
+    """Whether 16 random bits give both the dropped share and the kept share to within 1%."""
     return min(share, 1 - share) * _LEVELS >= 50
 
 

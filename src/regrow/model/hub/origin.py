@@ -67,7 +67,7 @@ class Origin:
 
     @classmethod
     def stored(cls, files: Mapping[str, bytes]) -> "Origin | None":
-        """What a checkpoint's `files` describe, if anything. It has no weights, since the engine loads those next."""
+        """The model that a checkpoint's `files` describe, if any. It has no weights yet: the caller loads those."""
         return cls("the checkpoint", files=files) if CONFIG in files else None
 
     @classmethod
@@ -196,7 +196,9 @@ class Origin:
             try:
                 yield
             except Exception as error:  # the hub's client, the network and each loader raise errors of their own
-                hint = "" if isinstance(error, ImportError | InputError) else f"\n{self.hint}"  # these name their own
+                hint = (
+                    "" if isinstance(error, ImportError | InputError) else f"\n{self.hint}"
+                )  # these have a hint already
                 raise InputError(f"cannot load {self.label}: {_gist(error)}{hint}") from None
 
 
@@ -210,7 +212,7 @@ def untrained(kind: str, config: Any) -> Any:
 
 
 def untrained_layers(model: nn.Module) -> tuple[str, ...]:
-    """Those that the weights of its `Origin` lacked, or had in another size."""
+    """The layers that the pretrained weights lacked or had in another size, and which are therefore random."""
     return getattr(model, "_untrained_layers", ())
 
 
@@ -259,7 +261,7 @@ def transformers() -> Any:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Without transformers' reports and progress bars, which every process would print."""
+    """Turn off transformers' reports and progress bars, which every process would print."""
     settings = transformers().utils.logging
     level, bars = settings.get_verbosity(), settings.is_progress_bar_enabled()
     settings.set_verbosity_error()
@@ -273,6 +275,6 @@ def quietly() -> Iterator[None]:
 
 
 def _gist(error: Exception) -> str:
-    """Its message up to the first line that ends a sentence. Lists of every known model may follow that."""
+    """The first sentences of an error's message, without the list of every known model that may follow."""
     opening = re.split(r"(?<=[.?!]) *\n|\n\n", str(error).strip())[0]
     return " ".join(opening.split()) or type(error).__name__

@@ -50,7 +50,7 @@ class Sequences(BatchedData):
 
 
 def holds_text(source: Source) -> bool:
-    """As opposed to TFRecord files."""
+    """Whether the files are text, and not TFRecord."""
     kinds = {is_tfrecord(file): file for file in source.files if file.stat().st_size}
     if len(kinds) > 1:
         raise InputError(

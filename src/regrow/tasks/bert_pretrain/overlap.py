@@ -7,13 +7,12 @@ repeats the text of the rest.
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from random import Random
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from regrow.data.corpus.arrays import Arrays, Integers, write_arrays
+from regrow.data.corpus.arrays import Arrays, Integers
 from regrow.data.corpus.source import Source
 from regrow.tasks.bert_pretrain.examples import Example
 from regrow.tasks.bert_pretrain.records import Records
@@ -50,15 +49,14 @@ def held_apart(source: Source, records: Records, most: int, spare: int) -> tuple
     """
     count = len(records)
 
-    def write(folder: Path) -> None:
+    def parts() -> Iterator[dict[str, Integers]]:
         latest = np.fromiter(_latest_sharing(records, range(count - most, count)), np.int64, count)
         # Holding out the last `n + 1` records takes `taken[n]` from training.
         taken = np.bincount(count - 1 - latest[latest >= 0], minlength=most).cumsum()
         held_out = np.count_nonzero(taken <= min(spare, count - 1)) or int(taken[0] <= count // 2)
-        chosen = {"train": np.flatnonzero(latest < count - held_out), "val": np.arange(count - held_out, count)}
-        write_arrays(folder, dict.fromkeys(chosen, np.int64), [chosen])
+        yield {"train": np.flatnonzero(latest < count - held_out), "val": np.arange(count - held_out, count)}
 
-    chosen = Arrays(source.cached(f"apart-{most}-{spare}", write))
+    chosen = source.arrays(f"apart-{most}-{spare}", {"train": np.int64, "val": np.int64}, parts())
     if not len(chosen["val"]):
         log.warning("%s repeats one text too often to hold any out; give data.val_path to validate.", source.label)
     return Kept(records, chosen), range(count - len(chosen["val"]), count)

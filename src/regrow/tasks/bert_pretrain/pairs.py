@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from random import Random
 
 import numpy as np
 
-from regrow.data.corpus.arrays import Arrays, Integers, write_arrays
+from regrow.data.corpus.arrays import Arrays, Integers
 from regrow.data.corpus.source import Source
 from regrow.tasks.bert_pretrain.examples import FRAME, Example, Masking
 
@@ -25,10 +24,9 @@ class Pairs:
 
     @classmethod
     def of(cls, source: Source, text: Arrays, length: int, masking: Masking) -> "Pairs":
-        def write(folder: Path) -> None:
-            write_arrays(folder, {"bounds": np.int64}, ({"bounds": each} for each in _passages(text, length - FRAME)))
-
-        return cls(text, Arrays(source.cached(f"passages-{text.digest}-{length}", write)), length, masking)
+        parts = ({"bounds": each} for each in _passages(text, length - FRAME))
+        passages = source.arrays(f"passages-{text.digest}-{length}", {"bounds": np.int64}, parts)
+        return cls(text, passages, length, masking)
 
     @property
     def fingerprint(self) -> str:

@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from random import Random
 from typing import Any
 
 import numpy as np
 
 from regrow.base.errors import InputError
-from regrow.data.corpus.arrays import Arrays, write_arrays
+from regrow.data.corpus.arrays import Arrays
 from regrow.data.corpus.source import Source
 from regrow.data.formats.tfrecord import Features, read_features
 from regrow.tasks.bert_pretrain.examples import Example
@@ -37,10 +36,8 @@ class Records:
                         values = np.concatenate([[len(tokens), second, unrelated], tokens, positions, labels])
                         yield {"values": values, "bounds": [end := end + len(values)]}
 
-        def write(folder: Path) -> None:
-            write_arrays(folder, {"values": np.min_scalar_type(max(length, vocab_size)), "bounds": np.int64}, parts())
-
-        return cls(Arrays(source.cached(f"records-{length}-{vocab_size}", write)))
+        dtypes = {"values": np.min_scalar_type(max(length, vocab_size)), "bounds": np.int64}
+        return cls(source.arrays(f"records-{length}-{vocab_size}", dtypes, parts()))
 
     @property
     def fingerprint(self) -> str:

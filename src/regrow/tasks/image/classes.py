@@ -38,7 +38,7 @@ class Head(NamedTuple):
 
     classes: Sequence[str]
     is_fixed: bool
-    """It cannot make way for another, since it is in the checkpoint that is scored or trained further."""
+    """The head cannot be replaced, since it belongs to the checkpoint that is scored or resumed."""
     data: Collection[str]
     """The fingerprints of the data of the run that trained it."""
     goes_by_order: bool

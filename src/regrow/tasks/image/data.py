@@ -1,5 +1,6 @@
 """Micro-batches of images, as bytes in the model's shape."""
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from regrow.base.task import BatchedData
 from regrow.data.formats.labelled import Images, InMemory
 from regrow.tasks.image.augment import Augmenter
 from regrow.tasks.image.config import ImageDataSection
-from regrow.tasks.image.inputs import Mixed
+from regrow.tasks.image.inputs import Mixed, Unmade
 from regrow.tasks.image.preprocessing import Preprocessing
 
 _MOST_REMEMBERED = 256 << 20
@@ -93,3 +94,21 @@ def _fits(images: InMemory, preprocessing: Preprocessing) -> bool:
     """Whether preprocessing would leave the images as they are."""
     wanted = preprocessing.shape, preprocessing.white, preprocessing.center_crop, preprocessing.bgr
     return wanted == (images.pixels.shape[1:], images.white, 1, False)
+
+
+@dataclass(frozen=True)
+class MadeOnDevice(BatchedData):
+    """Generated images that the model's first block makes on its device, so that only labels are sent there."""
+
+    labels: Tensor
+    shape: tuple[int, ...]
+    is_random: bool
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def fetch(self, indices: Tensor, epoch: int) -> tuple[Unmade, Tensor]:
+        return Unmade(indices, self.shape, self.is_random), self.labels[indices]
+
+    def fingerprint(self) -> str:
+        return f"{len(self)} generated images of {list(self.shape)}"

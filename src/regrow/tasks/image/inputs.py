@@ -1,4 +1,4 @@
-"""The first layer of every classifier: from the bytes that travel to the numbers that it computes on."""
+"""The first layer of every classifier: it turns the loader's bytes into normalised floats."""
 
 from typing import NamedTuple
 

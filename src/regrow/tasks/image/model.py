@@ -1,4 +1,4 @@
-"""A classifier, from where it starts: nothing, pretrained weights, or the files that its own checkpoint carries."""
+"""Building a classifier: from scratch, from pretrained weights, or from the files in its own checkpoint."""
 
 import json
 import logging
@@ -65,7 +65,7 @@ class Start:
     is_stored: bool = False
     """It comes from the run's own checkpoint, whose weights the caller loads next."""
     former_seed: int | str | None = None
-    """If the weights began as a run of version 0.1, its seed, which chose the images that they have never seen."""
+    """If the weights come from a run of version 0.1, that run's seed, which chose its held-out images."""
     data: tuple[str, ...] = ()
     """The fingerprints of the data of the run that is `model.pretrained`."""
 

@@ -9,7 +9,7 @@ import torch
 
 from regrow.base.errors import InputError
 from regrow.base.rounding import ceil
-from regrow.base.seeding import derive_seed
+from regrow.base.seeding import derive_seed, generator_at
 from regrow.data.formats.archives import is_archive, unpacked
 from regrow.data.formats.cifar import find_cifar, is_cifar, read_cifar
 from regrow.data.formats.class_folders import find_class_folders, read_class_folders, without_damaged
@@ -20,6 +20,16 @@ from regrow.tasks.image.config import ImageDataSection
 from regrow.tasks.image.download import downloaded
 
 _HOLDOUT = 0.1
+# The channels, side and classes of the generated images that stand in for each data set.
+_LIKE = {
+    "digits": (1, 8, 10),
+    "mnist": (1, 28, 10),
+    "fashion-mnist": (1, 28, 10),
+    "cifar10": (3, 32, 10),
+    "cifar100": (3, 32, 100),
+    None: (3, 224, 1000),
+}
+_DISTINCT = 256
 _EXPECTED = (
     "give a folder for each class with its images in it, CIFAR or IDX files under their usual names "
     "(data_batch_1, train-images-idx3-ubyte), or a tar or zip of those"
@@ -68,6 +78,17 @@ def load_images(section: ImageDataSection, former_seed: int | str | None = None)
         if former_seed is None and isinstance(train, InFiles) and isinstance(val, InFiles):
             train = _without_copies(train, val, is_chosen=bool(section.val_path))
     return Splits(train, val)
+
+
+def generated_images(section: ImageDataSection, seed: int | str) -> Splits:
+    """For measuring speed: a few distinct images that repeat, with random labels. A tenth as many validate."""
+    channels, side, classes = _LIKE[section.name]
+    side, count, generator = section.size or side, section.generated or 1, generator_at(seed, "generated")
+    shape = (min(count, _DISTINCT), channels, side, side)
+    pixels = torch.randint(256 if section.fill == "random" else 1, shape, dtype=torch.uint8, generator=generator)
+    labels = torch.randint(classes, (count,), generator=generator)
+    parts = (labels, labels[: -(-count // 10)])
+    return Splits(*(InMemory("data.generated", part, numbered(classes), pixels) for part in parts))
 
 
 def _load(section: ImageDataSection) -> Splits:

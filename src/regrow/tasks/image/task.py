@@ -11,12 +11,11 @@ from regrow.base.task import BatchedData, Task
 from regrow.data.formats.labelled import Images, InMemory, relabelled
 from regrow.tasks.image.classes import Head, choose_classes, read_class_map
 from regrow.tasks.image.config import ImageConfig
-from regrow.tasks.image.data import ImageData, MixedLabels
-from regrow.tasks.image.generated import MadeOnDevice, generated_images
+from regrow.tasks.image.data import ImageData, MadeOnDevice, MixedLabels
 from regrow.tasks.image.model import build, start_of
 from regrow.tasks.image.preprocessing import Preprocessing, pixel_statistics
 from regrow.tasks.image.resnet import is_for_imagenet
-from regrow.tasks.image.sources import load_images, require_data
+from regrow.tasks.image.sources import generated_images, load_images, require_data
 
 _SAMPLED_FOR_STATISTICS = 256
 

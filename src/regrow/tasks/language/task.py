@@ -126,7 +126,7 @@ def _report(means: dict[str, float]) -> dict[str, float]:
 
 
 def _decode(tokenizer: Tokenizer, logits: LazyLogits, targets: Targets) -> dict[str, str]:
-    """The end of the first sequence, where each prediction has had the most text to go on."""
+    """The end of the first sequence, where predictions have the most context."""
     counted = targets.tokens[0] != IGNORED
     rows = {"prediction": logits.argmax()[0], "target": targets.tokens[0]}
     return {name: tokenizer.decode(row[counted][-_TOKENS_SHOWN:].tolist()) for name, row in rows.items()}

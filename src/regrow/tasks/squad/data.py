@@ -32,7 +32,7 @@ log = logging.getLogger("regrow")
 
 
 class Items:
-    """The windows of a micro-batch, item by item. It is no container, so that nobody searches it for tensors."""
+    """The windows of a micro-batch, item by item. It is no pytree, so it is not searched for tensors."""
 
     def __init__(self, windows: Sequence[Sequence[Window]], *, are_questions: bool) -> None:
         self.windows, self.are_questions = windows, are_questions

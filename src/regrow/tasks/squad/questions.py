@@ -26,7 +26,7 @@ class Gold(NamedTuple):
 
 @dataclass(frozen=True)
 class Question:
-    """`answers` is empty if the context holds none, and None if nobody has looked. `place` is for messages."""
+    """`answers` is empty if the context holds none, and None if the record gives none. `place` is for messages."""
 
     id: str
     text: str
