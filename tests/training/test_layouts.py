@@ -115,6 +115,7 @@ def outcomes(root, alone):
         train(TAGGING, root / f"moved {name}", recipe, stop_at=2)
         add((name, "on the way"), TAGGING, recipe | shaped(2, 1) | SHARDED, 2, f"moved {name}", stop_at=5)
         add((name, "moved"), TAGGING, recipe | shaped(2, 2) | SHARDED, 4, f"moved {name}")
+    add("threads", TAGGING, shaped(2, 2) | RECIPES["default threads"], 4)
     for name, split in SPLITS.items():
         add(name, TAGGING, split, 2)
     for size in (2, 3, 4):
@@ -211,6 +212,10 @@ def test_every_layout_gives_the_bits_of_one_process(outcomes, alone, variant, la
 @pytest.mark.parametrize("variant", ["sharded", "recomputed"])
 def test_so_it_does_with_only_sharding_or_recomputation(more_outcomes, alone, variant, layout):
     assert_same_run(more_outcomes[variant, layout], alone["plain"])
+
+
+def test_replicas_and_stages_keep_the_bits_at_the_default_thread_count(outcomes, alone):
+    assert_same_run(outcomes["threads"], alone["default threads"])
 
 
 @pytest.mark.slow
