@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64, xxh3_64_intdigest
 
 from regrow.base.pytree import parts_of
 from regrow.base.seeding import derive_seed
@@ -62,12 +62,19 @@ def fingerprint(data: Any, where: str = "the data set") -> Fingerprint:
 
 def batch_digest(step: int, batch: MicroBatch) -> int:
     """64 bits, quick enough to take at every step. A sum of them does not depend on who read which."""
-    content = _content((batch.inputs, batch.target), _quick_digest)
-    return xxh3_64_intdigest("\0".join([str(step), str(batch.index), *content]).encode())
+    digest = xxh3_64(b"%d %d" % (step, batch.index))
+    for part in (batch.inputs, batch.target):
+        text = _quick_digest(part) if isinstance(part, Tensor) else "\0".join(_content(part, _quick_digest))
+        digest.update(text.encode())
+    return digest.intdigest()
 
 
 def _quick_digest(tensor: Tensor) -> str:
-    return f"{tensor.dtype}{tensor.shape}{xxh3_64_intdigest(bytes_of(tensor).numpy().data)}"
+    try:
+        content = tensor.numpy()
+    except (TypeError, RuntimeError):  # such as bf16, or a sparse tensor
+        content = bytes_of(tensor.to_dense()).numpy()
+    return f"{content.shape}{xxh3_64_intdigest(np.ascontiguousarray(content).data)}"
 
 
 def _of_sample(data: Any, length: int) -> Fingerprint:

@@ -99,7 +99,7 @@ class _Walk:
         elif isinstance(value, partial):
             self._waiting.append(value.func)
             name = f"the arguments of {getattr(value.func, '__name__', 'a partial')}"
-            self.note_value(name, {**dict(enumerate(value.args)), **value.keywords})
+            self.note_value(name, (value.args, value.keywords))
         else:
             self._waiting += [type(value), *_parts(value)]
 

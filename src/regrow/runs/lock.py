@@ -28,16 +28,19 @@ class Lock:
     """A folder's lock, once it is taken."""
 
     def __init__(self, folder: Path, descriptor: int) -> None:
-        self._folder, self._descriptor = folder, descriptor
+        self._folder, self._path, self._descriptor = folder, str(folder / LOCK), descriptor
         self._signature = os.pread(descriptor, _SIGNATURE_BYTES, 0)
         self.signed = False
 
     def require_still_ours(self) -> None:
         """Raises if the folder has gone, or another run has written to it. Otherwise it is this run's from now on."""
         try:
-            with (self._folder / LOCK).open("rb", buffering=0) as file:
-                same_file = os.path.sameopenfile(file.fileno(), self._descriptor)
-                ours = same_file and file.read(_SIGNATURE_BYTES) == self._signature
+            descriptor = os.open(self._path, os.O_RDONLY)
+            try:
+                same_file = self.signed or os.path.sameopenfile(descriptor, self._descriptor)
+                ours = same_file and os.read(descriptor, _SIGNATURE_BYTES) == self._signature
+            finally:
+                os.close(descriptor)
         except (FileNotFoundError, NotADirectoryError):
             ours = False
         if not ours:

@@ -82,8 +82,9 @@ class Provenance:
 
     def note(self, step: int, batch: Sequence[MicroBatch]) -> None:
         """This replica's micro-batches of a step. The processes of the later stages may have them too."""
-        if step in self._watched and 0 in self._topology.stages:
-            self._my_sum += sum(batch_digest(step, micro) for micro in batch)
+        if step in self._watched and self._topology.stage_processes[0] == self._topology.pipeline.rank:
+            for micro in batch:
+                self._my_sum += batch_digest(step, micro)
 
     def record(self) -> dict[str, Any]:
         record: dict[str, Any] = {"data": self.data, "code": self.code}
