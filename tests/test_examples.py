@@ -36,6 +36,20 @@ def test_own_task(printed):
     assert int(found["weights in the first layer"]) == 64 * 200 // 5
 
 
+@pytest.mark.slow
+def test_own_blocks(printed):
+    found = printed("own_blocks.py")
+    assert float(found["loss"]) < math.log(8) / 2  # half that of guessing among 8 tokens
+    assert found["same bits on two stages"] == "True"
+
+
+def test_own_optimizer(printed):
+    found = printed("own_optimizer.py")
+    assert found["stopped by"] == "good enough"
+    assert int(found["steps"]) < 20 * math.ceil(1442 / 64)
+    assert float(found["accuracy"]) > 0.9
+
+
 def test_own_transformer(printed):
     assert printed("own_transformer.py")["counted"] == "2 5 8 11 14 1 4"
 
