@@ -13,7 +13,8 @@ class Event:
 
     Attributes:
         step: The steps completed.
-        model: The model. Under pipeline stages, the tensors of other processes' blocks are empty.
+        model: The model. Under pipeline stages, the tensors of other processes' blocks are empty. After a hook, its
+            modules go back to the modes that they had, and its gradients are cleared.
         rank: This process's rank, from 0.
         result: In `on_end`, what `regrow.train` returns.
     """
@@ -56,7 +57,7 @@ class Callback:
         """A step is done. The metrics are its `loss`, the task's own, `lr` and `grad_norm`."""
 
     def on_eval(self, event: Event) -> None:
-        """The validation data has been scored. The metrics are its scores."""
+        """The validation data has been scored. The metrics are its scores, with `train.ema` the average's."""
 
     def on_last_step(self, event: Event) -> None:
         """The run will take no more steps, and is about to be saved for the last time."""

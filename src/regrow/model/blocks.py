@@ -101,14 +101,20 @@ def one_block(task: Task) -> tuple[Block, ...]:
 
 @contextmanager
 def evaluating(model: nn.Module, blocks: Sequence[Block]) -> Iterator[None]:
-    """Eval mode and no gradients. Afterwards each module is in the mode that it had."""
+    """Eval mode and no gradients."""
     roots = [model, *(block.module for block in blocks)]
+    with keeping_modes(*roots), torch.no_grad():
+        for root in roots:
+            root.eval()
+        yield
+
+
+@contextmanager
+def keeping_modes(*roots: nn.Module) -> Iterator[None]:
+    """Afterwards each of their modules is back in training or eval mode, as it was."""
     modes = {module: module.training for root in roots for module in root.modules()}
-    for root in roots:
-        root.eval()
     try:
-        with torch.no_grad():
-            yield
+        yield
     finally:
         for module, training in modes.items():
             module.training = training

@@ -24,10 +24,10 @@ log = logging.getLogger("regrow")
 class _Votes(NamedTuple):
     """Clocks, signals and callbacks differ from process to process, so each reason counts if any process has it."""
 
-    save: bool = False
-    signal: int | None = None
-    stop: str | None = None
-    failure: str | None = None
+    save: bool | None
+    signal: int | None
+    stop: str | None
+    failure: str | None
 
 
 class Driver:
@@ -43,39 +43,39 @@ class Driver:
 
     def run(self, end: int, *, resumed: bool) -> dict[str, Any]:
         """Train until `end` steps are complete or something stops the run, and return its result so far."""
-        state, callbacks, first = self._state, self._callbacks, self._state.step
+        state, callbacks = self._state, self._callbacks
+        saved = (state.step, state.finished) if resumed else None
         with state.plan.network.norms.intercepted(), self._noting_signals():
             callbacks.start()
-            self._raise(self._vote().failure)
-            votes = self._train(state.step if state.is_complete else end)
-            finished = state.is_complete and not votes.failure
-            if finished:
+            self._raise_any_failure()
+            self._train(state.step if state.is_complete else end)
+            if state.is_complete and not self._vote().failure:
                 callbacks.emit("on_last_step")
                 self._read_clock()
-            if (state.step > first or not resumed) and (self._config.checkpoint.enabled or not finished):
+                state.finished = not self._vote().failure
+            if (state.step, state.finished) != saved and (self._config.checkpoint.enabled or not state.finished):
                 self._save()
-        self._raise(self._vote().failure)
+        self._raise_any_failure()
 
-        result = state.result() | (self._judge() if finished else {})
-        outcome = result | {"out": str(self._folder.path), "finished": finished}
+        result = state.result() | (self._judge() if state.finished else {})
+        outcome = result | {"out": str(self._folder.path), "finished": state.finished}
         callbacks.end(outcome)
-        self._raise(self._vote().failure)
-        if finished:
+        self._raise_any_failure()
+        if state.finished:
             self._writer.broadcast(lambda: self._folder.write_result(result))
             self._remove_scored(result)
-        elif votes.signal and state.step < end:
-            name = signal.Signals(votes.signal).name
-            raise Interrupted(f"stopped by {name} and saved at step {state.step}; the same command resumes")
-        log.info("%s at step %d: %s", "Finished" if finished else "Stopped", state.step, self._folder.path)
+        if number := self._vote().signal:  # even in the last step, or a loop over several runs would go on
+            name, then = signal.Signals(number).name, "gives its result" if state.finished else "resumes"
+            raise Interrupted(f"stopped by {name} and saved at step {state.step}; the same command {then}")
+        log.info("%s at step %d: %s", "Finished" if state.finished else "Stopped", state.step, self._folder.path)
         return outcome
 
-    def _train(self, end: int) -> _Votes:
-        """The step that it ends on is left to be saved."""
-        state, votes = self._state, _Votes()
-        on_gpu, self._read_at = state.topology.device != CPU, self._clock()
+    def _train(self, end: int) -> None:
+        """The caller saves the step that this ends on."""
+        state, self._read_at = self._state, self._clock()
         with closing(train_steps(self._trainer, end)) as records:
             for record in records:
-                state.history.add(record, self._config.log.window, on_gpu=on_gpu)
+                state.history.add(record, self._config.log.window, on_gpu=state.topology.device != CPU)
                 self._callbacks.step(record)
                 self._read_clock()
                 votes = self._vote()
@@ -83,23 +83,21 @@ class Driver:
                     break
                 if votes.save:
                     self._save()
-                elif state.history.was_scored(state.step) and state.best_step() == state.step:
-                    self._save_as_best()
-        return votes
+                elif self._is_best():
+                    state.saved_as_best.append(state.step)
+                    self._save()
 
     def _vote(self) -> _Votes:
         state, callbacks = self._state, self._callbacks
         mine = self._is_save_due(), next(iter(self._signals), None), callbacks.stop_reason, callbacks.failure
         everyone = state.topology.world.all_gather_object(mine)
-        votes = _Votes(*mine)
-        if len(everyone) > 1:
-            votes = _Votes._make(next(filter(None, each), None) for each in zip(*everyone, strict=True))
+        votes = _Votes._make(next(filter(None, each), None) for each in zip(*everyone, strict=True))
         if votes.stop and not state.is_complete:
             state.stopped_by = votes.stop
         return votes
 
-    def _raise(self, failure: str | None) -> None:
-        if failure:
+    def _raise_any_failure(self) -> None:
+        if failure := self._vote().failure:
             raise RunError(f"{failure}. No step is lost, and the same command resumes") from self._callbacks.error
 
     def _is_save_due(self) -> bool:
@@ -110,10 +108,10 @@ class Driver:
             due |= step >= timeline.steps(section.start or 0)
         return section.enabled and due
 
-    def _save_as_best(self) -> None:
-        if self._config.checkpoint.enabled:
-            self._state.saved_as_best.append(self._state.step)
-            self._save()
+    def _is_best(self) -> bool:
+        state = self._state
+        scored = self._config.checkpoint.enabled and state.history.was_scored(state.step)
+        return scored and state.best_step() == state.step
 
     def _save(self) -> None:
         self._state.callbacks = self._callbacks.state_dict()
@@ -124,7 +122,7 @@ class Driver:
         self._saved_at = time.monotonic()
 
     def _judge(self) -> dict[str, Any]:
-        """What a finished run's evaluations come to, with those of its checkpoints if they were asked for."""
+        """The summary of a finished run's evaluations. Its checkpoints are scored first, if that was asked for."""
         history, found = self._state.history, {}
         if self._scores_checkpoints:
             found["checkpoints"] = self._callbacks.validation.score_checkpoints(self._writer, self._folder.path)
@@ -138,10 +136,8 @@ class Driver:
     def _remove_scored(self, result: dict[str, Any]) -> None:
         """Checkpoints that waited for their scores go only once the result is written."""
         if (scored := result.get("checkpoints")) and (keep := self._config.checkpoint.keep):
-            steps, kept = (
-                [each["step"] for each in scored],
-                [self._state.plan.goal(scored[-1]["val"]).best_of(scored)["step"]],
-            )
+            steps = [each["step"] for each in scored]
+            kept = [self._state.plan.goal(scored[-1]["val"]).best_of(scored)["step"]]
             kept += [] if keep == "best" else regular_steps(steps, self._state.saved_as_best, keep)
             self._writer.broadcast(lambda: self._folder.remove_checkpoints(step for step in steps if step not in kept))
 
@@ -150,12 +146,12 @@ class Driver:
         self._state.history.elapsed += self._read_at - before
 
     def _clock(self) -> float:
-        """That of the time to train, which stands still while blocks are compiled."""
+        """The clock for `time_to_train`, which stands still while blocks are compiled."""
         return time.monotonic() - (seconds_compiling() if self._config.compute.compile else 0)
 
     @contextmanager
     def _noting_signals(self) -> Iterator[None]:
-        """A launcher may pass on a signal that its processes also got, so only one on its own heeds a second Ctrl-C."""
+        """A second Ctrl-C stops only a lone process at once, since a launcher may repeat a signal to its processes."""
 
         def note(number: int) -> None:
             if self._state.topology.world.size == 1 and number == signal.SIGINT and number in self._signals:

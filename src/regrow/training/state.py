@@ -37,6 +37,7 @@ class TrainState:
         step: The steps completed.
         pipeline: The stages of the model that this process holds.
         stopped_by: What ended the run before its last step.
+        finished: The callbacks have been told of the last step, so the weights are final.
         saved_as_best: The steps that were saved for no other reason than their score.
         callbacks: The state of each of the user's callbacks, by name.
     """
@@ -64,6 +65,7 @@ class TrainState:
         self.history = History()
         self.step = 0
         self.stopped_by: str | None = None
+        self.finished = False
         self.saved_as_best: list[int] = []
         self.callbacks: dict[str, Any] = {}
 
@@ -119,6 +121,7 @@ class TrainState:
             "best": self.best_step(),
             "saved_as_best": self.saved_as_best,
             "stopped_by": self.stopped_by,
+            "finished": self.finished,
             "callbacks": self.callbacks,
         }
         files = dict(network.task.files)
@@ -142,6 +145,7 @@ class TrainState:
         if resumed:
             self.history, self.saved_as_best = History(**saved["journal"]), saved.get("saved_as_best", [])
             self.stopped_by, self.callbacks = saved.get("stopped_by"), saved.get("callbacks", {})
+            self.finished = saved.get("finished", False)
 
     def result(self) -> dict[str, Any]:
         """What the run has come to so far."""

@@ -1,8 +1,11 @@
 """A user's callbacks, in one process. tests/training/test_hooks_on_layouts.py has several."""
 
 import json
+import signal
+import sys
 
 import pytest
+import torch
 from training_cases import IN_ORDER, TAGGING, line, lines_of, train, untimed, weights_of
 
 import regrow
@@ -141,3 +144,57 @@ def test_a_callback_may_change_the_weights(tmp_path):
 
     train(line(), tmp_path, IN_ORDER, callbacks=[Clamp])
     assert weights_of(tmp_path)["0.weight"] == 0.5
+
+
+@pytest.mark.parametrize(
+    "meddle",
+    [
+        lambda model: model.eval(),
+        lambda model: model(torch.ones(3, 4, dtype=torch.int64)).sum().backward(),
+        lambda _: torch.set_grad_enabled(False),
+    ],
+    ids=["eval mode", "gradients", "no_grad"],
+)
+def test_what_a_hook_leaves_behind_does_not_reach_the_next_step(tmp_path, meddle):
+    meddling = type("Meddling", (regrow.Callback,), {"on_step": lambda _, event: meddle(event.model)})
+    meddled, plain = train(TAGGING, tmp_path / "a", callbacks=meddling, stop_at=2), train(TAGGING, tmp_path / "b", stop_at=2)
+    assert meddled["weights_sha256"] == plain["weights_sha256"]
+
+
+class Doubling(regrow.Callback):
+    def on_last_step(self, event):
+        event.model[0].weight.data *= 2
+
+
+@pytest.mark.parametrize("hook", ["on_step", "on_end"])
+def test_the_last_steps_hook_changes_the_saved_weights_once_however_the_run_is_broken(tmp_path, hook):
+    settings, broken = {"train.steps": 1, "optimizer.lr": 0}, type("Broken", (regrow.Callback,), {hook: lambda *_: 1 / 0})
+    with pytest.raises(regrow.RunError, match="Broken failed"):
+        train(line(), tmp_path / "run", settings, callbacks=[Doubling, broken])
+    resumed, whole = (train(line(), tmp_path / name, settings, callbacks=Doubling) for name in ("run", "whole"))
+    assert (weights_of(tmp_path / "run")["0.weight"], resumed["weights_sha256"]) == (2, whole["weights_sha256"])
+
+
+@pytest.mark.parametrize(("hook", "step"), [("on_step", 1), ("on_last_step", 2)])
+def test_a_callback_that_exits_loses_no_step_even_without_checkpoints(tmp_path, hook, step):
+    exiting = type("Exiting", (regrow.Callback,), {hook: lambda *_: sys.exit()})
+    with pytest.raises(regrow.RunError, match=f"Exiting failed in {hook}"):
+        train(line(), tmp_path, {"train.steps": 2, "checkpoint.enabled": False}, callbacks=exiting)
+    assert read_checkpoint(tmp_path).step == step
+
+
+@pytest.mark.parametrize(
+    ("hook", "step", "why"), [("on_start", 0, "Stopping"), ("on_eval", 4, "Stopping"), ("on_last_step", 9, None)]
+)
+def test_any_hook_can_stop_a_run(tmp_path, hook, step, why):
+    stopping = type("Stopping", (regrow.Callback,), {hook: lambda _, event: event.stop()})
+    result = train(TAGGING, tmp_path, {"train.ema": 0.5, "checkpoint.keep": "best"}, callbacks=stopping)
+    assert (result["step"], result["finished"], result.get("stopped_by")) == (step, True, why)
+    assert lines_of(tmp_path, "val")[-1]["step"] == step
+
+
+def test_a_signal_in_the_last_step_lets_the_run_finish_and_is_not_swallowed(tmp_path):
+    signalling = type("Signalling", (regrow.Callback,), {"on_step": lambda *_: signal.raise_signal(signal.SIGTERM)})
+    with pytest.raises(regrow.Interrupted, match="SIGTERM and saved at step 1; the same command gives its result"):
+        train(line(), tmp_path, {"train.steps": 1}, callbacks=signalling)
+    assert json.loads((tmp_path / "result.json").read_text())["step"] == 1

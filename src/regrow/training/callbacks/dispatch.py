@@ -9,11 +9,13 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
+import torch
 from rich.console import Console
 
 from regrow.base.callback import Callback, Event
 from regrow.base.seeding import seed_all
 from regrow.distributed.writer import Writer
+from regrow.model.blocks import keeping_modes
 from regrow.runs.folder import RunFolder
 from regrow.training.callbacks.metrics import MetricsLog, PatternLog, Tracking
 from regrow.training.callbacks.mlperf import MLPerfLog
@@ -42,7 +44,7 @@ class Callbacks:
         section = state.plan.config.log
         self.stop_reason: str | None = None
         self.failure: str | None = None
-        self.error: Exception | None = None
+        self.error: BaseException | None = None
         self._users = _by_name(users)
         self.validation, metrics = Validation(state, partial(self.emit, "on_eval")), MetricsLog(state, writer, folder)
         before = [
@@ -80,15 +82,17 @@ class Callbacks:
     def emit(
         self, hook: str, metrics: Callable[[], Mapping[str, Any]] = dict, result: Mapping[str, Any] | None = None
     ) -> None:
-        state = self._state
+        state, model = self._state, self._state.plan.network.task.model
         for name, callback in self._all:
-            event = Event(state.step, state.plan.network.task.model, state.topology.world.rank, metrics, result)
+            event = Event(state.step, model, state.topology.world.rank, metrics, result)
             if name is None:
                 getattr(callback, hook)(event)
-            else:
+            elif not (state.finished and hook == "on_last_step"):  # the checkpoint has what it did before a kill
                 seed_all(state.plan.config.seed, "callback", state.step, name, hook)
-                with self._noting_failure(name, hook):
+                # No checkpoint holds modes or gradients, so a hook that left any would make a resumed run differ.
+                with self._noting_failure(name, hook), keeping_modes(model), torch.enable_grad():
                     getattr(callback, hook)(event)
+                model.zero_grad()
             if event.stop_reason is not None and hook != "on_end":
                 self.stop_reason = self.stop_reason or str(event.stop_reason) or name
 
@@ -104,19 +108,13 @@ class Callbacks:
     def _noting_failure(self, name: str, hook: str) -> Iterator[None]:
         try:
             yield
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             if not self.failure:
                 frames = traceback.extract_tb(error.__traceback__)
-                place = next(
-                    (
-                        f", {each.filename}:{each.lineno}"
-                        for each in frames[::-1]
-                        if each.name == hook and each.filename != __file__
-                    ),
-                    "",
-                )
-                what = f"{type(error).__name__}: {error}"
-                self.failure = f"the callback {name} failed in {hook} at step {self._state.step} ({what}{place})"
+                in_hook = [each for each in frames if each.name == hook and each.filename != __file__]
+                place = f", {in_hook[-1].filename}:{in_hook[-1].lineno}" if in_hook else ""
+                what = f"{type(error).__name__}: {error}{place}"
+                self.failure = f"the callback {name} failed in {hook} at step {self._state.step} ({what})"
                 self.error = error
 
 
