@@ -65,6 +65,21 @@ class Steps(regrow.Callback):
             signal.raise_signal(signal.SIGTERM)
 
 
+class Counting(regrow.Callback):
+    count = 0
+
+    def on_step(self, event):
+        self.count += 1
+        if self.count == 1:
+            event.stop()
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+
+
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -121,20 +136,6 @@ def test_the_signal_that_ends_a_forked_worker_does_not_end_the_sweep():
 
 
 def test_a_callback_starts_each_run_from_the_same_state():
-    class Counting(regrow.Callback):
-        count = 0
-
-        def on_step(self, event):
-            self.count += 1
-            if self.count == 1:
-                event.stop()
-
-        def state_dict(self):
-            return {"count": self.count}
-
-        def load_state_dict(self, state):
-            self.count = state["count"]
-
     (result,) = sweep({"seed": [0, 1]}, {"callbacks": [Counting()]})["results"]
     assert [run["step"] for run in result["runs"]] == [1, 1]
 
@@ -248,3 +249,9 @@ def test_under_a_launcher_all_go_on_past_a_run_that_fails_in_one_process():
             rank.kill()
     assert ([rank.returncode for rank in ranks], second) == ([1, 1], b"")
     assert [[run["val"]["loss"] for run in each["runs"]] for each in json.loads(first)["results"]] == [[], [1 / 16]] * 2
+
+
+def test_a_callback_starts_each_checkpoints_run_from_the_same_state():
+    regrow.train({"task": make}, SHORT | {"checkpoint.every": 1, "out": "first"})
+    runs = regrow.train({"task": make}, SHORT, each="first", callbacks=Counting())["runs"]
+    assert [run["step"] for run in runs] == [1, 1]

@@ -203,7 +203,7 @@ def seen(tmp_path_factory):
             and (os.sched_getscheduler(0), {os.sched_getscheduler(thread.id) for thread in psutil.Process().threads()}),
         }
 
-    preload = ["spy", "regrow.jobs.train.run", "regrow.jobs.train.trials", "regrow.jobs.evaluate.scoring"]
+    preload = ["spy", "regrow.jobs.train.run", "regrow.jobs.evaluate.scoring"]
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(folder)
         patch.setenv("OMP_NUM_THREADS", "2")

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +10,22 @@ from regrow.base.errors import InputError
 from regrow.config.layers import built_in_recipes
 from regrow.config.schema import Config
 from regrow.distributed.launch.start import lazily, run_on_layout
-from regrow.jobs.evaluate.request import Request
 from regrow.tasks.recipes import Recipe, resolve
 
 _OWN_SECTIONS = ("layout", "compute", "log")
+
+
+@dataclass(frozen=True)
+class Request:
+    """What each process of an evaluation is told. `given` holds the layout and the logging."""
+
+    source: Path | Recipe
+    overrides: Mapping[str, Any]
+    given: Config
+    trust_code: bool
+    pooled: bool
+    best: bool
+    to: str | os.PathLike[str] | None
 
 
 def evaluate(

@@ -19,7 +19,7 @@ from regrow.data.fingerprint import fingerprint
 from regrow.distributed.launch.cores import advice
 from regrow.distributed.topology import Topology, require_agreement
 from regrow.distributed.writer import Writer
-from regrow.jobs.evaluate.request import Request
+from regrow.jobs.evaluate import Request
 from regrow.model.network import prepare
 from regrow.runs import durable
 from regrow.runs.checkpoint import Checkpoint, find_checkpoints, find_folders, read_trained
@@ -52,18 +52,15 @@ def evaluate_here(request: Request, topology: Topology) -> dict[str, Any]:
         file = None if to is None else Path(writer.broadcast(lambda: str(destination(to, ".json"))))
         if isinstance(source, Recipe):
             outcomes = [_score_pretrained(source, topology)]
-        elif not request.pooled:
-            outcomes = _score_checkpoints(
-                writer.broadcast(lambda: _chosen(source, request.best)), request, topology, writer
-            )
         else:
-            folders, alone = (
-                writer.broadcast(lambda: _chosen(source, request.best)),
-                Topology(local_rank=topology.local_rank),
-            )
-            mine = [folders[index] for index in topology.share(len(folders))]  # neighbours, which share a model
-            parts = world.all_gather_object(_score_checkpoints(mine, request, alone, Writer(alone.world, 0)))
-            outcomes = [outcome for part in parts for outcome in part]
+            folders = writer.broadcast(lambda: _chosen(source, request.best))
+            if request.pooled:
+                alone = Topology(local_rank=topology.local_rank)
+                mine = [folders[index] for index in topology.share(len(folders))]  # neighbours, which share a model
+                parts = world.all_gather_object(_score_checkpoints(mine, request, alone, Writer(alone.world, 0)))
+                outcomes = [outcome for part in parts for outcome in part]
+            else:
+                outcomes = _score_checkpoints(folders, request, topology, writer)
         if world.size > 1 and (hint := advice(torch.get_num_threads(), topology.local_size)):
             log.info("%s.", hint)
         result = _summary(outcomes)

@@ -18,17 +18,15 @@ from regrow.distributed.launch.world import run_alone
 from regrow.distributed.schedule import idle_share
 from regrow.distributed.topology import Topology
 from regrow.jobs.plan.footprint import footprints
+from regrow.jobs.train.run import make_trainer
 from regrow.jobs.train.start import Start, preview_start
 from regrow.model.network import Network
 from regrow.sparse.sparsify import sparse_layers
-from regrow.tasks.building import callbacks_of, optimizer_of, rule_of, task_of
+from regrow.tasks.building import callbacks_of, task_of
 from regrow.tasks.recipes import Recipe
 from regrow.training.console import speaking
 from regrow.training.ownership import Ownership, assign_ownership, block_costs
 from regrow.training.plan import make_plan
-from regrow.training.provenance import Provenance
-from regrow.training.state import TrainState
-from regrow.training.step import Trainer
 from regrow.training.summary import cautions
 
 
@@ -74,12 +72,9 @@ def _plan(recipe: Recipe, start: Start, alone: Topology) -> dict[str, Any]:
         # `seed: random` stays as it is until the run has begun and drawn one.
         "config": config.plain() | ({} if start.checkpoint or start.result else {"seed": recipe.config.seed}),
     }
-    # These are built only for their checks. They come last, since a state frees the weights of other stages.
+    # These are built only for their checks. They come last, since a trainer frees the weights of other stages.
     callbacks_of(config, recipe.objects, ())
-    Trainer(
-        TrainState(plan, alone, Provenance(task, config, alone), optimizer_of(config, recipe.objects)),
-        rule_of(config, recipe.objects),
-    )
+    make_trainer(recipe, plan, alone)
     return result
 
 

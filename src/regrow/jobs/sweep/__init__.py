@@ -34,7 +34,8 @@ def sweep(
         InputError: The settings of some run cannot be used. Nothing has been trained.
         Interrupted: A signal stopped the sweep.
     """
-    grid = make_grid(config, vary, overrides or {})
+    folder, points = make_grid(config, vary, overrides or {})
     from regrow.jobs.sweep.run import run_grid  # a mistake in the grid need not wait for PyTorch
 
-    return run_grid(grid, [callbacks] if isinstance(callbacks, Callback | type) else list(callbacks), accept_changes)
+    listeners = [callbacks] if isinstance(callbacks, Callback | type) else list(callbacks)
+    return run_grid(folder, points, listeners, accept_changes)

@@ -47,14 +47,8 @@ class Point:
         return {key: value for key, value in self.settings.items() if key != "seed"}
 
 
-@dataclass(frozen=True)
-class Grid:
-    out: Path
-    points: list[Point]
-
-
-def make_grid(config: Source, vary: Mapping[str, Iterable[Any]], overrides: Mapping[str, Any]) -> Grid:
-    """The last key changes fastest. Nothing is written."""
+def make_grid(config: Source, vary: Mapping[str, Iterable[Any]], overrides: Mapping[str, Any]) -> tuple[Path, list[Point]]:
+    """The sweep's folder, and its runs. The last key changes fastest. Nothing is written."""
     lists = _value_lists(vary)
     points: dict[str, tuple[Point, dict[str, Any]]] = {}
     for values in product(*lists.values()):
@@ -67,7 +61,7 @@ def make_grid(config: Source, vary: Mapping[str, Iterable[Any]], overrides: Mapp
                 "give each value once"
             )
     grid = [point for point, _ in points.values()]
-    return Grid(grid[0].recipe.config.out or _default_out(config, overrides, grid[0]), grid)
+    return grid[0].recipe.config.out or _default_out(config, overrides, grid[0]), grid
 
 
 def _value_lists(vary: Mapping[str, Iterable[Any]]) -> dict[str, list[Any]]:

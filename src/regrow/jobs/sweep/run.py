@@ -1,23 +1,23 @@
 """Training a grid's runs in turn, and pooling their scores over the seeds."""
 
-import copy
 import gc
 import json
 import logging
 import traceback
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from regrow.base.callback import Callback
 from regrow.base.errors import InputError, Interrupted, RegrowError
 from regrow.base.wording import printable
-from regrow.config.identity import differences, recipe_of, settings_label
-from regrow.config.loader import code_named
+from regrow.config.identity import settings_label
 from regrow.distributed.launch.launchers import find_launcher
-from regrow.jobs.sweep.grid import Grid, Point
-from regrow.jobs.train import train
+from regrow.distributed.launch.signals import interruptible
+from regrow.jobs.sweep.grid import Point
+from regrow.jobs.train import launch
 from regrow.jobs.train.each import in_turn
+from regrow.jobs.train.start import recipe_changes
 from regrow.runs.folder import RunFolder, is_part_of_a_run, is_run
 from regrow.runs.scores import floats_in, is_score, mean_and_std
 from regrow.runs.sweep_file import add_varied
@@ -27,29 +27,23 @@ from regrow.training.console import speaking
 log = logging.getLogger("regrow")
 
 
-def run_grid(grid: Grid, callbacks: Sequence[Callback | type[Callback]], accept_changes: bool) -> dict[str, Any]:
-    _check_folder(grid)
-    add_varied(grid.out, {point.name: point.unseeded for point in grid.points})
-    given = [*callbacks, *(each for point in grid.points for each in point.recipe.objects.values())]
-    listeners = {id(each): each for each in given if isinstance(each, Callback)}.values()
-    states = [(listener, copy.deepcopy(listener.state_dict())) for listener in listeners]
+def run_grid(
+    folder: Path, points: Sequence[Point], callbacks: Sequence[object], accept_changes: bool
+) -> dict[str, Any]:
+    _check_folder(folder, points)
+    add_varied(folder, {point.name: point.unseeded for point in points})
+    shared = [*callbacks, *(each for point in points for each in point.recipe.objects.values())]
 
     groups: dict[str, dict[str, Any]] = {}
     failed = []
-    with in_turn(grid.points) as points:
-        for number, point in enumerate(points, 1):
-            group = groups.setdefault(
-                json.dumps(point.unseeded, sort_keys=True), {"settings": point.unseeded, "runs": []}
-            )
-            out = grid.out / point.name
-            _say(point, logging.INFO, f"Run {number} of {len(grid.points)}: {settings_label(point.settings)}")
-            for listener, state in states:
-                if state:
-                    listener.load_state_dict(copy.deepcopy(state))
+    with interruptible():
+        for number, point in enumerate(in_turn(points, shared), 1):
+            key, out = json.dumps(point.unseeded, sort_keys=True), folder / point.name
+            group = groups.setdefault(key, {"settings": point.unseeded, "runs": []})
+            recipe = replace(point.recipe, config=point.recipe.config.model_copy(update={"out": out}))
+            _say(point, logging.INFO, f"Run {number} of {len(points)}: {settings_label(point.settings)}")
             try:
-                result = train(
-                    point.recipe.config, _overrides(point, out), callbacks=callbacks, accept_changes=accept_changes
-                )
+                result = launch("run", recipe, callbacks=callbacks, accept_changes=accept_changes)
                 group["runs"].append({"settings": point.settings} | result)
             except Interrupted:
                 raise
@@ -60,34 +54,23 @@ def run_grid(grid: Grid, callbacks: Sequence[Callback | type[Callback]], accept_
                 _say(point, logging.ERROR, f"{out} failed: {reason if is_ours else traceback.format_exc().rstrip()}")
             gc.collect()  # frees the run's model, and the connections that its peers may be waiting on
     results = [group | {"val": _pooled(group["runs"])} for group in groups.values()]
-    return {"out": str(grid.out), "results": results, "failed": failed}
+    return {"out": str(folder), "results": results, "failed": failed}
 
 
-def _check_folder(grid: Grid) -> None:
+def _check_folder(folder: Path, points: Sequence[Point]) -> None:
     """Refuse a folder that is a run's, or whose runs were trained with other settings than this sweep's."""
-    if grid.out.is_file() or is_run(grid.out) or is_part_of_a_run(grid.out):
-        raise InputError(f"{grid.out} is a file or belongs to a run, and a sweep needs a folder; give another --out")
-    for point in grid.points:
+    if folder.is_file() or is_run(folder) or is_part_of_a_run(folder):
+        raise InputError(f"{folder} is a file or belongs to a run, and a sweep needs a folder; give another --out")
+    for point in points:
         try:
-            plain = RunFolder(grid.out / point.name).stored_config()
+            plain = RunFolder(folder / point.name).stored_config()
             stored = stored_config(plain, trust_code=True) if plain else None  # it is compared, never run
         except InputError:  # that run will fail, and say why
             continue
-        config = point.recipe.config
-        if stored and config.seed == "random":
-            config = config.model_copy(update={"seed": stored.seed})
-        if stored and (changed := differences(recipe_of(stored), recipe_of(config))):
+        if changed := "; ".join(recipe_changes(stored, point.recipe.config)):
             raise InputError(
-                f"{grid.out} is a sweep of another recipe (its own value first: {'; '.join(changed[:8])}); "
-                "give another --out"
+                f"{folder} is a sweep of another recipe (its own value first: {changed}); give another --out"
             )
-
-
-def _overrides(point: Point, out: Path) -> dict[str, Any]:
-    """The run's folder, and the functions and callbacks for which its checked config has only names."""
-    config, objects = point.recipe.config, point.recipe.objects
-    code = {key: objects[name] for key, name in code_named(config).items() if name in objects}
-    return {**code, "callbacks": [objects.get(name, name) for name in config.callbacks], "out": out}
 
 
 def _say(point: Point, level: int, message: str) -> None:

@@ -52,24 +52,24 @@ def train(
     if (from_checkpoint is not None) + (each is not None) + data_only + compile_only > 1:
         raise InputError("give only one of --from, --each, --data-only and --compile-only")
     source = None if from_checkpoint is None else Path(from_checkpoint).expanduser()
-
-    if isinstance(callbacks, Callback | type):
-        callbacks = [callbacks]
+    listeners = [callbacks] if isinstance(callbacks, Callback | type) else list(callbacks)
 
     def run(recipe: Recipe) -> dict[str, Any]:
-        options = {"stop_at": stop_at, "source": source, "accept_changes": accept_changes, "callbacks": list(callbacks)}
-        job = lazily("regrow.jobs.train.run:run", recipe, **options)
         if data_only:
-            job = lazily("regrow.jobs.train.trials:load_only", recipe, stop_at=stop_at)
+            return launch("load_only", recipe, stop_at=stop_at)
         if compile_only:
-            job = lazily("regrow.jobs.train.trials:compile_only", recipe)
-        check = lazily(
-            "regrow.jobs.train.run:check_layout", recipe, source=source, writes_run=not (data_only or compile_only)
-        )
-        return run_on_layout(job, recipe.config.layout, recipe.config.compute.threads, check)
+            return launch("compile_only", recipe)
+        return launch("run", recipe, callbacks=listeners, accept_changes=accept_changes, stop_at=stop_at, source=source)
 
     if each is None:
         return run(resolve(config, overrides))
     from regrow.jobs.train.each import train_each
 
-    return train_each(Path(each), lambda more: resolve(config, {**(overrides or {}), **more}), run)
+    return train_each(Path(each), lambda more: resolve(config, {**(overrides or {}), **more}), run, listeners)
+
+
+def launch(job: str, recipe: Recipe, **options: Any) -> dict[str, Any]:
+    """Call the function `job` of run.py in each process of the recipe's layout."""
+    work = lazily(f"regrow.jobs.train.run:{job}", recipe, **options)
+    check = lazily("regrow.jobs.train.run:check_layout", recipe, source=options.get("source"), writes_run=job == "run")
+    return run_on_layout(work, recipe.config.layout, recipe.config.compute.threads, check)

@@ -1,6 +1,7 @@
-"""A training run as each of its processes goes through it."""
+"""What each process of `regrow train` does: a run, or a part of one on its own, which writes no folder."""
 
 import logging
+import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -9,11 +10,15 @@ from typing import Any
 
 import torch
 
+from regrow.base.errors import InputError
 from regrow.base.group import Group
 from regrow.base.seeding import keeping_generators
+from regrow.data.batches import training_batches
+from regrow.data.loading import Loader
 from regrow.distributed.topology import Topology, require_agreement
 from regrow.distributed.writer import Writer
 from regrow.jobs.train.start import Start, default_out, find_start, preview_start, shared_settings, warn_of_unlike_hosts
+from regrow.model.compiling import compiler_cache
 from regrow.runs.digests import tensor_digests
 from regrow.runs.folder import RunFolder, newest_step
 from regrow.runs.trackers import require_installed
@@ -21,11 +26,11 @@ from regrow.tasks.building import callbacks_of, optimizer_of, rule_of, task_of, 
 from regrow.tasks.recipes import Recipe
 from regrow.training.callbacks import mlperf
 from regrow.training.callbacks.dispatch import Callbacks
-from regrow.training.callbacks.validation import check_metric
-from regrow.training.console import speaking
+from regrow.training.callbacks.validation import check_metric, try_validation
+from regrow.training.console import showing_progress, speaking
 from regrow.training.device import computing, require_gpus
 from regrow.training.driver import Driver
-from regrow.training.plan import make_plan
+from regrow.training.plan import Plan, make_plan
 from regrow.training.provenance import Provenance
 from regrow.training.state import TrainState
 from regrow.training.step import Trainer
@@ -40,10 +45,10 @@ def run(
     recipe: Recipe,
     topology: Topology,
     *,
-    stop_at: int | None,
-    source: Path | None,
-    accept_changes: bool,
     callbacks: Sequence[object],
+    accept_changes: bool,
+    stop_at: int | None = None,
+    source: Path | None = None,
 ) -> dict[str, Any]:
     """Nothing is written to the folder until all that could be refused has been checked."""
     world, given = topology.world, recipe.config
@@ -76,24 +81,20 @@ def run(
             log.info("%s has finished already%s.", folder.path, why)
             return start.result | {"out": str(folder.path), "finished": True}
 
-        rule, listeners = rule_of(config, recipe.objects), callbacks_of(config, recipe.objects, callbacks)
+        listeners = callbacks_of(config, recipe.objects, callbacks)
         plan = make_plan(task, config, topology, start.sparse_layers(config), resumed=start.resumed)
         if world.size > 1:
             hint = "have the task draw only from the global generators, which are seeded, and load the same files"
             require_agreement(world, "starting weights", tensor_digests(task.model.state_dict()), hint)
             warn_of_unlike_hosts(world, config.compute)
         announce(plan, topology)
-        state = TrainState(plan, topology, provenance, optimizer_of(config, recipe.objects))
-        trainer = Trainer(state, rule)
+        trainer = make_trainer(recipe, plan, topology, provenance)
+        state = trainer.state
         check_metric(state)
         if start.checkpoint:
             state.restore(start.checkpoint, writer, resumed=start.resumed)
-            log.info(
-                "%s at step %d, from %s.",
-                "Resuming" if start.resumed else "Starting",
-                state.step,
-                start.checkpoint.path,
-            )
+            verb = "Resuming" if start.resumed else "Starting"
+            log.info("%s at step %d, from %s.", verb, state.step, start.checkpoint.path)
             start = start.without_tensors()
 
         writer.broadcast(lambda: folder.rewind(state.step))
@@ -102,6 +103,13 @@ def run(
         steps = range(state.step, total if stop_at is None else min(stop_at, total))
         listening = Callbacks(trainer, listeners, writer, folder, console, steps, stack)
         return Driver(trainer, listening, writer, folder).run(steps.stop, resumed=start.resumed)
+
+
+def make_trainer(recipe: Recipe, plan: Plan, topology: Topology, provenance: Provenance | None = None) -> Trainer:
+    """With the recipe's optimiser and regrowth rule. It frees the weights of other processes' stages."""
+    config, objects = plan.config, recipe.objects
+    provenance = provenance or Provenance(plan.network.task, config, topology)
+    return Trainer(TrainState(plan, topology, provenance, optimizer_of(config, objects)), rule_of(config, objects))
 
 
 def check_layout(recipe: Recipe, alone: Topology, *, source: Path | None, writes_run: bool) -> None:
@@ -117,3 +125,47 @@ def check_layout(recipe: Recipe, alone: Topology, *, source: Path | None, writes
         stored, resumed = (start.sparse_layers(config), start.resumed) if start else (None, False)
         plan = make_plan(task, config, replace(alone, replicas=replicas), stored, resumed=resumed)
         plan.network.norms.refuse_synchronised()
+
+
+def load_only(recipe: Recipe, topology: Topology, *, stop_at: int | None) -> dict[str, Any]:
+    """Fetch the batches of the first epoch, or of `stop_at` steps, as a run would. Nothing is trained or written."""
+    config, layout = with_fixed_seed(recipe.config), recipe.config.layout
+    with speaking(config.log, aloud=topology.world.rank == 0) as console, keeping_generators():
+        batches, timeline = training_batches(task_of(config, None, recipe.objects), config)
+        steps = range(min(stop_at or timeline.steps_per_epoch, timeline.total_steps))
+        shown = config.log.progress and topology.world.rank == 0
+        mine = steps if topology.pipeline.rank == 0 else range(0)
+        topology.world.all_gather_object(None)  # so that the clocks start together
+        started = time.perf_counter()
+        with (
+            Loader.on(layout, batches, topology.share, mine) as loader,
+            showing_progress(console, steps, len(steps), lambda: "loading only", enabled=shown) as advance,
+        ):
+            for step in mine:
+                loader.at(step)
+                advance(step + 1)
+        seconds = max(topology.world.all_gather_object(time.perf_counter() - started))
+    samples = sum(sum(batches.micro_rows(step)) for step in steps)
+    return {"steps": len(steps), "samples": samples, "seconds": seconds, "samples_per_second": samples / seconds}
+
+
+def compile_only(recipe: Recipe, topology: Topology) -> dict[str, Any]:
+    """Go through a full and a short batch, in training and in evaluation. No run is written."""
+    config, started = with_fixed_seed(recipe.config), time.perf_counter()
+    if not config.compute.compile:
+        raise InputError("--compile-only has nothing to compile; give --compute.compile true as well")
+    with (
+        speaking(config.log, aloud=topology.world.rank == 0),
+        keeping_generators(),
+        torch.enable_grad(),
+        computing(config, topology) as topology,
+    ):
+        plan = make_plan(task_of(config, None, recipe.objects), config, topology)
+        announce(plan, topology)
+        trainer, batches = make_trainer(recipe, plan, topology), plan.batches
+        with plan.network.norms.intercepted():
+            for step in (0, batches.steps_per_epoch - 1):
+                trainer.forward_backward(step, batches.fetch_many(step, topology.share(len(batches.micro_rows(step)))))
+            if plan.val_batches:
+                try_validation(trainer.state)
+        return {"cache": str(compiler_cache(config)), "seconds": time.perf_counter() - started}

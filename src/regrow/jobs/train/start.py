@@ -39,7 +39,7 @@ class Start:
     origin: dict[str, Any] | None
     """The step and checksum of the checkpoint given with `--from`, now or when the run began."""
     result: dict[str, Any] | None
-    """That of a run which has finished already."""
+    """The result, if the run has finished already."""
 
     @property
     def step(self) -> int:
@@ -62,7 +62,7 @@ class Start:
         return self.result or (self.checkpoint.state if self.checkpoint and self.resumed else None)
 
     def sparse_layers(self, config: Config) -> Descriptions | None:
-        """Those of the checkpoint, unless a new recipe says for itself which layers are sparse."""
+        """The checkpoint's sparse layers, unless a new recipe says for itself which layers are sparse."""
         if self.checkpoint and (self.resumed or not (config.sparsity or self.checkpoint.config.get("sparsity"))):
             return self.checkpoint.sparse
         return None
@@ -80,8 +80,7 @@ def find_start(config: Config, folder: RunFolder, source: Path | None) -> Start:
     plain = own.config if own else folder.stored_config()
     stored = stored_config(plain, trust_code=True) if plain else None  # it is compared, never run
     seed, compute = _seed(config, stored), _compute(config, stored if own or result else None)
-    if stored and (changed := differences(recipe_of(stored), recipe_of(config.model_copy(update={"seed": seed})))):
-        listed = "".join(f"\n  {line}" for line in changed[:8])
+    if listed := "".join(f"\n  {line}" for line in recipe_changes(stored, config)):
         raise InputError(f"{folder.path} is a run of another recipe (its own value first):{listed}\n{_OTHER_RUN}")
 
     if not (own or result):
@@ -95,6 +94,12 @@ def find_start(config: Config, folder: RunFolder, source: Path | None) -> Start:
         if changed := differences(before, {"compute": compute.model_dump(), **describe_machine(compute)}):
             log.warning("the bits will differ from an unbroken run's (then against now: %s)", "; ".join(changed))
     return Start(folder.path, seed, compute, own, own is not None, origin, result)
+
+
+def recipe_changes(stored: Config | None, config: Config) -> list[str]:
+    """The first few settings that decide the weights, and in which `config` differs from a stored run's."""
+    seeded = config.model_copy(update={"seed": _seed(config, stored)})
+    return differences(recipe_of(stored), recipe_of(seeded))[:8] if stored else []
 
 
 def preview_start(recipe: Recipe, source: Path | None) -> Start:
