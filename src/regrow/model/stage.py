@@ -1,23 +1,25 @@
 """One micro-batch through one stage's blocks, forward and backward.
 
 Each block is an autograd graph of its own. So a boundary between two blocks is the same whether or not a process ends
-there, and a weight that several blocks share has a gradient for each of them. The exceptions are in `shared_graphs`.
+there, and a weight that several blocks share has a gradient for each of them. The exceptions are in
+`blocks_sharing_a_graph`.
 """
 
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from regrow.base.pytree import tensors_in
 from regrow.base.seeding import keeping_generators, seed_all
 from regrow.model.blocks import Block, cut, standard_copy
 from regrow.model.non_finite import Inspector
-from regrow.model.shared_graphs import is_matrix
 from regrow.optim.precision import Precision
 
 Gradients = Sequence[Tensor | None]
@@ -25,6 +27,8 @@ GradientSink = Callable[[tuple[str, int], int, Tensor], None]
 """Takes (parameter name, block index), the micro-batch and the gradient, which it may keep and change."""
 Observer = Callable[[int, Block, list[Tensor]], None]
 """Is shown the micro-batch, a block and its outputs."""
+
+_PLAIN = (nn.Linear, nn.ReLU, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid)
 
 
 @dataclass
@@ -127,3 +131,31 @@ def take_gradients(blocks: Sequence[Block]) -> dict[tuple[str, int], Tensor]:
             found[name, block.index] = gradient.clone() if memory in seen else gradient
             seen.add(memory)
     return found
+
+
+def blocks_sharing_a_graph(blocks: Sequence[Block], recomputed: Collection[int]) -> frozenset[int]:
+    """The indices of the blocks that may share the graph of the one before, where what it gives them `is_matrix`.
+
+    A boundary seeds the generators, keeps tied gradients apart, and copies a tensor and its gradient to fresh memory.
+    The `_PLAIN` layers draw nothing, write to no input, and turn a contiguous matrix or its gradient into a fresh and
+    contiguous one. So between two of them every kernel meets the same values, strides and alignment with the boundary
+    as without it, and the bits do not depend on where a stage is cut.
+    """
+    uses = Counter(name for block in blocks for name in block.parameters)
+
+    def is_plain(block: Block) -> bool:
+        module = block.module
+        return (
+            type(module) in _PLAIN
+            and not (block.foreign or block.compiled or getattr(module, "inplace", False))
+            and block.index not in recomputed
+            and all(uses[name] == 1 and type(weight) is nn.Parameter for name, weight in block.parameters.items())
+            # The loss may return its gradient in any strides, which an activation function would pass on.
+            and (block is not blocks[-1] or isinstance(module, nn.Linear))
+        )
+
+    return frozenset(block.index for before, block in pairwise(blocks) if is_plain(before) and is_plain(block))
+
+
+def is_matrix(tensor: Tensor) -> bool:
+    return tensor.ndim == 2 and tensor.layout == torch.strided and tensor.stride() == (tensor.shape[1], 1)

@@ -21,8 +21,7 @@ from regrow.model.network import Network
 from regrow.model.non_finite import Inspector
 from regrow.model.objective import Counts, count_of
 from regrow.model.placement import Feeder, move, tensors_of
-from regrow.model.shared_graphs import blocks_sharing_a_graph
-from regrow.model.stage import Gradients, GradientSink, Observer, Stage, Visit
+from regrow.model.stage import Gradients, GradientSink, Observer, Stage, Visit, blocks_sharing_a_graph
 from regrow.sparse.sparsify import sparse_layers
 from regrow.training.ownership import Ownership, release_others
 from regrow.training.stopwatch import Stopwatch

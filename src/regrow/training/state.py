@@ -111,7 +111,7 @@ class TrainState:
             self.ema.state_dict() if first and self.ema else {},
         )
         parts = writer.gather(map_tensors(Tensor.cpu, mine))
-        model, optimizer, ema = (_merged(part[index] for part in parts) for index in range(3))
+        model, optimizer, ema = (merged(part[index] for part in parts) for index in range(3))
         state = {
             **self.provenance.record(),
             "epoch": self.step / self.plan.timeline.steps_per_epoch,
@@ -179,7 +179,7 @@ class TrainState:
         }
 
     def _from_stages(self, mine: Mapping[str, T]) -> dict[str, T]:
-        return _merged(self.topology.pipeline.all_gather_object(mine))
+        return merged(self.topology.pipeline.all_gather_object(mine))
 
     def _checksum(self, held: Mapping[str, Tensor]) -> str:
         """That of the whole model, once its weights are found finite and the same wherever they are held."""
@@ -247,5 +247,5 @@ def _hand_out(writer: Writer, values: Mapping[str, T], mine: Iterable[str]) -> d
     return writer.scatter([{name: values[name] for name in names if name in values} for names in wanted])
 
 
-def _merged(parts: Iterable[Mapping[str, T]]) -> dict[str, T]:
+def merged(parts: Iterable[Mapping[str, T]]) -> dict[str, T]:
     return {name: value for part in parts for name, value in part.items()}

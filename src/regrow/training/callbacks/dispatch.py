@@ -17,10 +17,9 @@ from regrow.base.seeding import seed_all
 from regrow.distributed.writer import Writer
 from regrow.model.blocks import keeping_modes
 from regrow.runs.folder import RunFolder
-from regrow.training.callbacks.metrics import MetricsLog, PatternLog, Tracking
+from regrow.training.callbacks.metrics import MetricsLog, PatternLog, Progress, Tracking
 from regrow.training.callbacks.mlperf import MLPerfLog
 from regrow.training.callbacks.profile import Profile
-from regrow.training.callbacks.progress import Progress
 from regrow.training.callbacks.validation import EarlyStopping, Validation
 from regrow.training.history import StepRecord
 from regrow.training.step import Trainer

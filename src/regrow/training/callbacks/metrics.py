@@ -1,4 +1,4 @@
-"""What a run writes as it goes: `metrics.jsonl`, its patterns, and the same figures to the trackers."""
+"""What a run reports as it goes: `metrics.jsonl`, its patterns, the same figures to the trackers, and its progress."""
 
 import logging
 from collections.abc import Mapping
@@ -6,21 +6,24 @@ from contextlib import ExitStack
 from dataclasses import asdict
 from typing import Any
 
+from rich.console import Console
+
 from regrow.base.callback import Callback, Event
 from regrow.distributed.writer import Writer
 from regrow.runs.folder import RunFolder
 from regrow.runs.trackers import Trackers
 from regrow.runs.trackers.entry import Entry
+from regrow.training.console import showing_progress
 from regrow.training.history import StepRecord
 from regrow.training.machine import peak_memory
-from regrow.training.state import TrainState
+from regrow.training.state import TrainState, merged
 from regrow.training.step import Trainer
 
 log = logging.getLogger("regrow")
 
 
 class MetricsLog(Callback):
-    """`written` is all that the latest step has added."""
+    """Writes `metrics.jsonl`. `written` holds the latest step's lines, merged into one."""
 
     def __init__(self, state: TrainState, writer: Writer, folder: RunFolder) -> None:
         self._state, self._writer, self._folder, self._section = state, writer, folder, state.plan.config.log
@@ -85,10 +88,7 @@ class PatternLog(Callback):
     def on_regrowth(self, event: Event) -> None:
         layers = {} if self._state.topology.replicas.rank else self._state.pipeline.layers
         parts = self._writer.gather({name: layer.positions.cpu() for name, layer in layers.items()})
-        positions, described = (
-            {name: each for part in parts for name, each in part.items()},
-            self._state.sparse_layers(),
-        )
+        positions, described = merged(parts), self._state.sparse_layers()
         self._writer.broadcast(lambda: self._folder.save_pattern(event.step, positions, described))
 
 
@@ -119,3 +119,25 @@ class Tracking(Callback):
     def on_end(self, event: Event) -> None:
         if event.result["finished"]:
             self._trackers.conclude({key: value for key, value in event.result.items() if key != "finished"})
+
+
+class Progress(Callback):
+    """Shows on stderr how far the run has come."""
+
+    def __init__(self, state: TrainState, console: Console, steps: range, stack: ExitStack) -> None:
+        self._state, self._shown = state, stack.enter_context(ExitStack())
+        bar = showing_progress(console, steps, state.plan.timeline.total_steps, self._status, enabled=True)
+        self._advance = self._shown.enter_context(bar)
+
+    def on_step(self, event: Event) -> None:
+        self._advance(event.step)
+
+    def on_end(self, event: Event) -> None:
+        self._shown.close()
+
+    def _status(self) -> str:
+        history, task = self._state.history, self._state.plan.network.task
+        if not history.window:
+            return "starting"
+        loss = history.train(task).get("loss")
+        return f"loss {'-' if loss is None else f'{loss:.4f}'}  {history.throughput():,.0f} {task.unit}/s"

@@ -7,7 +7,7 @@ from training_cases import train
 
 import regrow
 from regrow.model.blocks import blocks_of
-from regrow.model.shared_graphs import blocks_sharing_a_graph, is_matrix
+from regrow.model.stage import blocks_sharing_a_graph, is_matrix
 
 
 def joined(*modules, recomputed=()):
