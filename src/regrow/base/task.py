@@ -27,7 +27,7 @@ class BatchedData(ABC):
         """A digest of the content, wherever it lies."""
 
     def former_fingerprint(self) -> str:
-        """What runs stored by version 0.1 recorded for this data, which a resume of one is held against."""
+        """What runs stored by version 0.1 recorded for this data, with which a resume of one is compared."""
         return self.fingerprint()
 
 
@@ -51,7 +51,7 @@ class Task:
             default they are the children of an `nn.Sequential`, and any other model is one block.
         block_losses: Terms that blocks add to the loss, by a pattern of block names. `function(module, output)` is a
             dict of terms, each a mean over the micro-batch's rows. Terms of one name are added up.
-        check_blocks: Hold the chain of `blocks` against the model before the first step. Turn it off only for a last
+        check_blocks: Compare the chain of `blocks` with the model before the first step. Turn it off only for a last
             block that returns something else on purpose, such as hidden states for a fused loss.
         score: The validation metric that says which step is best. By default accuracy, or else the loss.
         unit: What the throughput is given in. Any unit but `samples` is what `count` counts.

@@ -28,7 +28,7 @@ class Block:
     module: nn.Module
     parameters: Mapping[str, nn.Parameter]
     foreign: bool
-    """It runs code that may draw in backward, or from NumPy or `random`: more to seed than a small block is worth."""
+    """It runs a user's code, which may draw in backward or from NumPy or `random`. Others skip that slow seeding."""
     losses: Sequence[BlockLoss] = ()
     compiled: Callable[..., Any] | None = None
 

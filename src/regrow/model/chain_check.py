@@ -1,7 +1,6 @@
-"""Holding `Task.blocks` against `Task.model`. The blocks are what is trained, and the model is what is exported."""
+"""Comparing `Task.blocks` with `Task.model`. The blocks are what is trained, and the model is what is exported."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from regrow.base.errors import InputError
 from regrow.base.pytree import map_tensors, tensors_in
 from regrow.base.seeding import generator_at, seed_all
 from regrow.model.blocks import Block, evaluating
+from regrow.optim.ema import with_values
 
 _HINT = "give blocks whose chain computes just what the model does, or leave Task.blocks out"
 
@@ -19,7 +19,7 @@ _HINT = "give blocks whose chain computes just what the model does, or leave Tas
 def require_same_as_model(model: nn.Module, blocks: Sequence[Block], inputs: Sequence[Any], tolerance: float) -> None:
     """Refuse blocks that fail on one of `inputs`, or whose output is further from the model's than `tolerance`."""
     only_holds_them = type(model).forward is nn.Module.forward and "forward" not in vars(model)
-    with evaluating(model, blocks), _constants_varied(model):
+    with evaluating(model, blocks), with_values(_varied_constants(model)):
         for value in inputs:
             chained, chain_drops = _floats_of(lambda x: _through_blocks(blocks, x), value)
             if only_holds_them:
@@ -111,19 +111,11 @@ def _left_out(model: nn.Module, blocks: Sequence[Block]) -> str:
     return next((f", and no block holds {name}" for name, _ in model.named_parameters() if name not in held), "")
 
 
-@contextmanager
-def _constants_varied(model: nn.Module) -> Iterator[None]:
-    """A new norm, or a layer that starts at zero, changes nothing yet, and would hide a fault until it had learnt."""
-    constants = {
-        parameter: parameter.data
+def _varied_constants(model: nn.Module) -> dict[Tensor, Tensor]:
+    """Random values for the constant parameters. A new norm or a layer of zeros would hide a fault until it learns."""
+    generator = generator_at("chain")
+    return {
+        parameter: parameter.data + torch.rand(parameter.shape, generator=generator).to(parameter) / 8
         for parameter in model.parameters()
         if parameter.is_floating_point() and parameter.numel() and torch.equal(*parameter.data.aminmax())
     }
-    generator = generator_at("chain")
-    for parameter, data in constants.items():
-        parameter.data = data + torch.rand(data.shape, generator=generator).to(data) / 8
-    try:
-        yield
-    finally:
-        for parameter, data in constants.items():
-            parameter.data = data

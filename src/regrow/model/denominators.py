@@ -104,7 +104,7 @@ class Trial:
 
 
 def find_denominators(trials: Sequence[Trial], *, split: bool, resumed: bool) -> dict[str, Denominator]:
-    """That of each term which has one. With `split` batches, a term whose whole mean cannot be had is refused.
+    """The denominator of each term that has one. With `split` batches, a term with no whole-batch mean is refused.
 
     A run that has `resumed` was begun before there was this check, and goes on as it began.
     """
@@ -133,10 +133,8 @@ def _denominator_or_fault(
         return None, None
     sizes = [each.size for each in calls[0]]
     if not all(_in_proportion([each.size for each in call], sizes) for call in calls):
-        return None, (
-            "adds up means over different numbers of items",
-            "return them as a dict of terms, give Task.count",
-        )
+        hint = "return them as a dict of terms, give Task.count"
+        return None, ("adds up means over different numbers of items", hint)
     if exact := next(filter(None, (_denominator_of(call, trials) for call in calls)), None):
         return exact, None
     if not any(_is_weighted(call[0]) for call in calls):
@@ -170,9 +168,8 @@ def _described(func: Callable[..., Tensor], given: Mapping[str, Any]) -> LossCal
     if func in _BY_CLASS and not target.is_floating_point():
         ignored, weights = given["ignore_index"], None if weight is None else weight.to(torch.float64, copy=True)
         labels = target[target != ignored].long()
-        return LossCall(
-            name, len(labels) if weights is None else float(weights[labels].sum()), False, labels, ignored, weights
-        )
+        size = len(labels) if weights is None else float(weights[labels].sum())
+        return LossCall(name, size, False, labels, ignored, weights)
     if weight is not None and func in _DIVIDED_BY_WEIGHTS and not _same_in_every_row(weight):
         return LossCall(name, float(weight.double().sum()), False, weight.flatten())
     return LossCall(name, len(target))
@@ -194,17 +191,14 @@ def _denominator_of(calls: Sequence[LossCall], trials: Sequence[Trial]) -> Denom
     for part, tensor in enumerate(tensors_in(trials[0].target)):
         for shifted in (False, True) if tensor.ndim > 1 else (False,):
             candidate = Denominator(part, first.ignored, shifted, first.class_weights)
-            if all(
-                _equal(candidate.scored(trial.target), call.scored) for trial, call in zip(trials, calls, strict=True)
-            ):
+            if all(map(_equal, (candidate.scored(trial.target) for trial in trials), (call.scored for call in calls))):
                 return candidate
     return None
 
 
 def _in_proportion(left: Sequence[float], right: Sequence[float]) -> bool:
-    return all(math.isclose(a * sum(right), b * sum(left)) for a, b in zip(left, right, strict=True)) and any(
-        left
-    ) == any(right)
+    same_shares = all(math.isclose(a * sum(right), b * sum(left)) for a, b in zip(left, right, strict=True))
+    return same_shares and any(left) == any(right)
 
 
 def _equal(left: Tensor | None, right: Tensor | None) -> bool:

@@ -17,6 +17,7 @@ from regrow.base.numbers import CPU
 from regrow.base.pytree import map_tensors
 from regrow.base.seeding import generator_at
 from regrow.base.task import Task
+from regrow.base.wording import listed
 from regrow.config.lengths import Timeline
 from regrow.config.schema import Config
 from regrow.config.sparsity import SparsitySection
@@ -52,7 +53,7 @@ class Network:
     stateful: Sequence[str]
     """The modules, other than norms, that change their own state in forward."""
     shapes: Mapping[str, torch.Size]
-    """Of the whole state dict at the start. A process may hold only part of it later."""
+    """The shapes of the whole state dict at the start. A process may hold only part of it later."""
     sparse: dict[str, Any]
     """The description of each sparse layer at the start."""
     on_host: Collection[Tensor]
@@ -60,7 +61,7 @@ class Network:
 
     @property
     def flops_per_sample(self) -> float:
-        """Of forward and backward, going by the first micro-batch."""
+        """The FLOPs of forward and backward, as measured on the first micro-batch."""
         return sum(measure.flops for measure in self.measures) / self.measured_rows
 
 
@@ -142,11 +143,10 @@ def _make_sparse(section: SparsitySection, task: Task, seed: int) -> None:
     init: str | None = section.init or ("fresh" if task.from_scratch else None)
     if init is None and section.density != 1 and (pruned := pruned_layers(model, exclude)):
         init = "pruned"
-        more = f" and {len(pruned) - 5} more" if len(pruned) > 5 else ""
         log.warning(
             "These layers were pruned before, and keep their zeros: %s. To let them fill in, give sparsity.density: 1, "
             "or name them in sparsity.exclude.",
-            ", ".join(name or "the model" for name in pruned[:5]) + more,
+            listed([name or "the model" for name in pruned], 5),
         )
     if section.density is not None or section.layers or init in ("nonzero", "pruned"):
         sparsify(

@@ -30,7 +30,7 @@ class Objective:
     task: Task
     shifted: bool = False
     denominators: Mapping[str, Denominator] = field(default_factory=dict)
-    """Of the terms that PyTorch's own losses make. They stand in for `Task.count`, where there is none."""
+    """What PyTorch's own losses divide by, for each term. They are used if there is no `Task.count`."""
 
     def counts(self, batch: MicroBatch) -> Counts:
         """Known before the forward pass, so that each term can be weighted by its share of the whole step."""

@@ -80,17 +80,13 @@ def try_loss(
     with visit(blocks[-1].module), WatchingLosses() as watching:
         output = blocks[-1].call(value, precision, TRIAL)
         terms = objective.terms(map_tensors(_in_a_graph, widen(output)), batch.target)
-    return Trial(
-        batch.target,
-        count_of(objective.counts(batch), ""),
-        {name: watching.calls_under(term) for name, term in terms.items()},
-    )
+    calls = {name: watching.calls_under(term) for name, term in terms.items()}
+    return Trial(batch.target, count_of(objective.counts(batch), ""), calls)
 
 
 def _in_a_graph(tensor: Tensor) -> Tensor:
-    return (
-        tensor if tensor.requires_grad or not tensor.is_floating_point() else tensor.detach().requires_grad_().clone()
-    )
+    detached = tensor.is_floating_point() and not tensor.requires_grad
+    return tensor.detach().requires_grad_().clone() if detached else tensor
 
 
 def call_chain(blocks: Sequence[Block], precision: Precision, visit: Visitor, value: Any) -> Any:

@@ -1,7 +1,7 @@
 """An exponential moving average of a model's weights."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 from torch import Tensor
@@ -25,17 +25,9 @@ class MovingAverage:
             else:
                 average.lerp_(weight.to(average.dtype), 1 - self._decay)
 
-    @contextmanager
-    def applied(self) -> Iterator[None]:
+    def applied(self) -> AbstractContextManager[None]:
         """The model has the averages as its weights while this lasts."""
-        live = {weight: weight.data for weight in self.averages}
-        try:
-            for weight, average in self.averages.items():
-                weight.data = average.to(weight.dtype)
-            yield
-        finally:
-            for weight, data in live.items():
-                weight.data = data
+        return with_values({weight: average.to(weight.dtype) for weight, average in self.averages.items()})
 
     def state_dict(self) -> dict[str, Tensor]:
         return {name: self.averages[weight] for name, weight in self._weights.items() if weight in self.averages}
@@ -43,6 +35,19 @@ class MovingAverage:
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         saved = {weight: state[name] for name, weight in self._weights.items() if name in state}
         self.averages = {weight: _wide_copy(weight).copy_(average) for weight, average in saved.items()}
+
+
+@contextmanager
+def with_values(values: Mapping[Tensor, Tensor]) -> Iterator[None]:
+    """Each key has its value as its data while this lasts. Nothing is copied."""
+    own = {tensor: tensor.data for tensor in values}
+    try:
+        for tensor, data in values.items():
+            tensor.data = data
+        yield
+    finally:
+        for tensor, data in own.items():
+            tensor.data = data
 
 
 def _wide_copy(weight: Tensor) -> Tensor:

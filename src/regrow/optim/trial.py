@@ -12,7 +12,7 @@ from regrow.base.optimizer_state import per_weight_state, require_movable_state
 from regrow.base.seeding import generator_at, seed_all
 from regrow.optim.adapter import Maker, TorchOptimizers, widened
 
-# Of each step's gradients. The large one brings out an optimiser that clips.
+# The scale of each trial step's gradients. The large one reveals an optimiser that clips.
 _SIZES = (1.0, 1e3, 1e-2)
 
 

@@ -41,12 +41,12 @@ def uses_gpu(compute: ComputeSection) -> bool:
 
 
 def first_device(compute: ComputeSection) -> torch.device:
-    """That of a process on its own."""
+    """The device of a job that has only one process."""
     return torch.device(GPU, 0) if uses_gpu(compute) else CPU
 
 
 def require_gpus(config: Config) -> None:
-    """Before this machine's processes are started."""
+    """Refuse a layout with more processes than this machine has GPUs, before they are started."""
     processes = config.layout.process_count
     if uses_gpu(config.compute) and (gpus := torch.cuda.device_count()) < processes:
         raise InputError(
@@ -133,16 +133,14 @@ def _set_arithmetic(config: Config, stack: ExitStack) -> None:
         setattr(holder, name, value)
     if config.compute.exact:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        enabled, lenient = (
-            torch.are_deterministic_algorithms_enabled(),
-            torch.is_deterministic_algorithms_warn_only_enabled(),
-        )
+        enabled = torch.are_deterministic_algorithms_enabled()
+        lenient = torch.is_deterministic_algorithms_warn_only_enabled()
         stack.callback(torch.use_deterministic_algorithms, enabled, warn_only=lenient)
         torch.use_deterministic_algorithms(True)
 
 
 def _set_tf32(allowed: bool, stack: ExitStack) -> None:
-    """Through both of PyTorch's interfaces. It reads each somewhere, and the older one raises if they disagree."""
+    """Sets PyTorch's older and newer flags alike. It reads both, and the older ones raise if the two disagree."""
     backends: Any = torch.backends
     matmul, cudnn = backends.cuda.matmul, backends.cudnn
     operations = matmul, cudnn.conv, cudnn.rnn

@@ -1,4 +1,4 @@
-"""What a series of evaluations comes to: the best of them, and the first to reach the target."""
+"""Judging a series of evaluations: the best of them, and the first to reach the target."""
 
 import math
 from collections.abc import Mapping, Sequence

@@ -18,7 +18,7 @@ _MOST_SCORES = 2**20  # of one layer; a larger one is sampled, since it never ho
 
 
 class Histograms:
-    """A step goes: `begin`, then whatever there is to see if it is `looking`, and `collect`."""
+    """Each step calls `begin`, then the `see_` methods if `looking` is true, and then `collect`."""
 
     def __init__(self, state: TrainState, regrowth: Regrowth) -> None:
         plan = state.plan

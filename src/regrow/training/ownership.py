@@ -73,7 +73,7 @@ def assign_ownership(network: Network, config: Config, replicas: int, micro_coun
 
 
 def release_others(network: Network, ownership: Ownership, process: int) -> set[Tensor]:
-    """Free the tensors that only other processes' blocks use, and return what is left of them."""
+    """Free the tensors that only other processes' blocks use, and return them, now empty."""
     mine: set[Tensor] = set()
     others: set[Tensor] = set()
     for block, holder in zip(network.blocks, ownership.block_processes, strict=True):
@@ -88,9 +88,8 @@ def block_costs(network: Network, config: Config, replicas: int = 1, share: int 
     recomputed = recomputed_blocks(network.blocks, config.layout)
     # The ordered sum holds a gradient for each level of its tree, and about as many again on their way to the others.
     copies = ((share + 1).bit_length() - 1) * min(replicas, 2) if config.compute.exact else 1
-    state_bytes = bytes_per_weight(config.optimizer, config.precision) / (
-        replicas if config.layout.shard_optimizer else 1
-    )
+    shards = replicas if config.layout.shard_optimizer else 1
+    state_bytes = bytes_per_weight(config.optimizer, config.precision) / shards
 
     def memory(name: str, parameter: Tensor) -> int:
         training_bytes = copies * max(parameter.element_size(), 4) + state_bytes
@@ -155,7 +154,7 @@ def _refuse_stateful(network: Network, replicas: int, recomputed: frozenset[int]
 
 
 def _refuse_shared_memory(network: Network) -> None:
-    """Two parameters on one piece of memory would part company as soon as two processes updated them."""
+    """Two parameters on the same memory would come to differ as soon as two processes updated them."""
     first: dict[int, str] = {}
     for name, parameter in network.task.model.named_parameters():
         other = first.setdefault(parameter.data_ptr(), name) if parameter.numel() else name

@@ -41,10 +41,7 @@ class Pipeline:
         self.network, self.ownership, self.topology = network, ownership, topology
         self.released = release_others(network, ownership, topology.pipeline.rank)
         held = tensors_of(network.task.model, *(block.module for block in network.blocks))
-        move(
-            (tensor for tensor in held if tensor not in self.released and tensor not in network.on_host),
-            topology.device,
-        )
+        move((t for t in held if t not in self.released and t not in network.on_host), topology.device)
         self.link, self.feed = Link(topology.pipeline, topology.device), Feeder(topology.device)
         self.last = len(ownership.split) - 1
         self.stopwatch = Stopwatch(topology)
@@ -80,7 +77,7 @@ class Pipeline:
         return {name: tensor.detach() for name, tensor in whole.items() if tensor not in self.released}
 
     def transfer(self, transfer: Transfer, results: dict[Op, Any]) -> None:
-        """Take this process's part in it. What it sends leaves `results`."""
+        """Send an operation's result and take it out of `results`, or get ready to receive it."""
         op, processes = transfer.of, self.topology.stage_processes
         if op.stage in self.stages:
             with self.stopwatch("communication"):
@@ -90,7 +87,7 @@ class Pipeline:
                 self.link.expect(processes[op.stage], op)
 
     def result_of(self, op: Op) -> Any:
-        """Of a neighbouring stage, once it has been transferred."""
+        """Wait for what a neighbouring stage has sent."""
         with self.stopwatch("idle"):
             return self.link.receive(self.topology.stage_processes[op.stage], op)
 
@@ -115,7 +112,7 @@ class Pass:
     address: Sequence[int | str]
     micros: range
     rows: Mapping[int, int] | Sequence[int]
-    """Of each micro-batch. A stage in the middle has no data to count them in."""
+    """The rows of each micro-batch. A stage in the middle has no data, so it cannot count them."""
     batches: Mapping[int, MicroBatch]
     counts: Mapping[int, Counts]
     learning: Learning | None = None

@@ -33,7 +33,7 @@ class Plan:
     regrowth: RegrowthSchedule
 
     def goal(self, val: Mapping[str, float]) -> Goal:
-        """What judges the run, given any evaluation's scores. An earlier one may lack today's `eval.metric`."""
+        """The metric that judges the run. `val` is any evaluation's scores, even from before `eval.metric` was set."""
         section = self.config.eval
         return Goal.of(section, self.network.task.score, {section.metric or "loss": math.nan, **val})
 
@@ -48,15 +48,10 @@ def make_plan(
     if not ownership.uses:
         raise InputError("the model has no parameter to train; check optimizer.freeze and `requires_grad`")
     rate = rate_schedule(config.schedule, config.optimizer, timeline, config.batch.size)
-    regrowth = _regrowth_schedule(config.sparsity or SparsitySection(), timeline)
+    sparsity, total = config.sparsity or SparsitySection(), timeline.total_steps
+    every, delay = timeline.steps(sparsity.every), timeline.steps(sparsity.delay)
+    regrowth = RegrowthSchedule(total, every, sparsity.ratio, sparsity.until, delay, sparsity.phase, sparsity.period)
     return Plan(config, batches, _val_batches(task, config), timeline, network, ownership, rate, regrowth)
-
-
-def _regrowth_schedule(section: SparsitySection, timeline: Timeline) -> RegrowthSchedule:
-    every, delay = timeline.steps(section.every), timeline.steps(section.delay)
-    return RegrowthSchedule(
-        timeline.total_steps, every, section.ratio, section.until, delay, section.phase, section.period
-    )
 
 
 def _val_batches(task: Task, config: Config) -> Batches | None:

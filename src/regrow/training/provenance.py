@@ -1,6 +1,6 @@
 """What a run is made from: its data, its user's code and the checkpoint that it started at.
 
-Checkpoints and the result record all three, and the same command is held against that record before it goes on.
+Checkpoints and the result record all three, and the same command is compared with that record before it goes on.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -35,11 +35,8 @@ class Provenance:
         mine = code_of(task, entry_points)
         everyone = topology.world.all_gather_object(mine)
         # A value may be a process's own, such as its rank.
-        own = {
-            name
-            for name in mine
-            if name.startswith(VALUE_OF) and any(each.get(name) != mine[name] for each in everyone)
-        }
+        differing = {name for each in everyone for name in mine if each.get(name) != mine[name]}
+        own = {name for name in differing if name.startswith(VALUE_OF)}
         self.code = {name: digest for name, digest in mine.items() if name not in own}
         self._accepted: list[dict[str, Any]] = []
         self._watched, self._my_sum = range(0), 0
@@ -110,7 +107,7 @@ class Provenance:
         return list(dict.fromkeys(["train"] * (self._total(self._my_sum) != read["steps"]) + changed))
 
     def _digest_unwatched(self) -> dict[str, str]:
-        """Of the validation data, and of the samples that `batch.drop_last` keeps out of the watched epoch."""
+        """Digests of the validation data, and of the samples that `batch.drop_last` keeps out of the watched epoch."""
         task, batch, digests = self._task, self._config.batch, {}
         sizes: dict[str, Any] = {"size": batch.size, "micro": batch.micro_size, "seed": int(self._config.seed)}
         if self._watched and batch.drop_last and self._batches.samples % batch.size:

@@ -148,7 +148,7 @@ class TrainState:
             self.finished = saved.get("finished", False)
 
     def result(self) -> dict[str, Any]:
-        """What the run has come to so far."""
+        """The run's result so far."""
         history, network, pipeline = self.history, self.plan.network, self.pipeline
         history.catch_up()
         sparse = {layer.values: layer.nonzeros for layer in pipeline.layers.values()}
@@ -173,16 +173,14 @@ class TrainState:
         network = self.plan.network
         statistics = (buffer for norm in network.norms.modules.values() for buffer in norm.buffers())
         trained = {*self.pipeline.parameters.values(), *filter(Tensor.is_floating_point, statistics)}
-        whole = network.task.model.state_dict(keep_vars=True)
-        return {
-            name: tensor for name, tensor in whole.items() if tensor in trained and tensor not in self.pipeline.released
-        }
+        trained -= self.pipeline.released
+        return {name: t for name, t in network.task.model.state_dict(keep_vars=True).items() if t in trained}
 
     def _from_stages(self, mine: Mapping[str, T]) -> dict[str, T]:
         return merged(self.topology.pipeline.all_gather_object(mine))
 
     def _checksum(self, held: Mapping[str, Tensor]) -> str:
-        """That of the whole model, once its weights are found finite and the same wherever they are held."""
+        """The whole model's checksum. Raises if a weight is not finite, or if two processes disagree on one."""
         broken = [name for name, parameter in self.pipeline.parameters.items() if not parameter.isfinite().all()]
         found = self.topology.world.all_gather_object((tensor_digests(held), broken))
         if broken := [name for _, names in found for name in names]:

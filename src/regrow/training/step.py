@@ -25,7 +25,7 @@ from regrow.sparse.regrowth.update import Regrowth
 from regrow.training.histograms import Histograms
 from regrow.training.history import Regrown
 from regrow.training.pipeline import Learning, Pass
-from regrow.training.state import TrainState, values_name
+from regrow.training.state import TrainState, merged, values_name
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ class Trainer:
         return Totals(
             gradients,
             scale,
-            total_norm({name: norm for part in norms for name, norm in part.items()}) / scale,
+            total_norm(merged(norms)) / scale,
             total_across(subtrees, topology.pipeline.size),
             next(filter(None, samples), None),
             min(filter(None, faults), default=None),
@@ -112,7 +112,7 @@ class Trainer:
     def accept(self, step: int, batch: Sequence[MicroBatch], totals: Totals) -> bool:
         """Whether to update. An overflow is skipped where the loss is scaled, and otherwise it ends the run.
 
-        On a GPU, asking would make the host wait. So where the answer could only end the run, the history asks later.
+        On a GPU the check makes the host wait. So where it could only end the run, `History.catch_up` makes it later.
         """
         config, loss_scale = self.state.plan.config, self.state.loss_scale
         later = self.state.topology.device != CPU and not (loss_scale.tolerates_overflow or config.log.check_finite)
@@ -125,10 +125,8 @@ class Trainer:
         fault = totals.fault or self.forward_backward(step, batch, inspect=True).fault
         where = fault or "each micro-batch is finite, but the sum of their gradients or statistics is not"
         if totals.fault is None and loss_scale.tolerates_overflow:
-            what = (
-                f"{loss_scale.skips_in_a_row} updates in a row overflowed, the last at loss scale {totals.loss_scale:g}"
-            )
-            raise RunError(f"step {step + 1}: {what}; {where}")
+            what = f"{loss_scale.skips_in_a_row} updates in a row overflowed"
+            raise RunError(f"step {step + 1}: {what}, the last at loss scale {totals.loss_scale:g}; {where}")
         raise RunError(f"step {step + 1}: the run has met a NaN or an infinity; {where}")
 
     def update(self, step: int, totals: Totals) -> Regrown | None:
@@ -141,9 +139,8 @@ class Trainer:
             torch._foreach_mul_(list(gradients.values()), factor)
         due = self._regrowth.due(step)
         # The optimiser may overwrite its gradients, and a rule may want them.
-        kept = {
-            name: gradients[key].clone() for name in pipeline.layers if due and (key := values_name(name)) in gradients
-        }
+        moving = [name for name in pipeline.layers if values_name(name) in gradients] if due else []
+        kept = {name: gradients[values_name(name)].clone() for name in moving}
 
         state.optimizer.step(gradients, step, state.plan.rate(step))
         if pipeline.ownership.owners is not None:
@@ -172,8 +169,7 @@ class Trainer:
         for name, move in moves.items():
             grown = torch.searchsorted(state.pipeline.layers[name].positions, move.grown)
             state.optimizer.start_grown(values_name(name), grown)
-        layers = {name: size for part in by_process for name, size in (part or {}).items()}
-        if not layers:
+        if not (layers := merged(filter(None, by_process))):
             return None
         moved, active = map(sum, zip(*layers.values(), strict=True))
         shares = {name: layers[name][0] / layers[name][1] for name in state.plan.network.sparse if name in layers}

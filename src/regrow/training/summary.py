@@ -25,13 +25,7 @@ log = logging.getLogger("regrow")
 
 def announce(plan: Plan, topology: Topology) -> None:
     """To be called while this process still has the whole model."""
-    config, network, ownership, batches, timeline = (
-        plan.config,
-        plan.network,
-        plan.ownership,
-        plan.batches,
-        plan.timeline,
-    )
+    config, network, batches, timeline = plan.config, plan.network, plan.batches, plan.timeline
     log.info("%s", _layer_table(network.task.model, None if config.log.level == "debug" else _MOST_LAYERS))
     micro_count, threads = len(batches.micro_rows(0)), config.compute.threads or 1
     log.info(
@@ -41,7 +35,7 @@ def announce(plan: Plan, topology: Topology) -> None:
     )
     gpu = "" if topology.device == CPU else f" and one {device_name(config.compute)}"
     log.info(f"Layout: {topology.describe()}, with {counted(threads, 'thread')}{gpu} a process.")
-    for stage, blocks in enumerate(ownership.split if len(ownership.split) > 1 else ()):
+    for stage, blocks in enumerate(plan.ownership.split if config.layout.stage_count > 1 else ()):
         log.info("  stage %d: %s", stage, ", ".join(network.blocks[index].name for index in blocks))
     _name_kernels(network)
     if not gpu and (hint := advice(threads, topology.local_size)):

@@ -157,7 +157,10 @@ def test_a_callback_may_change_the_weights(tmp_path):
 )
 def test_what_a_hook_leaves_behind_does_not_reach_the_next_step(tmp_path, meddle):
     meddling = type("Meddling", (regrow.Callback,), {"on_step": lambda _, event: meddle(event.model)})
-    meddled, plain = train(TAGGING, tmp_path / "a", callbacks=meddling, stop_at=2), train(TAGGING, tmp_path / "b", stop_at=2)
+    meddled, plain = (
+        train(TAGGING, tmp_path / "a", callbacks=meddling, stop_at=2),
+        train(TAGGING, tmp_path / "b", stop_at=2),
+    )
     assert meddled["weights_sha256"] == plain["weights_sha256"]
 
 
@@ -168,7 +171,10 @@ class Doubling(regrow.Callback):
 
 @pytest.mark.parametrize("hook", ["on_step", "on_end"])
 def test_the_last_steps_hook_changes_the_saved_weights_once_however_the_run_is_broken(tmp_path, hook):
-    settings, broken = {"train.steps": 1, "optimizer.lr": 0}, type("Broken", (regrow.Callback,), {hook: lambda *_: 1 / 0})
+    settings, broken = (
+        {"train.steps": 1, "optimizer.lr": 0},
+        type("Broken", (regrow.Callback,), {hook: lambda *_: 1 / 0}),
+    )
     with pytest.raises(regrow.RunError, match="Broken failed"):
         train(line(), tmp_path / "run", settings, callbacks=[Doubling, broken])
     resumed, whole = (train(line(), tmp_path / name, settings, callbacks=Doubling) for name in ("run", "whole"))

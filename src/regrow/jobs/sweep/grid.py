@@ -47,7 +47,9 @@ class Point:
         return {key: value for key, value in self.settings.items() if key != "seed"}
 
 
-def make_grid(config: Source, vary: Mapping[str, Iterable[Any]], overrides: Mapping[str, Any]) -> tuple[Path, list[Point]]:
+def make_grid(
+    config: Source, vary: Mapping[str, Iterable[Any]], overrides: Mapping[str, Any]
+) -> tuple[Path, list[Point]]:
     """The sweep's folder, and its runs. The last key changes fastest. Nothing is written."""
     lists = _value_lists(vary)
     points: dict[str, tuple[Point, dict[str, Any]]] = {}

@@ -86,9 +86,8 @@ def try_validation(state: TrainState) -> dict[str, Any]:
     config, task, whole = state.plan.config, state.plan.network.task, state.plan.val_batches
     assert whole
     count = min(sum(whole.micro_rows(0) + whole.micro_rows(whole.steps_per_epoch - 1)), whole.samples)
-    return evaluate(
-        state.pipeline, validation_batches(replace(task, val=Subset(task.val, range(count))), config), config
-    )
+    few = replace(task, val=Subset(task.val, range(count)))
+    return evaluate(state.pipeline, validation_batches(few, config), config)
 
 
 def check_metric(state: TrainState) -> None:
