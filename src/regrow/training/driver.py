@@ -24,7 +24,7 @@ log = logging.getLogger("regrow")
 class _Votes(NamedTuple):
     """Clocks, signals and callbacks differ from process to process, so each reason counts if any process has it."""
 
-    save: bool | None
+    save: bool
     signal: int | None
     stop: str | None
     failure: str | None
@@ -60,10 +60,12 @@ class Driver:
         result = state.result() | (self._judge() if state.finished else {})
         outcome = result | {"out": str(self._folder.path), "finished": state.finished}
         callbacks.end(outcome)
-        self._raise_any_failure()
-        if state.finished:
+        failure = self._vote().failure
+        # After a failure a resume calls `on_end` again. Without checkpoints, only the result can keep the run's work.
+        if state.finished and not (failure and self._config.checkpoint.enabled):
             self._writer.broadcast(lambda: self._folder.write_result(result))
             self._remove_scored(result)
+        self._raise_any_failure()
         if number := self._vote().signal:  # even in the last step, or a loop over several runs would go on
             name, then = signal.Signals(number).name, "gives its result" if state.finished else "resumes"
             raise Interrupted(f"stopped by {name} and saved at step {state.step}; the same command {then}")
@@ -72,10 +74,11 @@ class Driver:
 
     def _train(self, end: int) -> None:
         """The caller saves the step that this ends on."""
-        state, self._read_at = self._state, self._clock()
+        state = self._state
+        on_gpu, self._read_at = state.topology.device != CPU, self._clock()
         with closing(train_steps(self._trainer, end)) as records:
             for record in records:
-                state.history.add(record, self._config.log.window, on_gpu=state.topology.device != CPU)
+                state.history.add(record, self._config.log.window, on_gpu=on_gpu)
                 self._callbacks.step(record)
                 self._read_clock()
                 votes = self._vote()
@@ -91,7 +94,9 @@ class Driver:
         state, callbacks = self._state, self._callbacks
         mine = self._is_save_due(), next(iter(self._signals), None), callbacks.stop_reason, callbacks.failure
         everyone = state.topology.world.all_gather_object(mine)
-        votes = _Votes._make(next(filter(None, each), None) for each in zip(*everyone, strict=True))
+        votes = _Votes(*mine)
+        if len(everyone) > 1:
+            votes = _Votes._make(next(filter(None, each), None) for each in zip(*everyone, strict=True))
         if votes.stop and not state.is_complete:
             state.stopped_by = votes.stop
         return votes

@@ -78,7 +78,7 @@ class Provenance:
         self._accepted.append({"step": step, "changes": changes})
 
     def note(self, step: int, batch: Sequence[MicroBatch]) -> None:
-        """This replica's micro-batches of a step. The processes of the later stages may have them too."""
+        """Add this replica's micro-batches to the sum. Only the first stage does, since the last has them too."""
         if step in self._watched and self._topology.stage_processes[0] == self._topology.pipeline.rank:
             for micro in batch:
                 self._my_sum += batch_digest(step, micro)

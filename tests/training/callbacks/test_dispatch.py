@@ -189,6 +189,13 @@ def test_a_callback_that_exits_loses_no_step_even_without_checkpoints(tmp_path, 
     assert read_checkpoint(tmp_path).step == step
 
 
+def test_a_run_without_checkpoints_keeps_its_result_when_the_last_hook_fails(tmp_path):
+    broken = type("Broken", (regrow.Callback,), {"on_end": lambda *_: 1 / 0})
+    with pytest.raises(regrow.RunError, match="Broken failed in on_end"):
+        train(line(), tmp_path, {"train.steps": 2, "checkpoint.enabled": False}, callbacks=broken)
+    assert json.loads((tmp_path / "result.json").read_text())["step"] == 2
+
+
 @pytest.mark.parametrize(
     ("hook", "step", "why"), [("on_start", 0, "Stopping"), ("on_eval", 4, "Stopping"), ("on_last_step", 9, None)]
 )
