@@ -63,7 +63,7 @@ def predict(path: Path, inputs: tuple[str, ...], best: bool, json: bool, **optio
     With `-` as the only INPUT, each line of stdin is one, and is answered as soon as it comes.
     """
     from regrow.jobs.predict import predicting
-    from regrow.serving.latency import Stopwatch
+    from regrow.tasks.requests import Stopwatch
 
     stopwatch, streaming = Stopwatch(), inputs == ("-",)
     given, stream = (_lines_of_stdin(), sys.stdin) if streaming else (inputs, None)

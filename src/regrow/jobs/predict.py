@@ -12,9 +12,9 @@ from regrow.model.hub.origin import Origin
 from regrow.optim.precision import Precision
 from regrow.runs.checkpoint import read_trained
 from regrow.runs.outputs import refuse_if_read
-from regrow.serving.latency import Stopwatch
 from regrow.tasks.recipes import for_another_job, resolve, stored_config
 from regrow.tasks.registry import BUILT_IN_TASKS, spec_of
+from regrow.tasks.requests import Stopwatch
 from regrow.tasks.spec import Result, Serving
 from regrow.training.device import first_device, gpu_arithmetic
 

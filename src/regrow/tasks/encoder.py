@@ -16,7 +16,6 @@ from regrow.model.hub.bert import load_model, load_tokenizer, origin_of
 from regrow.model.hub.origin import Origin
 from regrow.model.hub.weights import load_weights
 from regrow.runs.checkpoint import Checkpoint
-from regrow.runs.outputs import save_tensors
 from regrow.sparse.stored import restore
 from regrow.tasks.spec import Result
 from regrow.training.device import place_to_serve
@@ -24,7 +23,7 @@ from regrow.training.device import place_to_serve
 _OUTPUTS = ("embedding", "encoder")
 
 
-def trained_encoder(kind: str, checkpoint: Checkpoint) -> Any:
+def trained_encoder(kind: str, checkpoint: Checkpoint, config: object) -> Any:
     """The transformers model in eval mode and fp32, with its sparse layers, by the name of an auto class."""
     origin = Origin.stored(checkpoint.files)
     if origin is None:
@@ -48,7 +47,10 @@ def model_and_tokenizer(kind: str, checkpoint: Checkpoint | None, config: Any) -
     """A checkpoint's, or without one those that `model.pretrained` names. The model is on its device."""
     origin = origin_of(config.model, checkpoint.files if checkpoint else {})
     tokenizer = load_tokenizer(None, origin)
-    model = trained_encoder(kind, checkpoint) if checkpoint else load_model(kind, config.model, origin, tokenizer)
+    if checkpoint:
+        model = trained_encoder(kind, checkpoint, config)
+    else:
+        model = load_model(kind, config.model, origin, tokenizer)
     place_to_serve(model, config)
     return model.eval(), tokenizer
 
@@ -66,18 +68,17 @@ def longest_input(model: Any) -> int:
     return getattr(model.config, "max_position_embeddings", 2**31) - unused
 
 
-def check_output(output: str) -> None:
-    if output not in _OUTPUTS:
-        raise InputError(f"output is {output!r}; {suggest(output, _OUTPUTS)}")
+def check_output(output: str | None) -> None:
+    if output not in (None, *_OUTPUTS):
+        raise InputError(f"output is {output!r}; {suggest(str(output), _OUTPUTS)}")
 
 
 @torch.no_grad()
 def vectors_of(model: Any, tokenizer: Any, inputs: Mapping[str, Tensor], output: str) -> list[Result]:
     """Each row's `tokens` and their `vectors`, without the padding."""
     if output == "embedding":
-        hidden = run(
-            model, model.base_model.embeddings, {key: inputs[key] for key in inputs if key != "attention_mask"}
-        )
+        unmasked = {key: inputs[key] for key in inputs if key != "attention_mask"}
+        hidden = run(model, model.base_model.embeddings, unmasked)
     else:
         hidden = run(model, model.base_model, inputs).last_hidden_state
     return [
@@ -86,15 +87,15 @@ def vectors_of(model: Any, tokenizer: Any, inputs: Mapping[str, Tensor], output:
     ]
 
 
-def saving_vectors(results: Iterable[Result], to: Path | None) -> Iterator[Result]:
-    """The results as they come. After the last, `to` gets their vectors as safetensors, by id and window."""
-    tensors = {}
+def saving(results: Iterable[Result], to: Path | None, field: str, save: Callable[..., None]) -> Iterator[Result]:
+    """The results as they come. After the last, `save` writes each one's `field` to `to`, by id and window."""
+    found = {}
     for result in results:
         if to:
-            tensors["/".join(str(result[key]) for key in ("id", "window") if key in result)] = result["vectors"]
+            found["/".join(str(result[key]) for key in ("id", "window") if key in result)] = result[field]
         yield result
-    if to and tensors:
-        save_tensors(to, tensors)
+    if found:
+        save(to, found)
 
 
 def vectors_line(result: Result) -> str:

@@ -30,7 +30,7 @@ def schema_for(task: str) -> type[Config]:
 
 def spec_of(task: object) -> "TaskSpec":
     """`task` is the setting, as a config or a checkpoint has it."""
-    return import_module(f"{_package(str(task))}.spec").SPEC
+    return import_module(f"{_package(str(task))}.task").SPEC
 
 
 def _package(task: str) -> str:

@@ -1,10 +1,13 @@
-"""Grouping the inputs of `regrow predict` into timed requests."""
+"""Grouping the inputs of `regrow predict` into requests, which are timed in the same way for every task."""
 
+import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import contextmanager
 from itertools import islice
-from typing import Protocol, TypeVar
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
 from regrow.base.errors import InputError
@@ -16,9 +19,31 @@ _USUAL_BATCH = 8
 _BATCHES_SORTED_TOGETHER = 16
 
 
-class Timer(Protocol):
-    def request(self, count: int, unit: str) -> AbstractContextManager[None]:
-        """Times one request, which is for `count` of a `unit` such as "tokens"."""
+class Stopwatch:
+    """Only the time inside requests counts: not loading the model, reading files or waiting for input."""
+
+    def __init__(self) -> None:
+        self._seconds: list[float] = []
+        self._served: Counter[str] = Counter()
+
+    @contextmanager
+    def request(self, count: int, unit: str) -> Iterator[None]:
+        """One request, for `count` of a `unit` such as "tokens"."""
+        start = time.perf_counter()
+        yield
+        self._seconds.append(time.perf_counter() - start)
+        self._served[unit] += count
+
+    def report(self) -> dict[str, Any]:
+        if not self._seconds:
+            raise InputError("there was no input; give some after the model's path, or `-` and a line each on stdin")
+        throughput = {f"{unit}_per_second": count / sum(self._seconds) for unit, count in self._served.items()}
+        return throughput | {"latency_ms": latency_summary([1000 * seconds for seconds in self._seconds])}
+
+
+def latency_summary(latencies: Sequence[float]) -> dict[str, float]:
+    percentiles = {f"p{share:g}": float(np.percentile(latencies, share)) for share in (50, 99, 99.9)}
+    return {"mean": float(np.mean(latencies)), "min": min(latencies), "max": max(latencies), **percentiles}
 
 
 def request_size(batch: int | None, inputs: Iterable[object]) -> int:
@@ -33,7 +58,7 @@ def in_requests(
     items: Iterable[Item],
     size: int,
     length: Callable[[Item], int],
-    stopwatch: Timer,
+    stopwatch: Stopwatch,
     unit: str,
 ) -> Iterator[Result]:
     """Each item's result, in order. Items in a list are batched by similar `length`, to save padding."""

@@ -1,8 +1,8 @@
 """What jobs know of a task. Each task's folder has the same files for the same jobs.
 
 - `config.py` has the `SCHEMA`. It imports no PyTorch, so that a recipe is checked at once.
-- `spec.py` has the `SPEC`, through which everything outside `tasks/` reaches the folder.
-- `task.py` makes the `Task` from `model.py` and `data.py`, and `predict.py` runs the trained model.
+- `task.py` makes the `Task` from `model.py` and `data.py`. It ends with the `SPEC`, which is all that jobs use.
+- `predict.py` runs the trained model.
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -26,7 +26,7 @@ class Serving:
     Attributes:
         model: `model(checkpoint, config)` is the trained module, in eval mode, with its sparse layers.
         example: `example(checkpoint, model, rows)` is a made-up batch of its inputs, for tracing it.
-        predict: `predict(checkpoint, config, inputs, timer, *, ...)` yields results. Its keywords are its options.
+        predict: `predict(checkpoint, config, inputs, stopwatch, *, ...)` yields results. The keywords are options.
         render: The text that the command prints for each result, as soon as that is there.
         takes_pretrained: Whether `predict` also runs a transformers model of this architecture, given these options.
             It then gets no checkpoint, and finds the model in `model.pretrained`.

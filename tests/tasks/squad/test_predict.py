@@ -15,8 +15,8 @@ import regrow
 from regrow.cli.main import main
 from regrow.jobs.predict import predicting
 from regrow.runs.checkpoint import read_checkpoint
-from regrow.serving.latency import Stopwatch
 from regrow.sparse.stored import densify
+from regrow.tasks.requests import Stopwatch
 
 RECORDS = records(unanswerable=True)
 GOLD = {record["id"]: "".join(record["answers"]["text"]) for record in RECORDS}

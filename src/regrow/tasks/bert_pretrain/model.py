@@ -6,8 +6,6 @@ from torch import Tensor, nn
 
 from regrow.model.hub.bert_blocks import Encoded
 from regrow.model.logits import LazyLogits, product_dtype
-from regrow.runs.checkpoint import Checkpoint
-from regrow.tasks.encoder import trained_encoder
 
 KIND = "AutoModelForPreTraining"
 
@@ -32,7 +30,3 @@ class Heads(nn.Module):
         pooled = self.pooler(hidden.index_select(0, value.rest["starts"])[:, None])
         tokens = LazyLogits(features, decoder.weight, product_dtype(features), self.chunks, decoder.bias)
         return Predictions(tokens, self.cls.seq_relationship(pooled))
-
-
-def trained_model(checkpoint: Checkpoint, config: object) -> nn.Module:
-    return trained_encoder(KIND, checkpoint)

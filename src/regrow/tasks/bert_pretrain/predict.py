@@ -7,17 +7,10 @@ from regrow.base.errors import InputError
 from regrow.config.schema import Config
 from regrow.data.formats.text import encodable
 from regrow.runs.checkpoint import Checkpoint
-from regrow.runs.outputs import destination
+from regrow.runs.outputs import destination, save_tensors
 from regrow.tasks.bert_pretrain.model import KIND
-from regrow.tasks.encoder import (
-    check_output,
-    longest_input,
-    model_and_tokenizer,
-    saving_vectors,
-    vectors_line,
-    vectors_of,
-)
-from regrow.tasks.requests import Timer, in_requests, request_size
+from regrow.tasks.encoder import check_output, longest_input, model_and_tokenizer, saving, vectors_of
+from regrow.tasks.requests import Stopwatch, in_requests, request_size
 from regrow.tasks.spec import Result
 
 
@@ -25,7 +18,7 @@ def predict(
     checkpoint: Checkpoint | None,
     config: Config,
     texts: Iterable[str],
-    stopwatch: Timer,
+    stopwatch: Stopwatch,
     *,
     output: str = "encoder",
     batch: int | None = None,
@@ -47,11 +40,8 @@ def predict(
 
     serve([""])  # the first call builds the kernels' plans, which is part of loading
     results = in_requests(serve, texts, size, len, stopwatch, "texts")
-    return saving_vectors(({"id": str(number)} | result for number, result in enumerate(results)), to)
-
-
-def render(results: Iterable[Result]) -> Iterator[str]:
-    return map(vectors_line, results)
+    numbered = ({"id": str(number)} | result for number, result in enumerate(results))
+    return saving(numbered, to, "vectors", save_tensors)
 
 
 def takes_pretrained(architecture: str, options: Collection[str]) -> bool:

@@ -1,6 +1,5 @@
 """From a config to the task `bert-pretrain`: its model, data, two losses and reports."""
 
-from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -11,25 +10,28 @@ from regrow.base.errors import InputError
 from regrow.base.numbers import Number
 from regrow.base.task import Task
 from regrow.data.corpus.source import Source
-from regrow.data.corpus.split import Sources, Split, sources_of, with_split
+from regrow.data.corpus.split import Sources, Split, files_with_split, sources_of, with_split
 from regrow.model.hub.bert import dense_layers, load_model, load_tokenizer, origin_of
 from regrow.model.hub.bert_blocks import encoder_blocks, is_bert
 from regrow.model.hub.origin import Origin, files_of, untrained_layers
-from regrow.tasks.bert_pretrain.config import PretrainConfig
+from regrow.tasks.bert_pretrain.config import SCHEMA, PretrainConfig
 from regrow.tasks.bert_pretrain.data import data_sets, holds_text
 from regrow.tasks.bert_pretrain.model import KIND, Heads, Predictions
+from regrow.tasks.bert_pretrain.predict import predict, takes_pretrained
 from regrow.tasks.bert_pretrain.rows import Targets
 from regrow.tasks.bert_pretrain.wordpiece import trained_tokenizer
+from regrow.tasks.encoder import example, trained_encoder, vectors_line
+from regrow.tasks.spec import Files, Serving, TaskSpec
 
 _TRAINED_VOCABULARY = 8192
 _TOKENS_SHOWN = 20
 
 
-def make(config: PretrainConfig, files: Mapping[str, bytes]) -> Task:
+def make(config: PretrainConfig, files: Files) -> Task:
     return with_split(partial(_task, config, files), files)
 
 
-def _task(config: PretrainConfig, files: Mapping[str, bytes], split: Split) -> Task:
+def _task(config: PretrainConfig, files: Files, split: Split) -> Task:
     sources = _sources(config, split)
     origin = origin_of(config.model, files)
     tokenizer = _tokenizer(config, origin, sources.train if sources else None)
@@ -111,3 +113,7 @@ def _decode(tokenizer: Any, predictions: Predictions, targets: Targets) -> dict[
         return f"{' '.join(map(str, pieces))} ({'unrelated' if unrelated[0] else 'next'})"
 
     return {"prediction": show(predictions.tokens.argmax(), predictions.unrelated.argmax(1)), "target": show(*targets)}
+
+
+_SERVING = Serving(partial(trained_encoder, KIND), example, predict, partial(map, vectors_line), takes_pretrained)
+SPEC = TaskSpec(SCHEMA, make, _SERVING, files_with_split)

@@ -5,8 +5,9 @@ import inspect
 from regrow.base.errors import InputError
 from regrow.base.task import Task
 from regrow.config.schema import Config
+from regrow.tasks.custom.config import SCHEMA
 from regrow.tasks.importing import import_named
-from regrow.tasks.spec import Files
+from regrow.tasks.spec import Files, TaskSpec
 
 
 def make(config: Config, files: Files, function: object = None) -> Task:
@@ -18,3 +19,6 @@ def make(config: Config, files: Files, function: object = None) -> Task:
         found = f"returned a {type(task).__name__}" if callable(function) else f"is a {type(function).__name__}"
         raise InputError(f"{config.task} {found}; give a function that takes the config and returns a regrow.Task")
     return task
+
+
+SPEC = TaskSpec(SCHEMA, make)

@@ -13,7 +13,7 @@ from regrow.data.paths import existing
 from regrow.runs.checkpoint import Checkpoint
 from regrow.tasks.image.config import ImageConfig
 from regrow.tasks.image.model import trained_classifier
-from regrow.tasks.requests import Timer
+from regrow.tasks.requests import Stopwatch
 from regrow.tasks.spec import Result
 from regrow.training.device import place_to_serve
 
@@ -22,7 +22,7 @@ def predict(
     checkpoint: Checkpoint,
     config: ImageConfig,
     inputs: Iterable[str | os.PathLike[str] | Image.Image],
-    stopwatch: Timer,
+    stopwatch: Stopwatch,
     *,
     top_k: int = 5,
 ) -> Iterator[Result]:

@@ -1,6 +1,6 @@
 """Puts the image task together."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -10,17 +10,20 @@ from torch import Tensor
 from regrow.base.task import BatchedData, Task
 from regrow.data.formats.labelled import Images, InMemory, relabelled
 from regrow.tasks.image.classes import Head, choose_classes, read_class_map
-from regrow.tasks.image.config import ImageConfig
+from regrow.tasks.image.config import SCHEMA, ImageConfig
 from regrow.tasks.image.data import ImageData, MadeOnDevice, MixedLabels
-from regrow.tasks.image.model import build, start_of
+from regrow.tasks.image.mlp import pixel_layer
+from regrow.tasks.image.model import build, example, files_with_split, start_of, trained_classifier
+from regrow.tasks.image.predict import predict, render
 from regrow.tasks.image.preprocessing import Preprocessing, pixel_statistics
 from regrow.tasks.image.resnet import is_for_imagenet
 from regrow.tasks.image.sources import generated_images, load_images, require_data
+from regrow.tasks.spec import Files, Serving, TaskSpec
 
 _SAMPLED_FOR_STATISTICS = 256
 
 
-def make(config: ImageConfig, files: Mapping[str, bytes]) -> Task:
+def make(config: ImageConfig, files: Files) -> Task:
     data = config.data
     require_data(data)
     class_map = read_class_map(data.class_map) if data.class_map else None
@@ -90,3 +93,7 @@ def _decode(classes: Sequence[str], logits: Tensor, target: Tensor | MixedLabels
 def _main_labels(target: Tensor | MixedLabels) -> Tensor:
     """A mixed image counts as the class that it holds more of."""
     return target if isinstance(target, Tensor) else torch.where(target.shares > 0.5, target.partners, target.own)
+
+
+_SERVING = Serving(lambda *stored: trained_classifier(*stored).model, example, predict, render, input_name="pixels")
+SPEC = TaskSpec(SCHEMA, make, _SERVING, files_with_split, pixel_layer)

@@ -1,7 +1,6 @@
 """From a config to the language task: its data, model, loss and reports."""
 
 import math
-from collections.abc import Mapping
 from functools import partial
 from typing import cast
 
@@ -12,25 +11,27 @@ from regrow.base.numbers import Number
 from regrow.base.task import Task
 from regrow.config.sparsity import SparsitySection
 from regrow.data.corpus.source import Source
-from regrow.data.corpus.split import Split, held_out_of, sources_of, with_split
+from regrow.data.corpus.split import Split, files_with_split, held_out_of, sources_of, with_split
 from regrow.model.logits import LazyLogits
 from regrow.model.objective import IGNORED
-from regrow.tasks.language.config import LanguageConfig, TextSection
+from regrow.tasks.language.config import SCHEMA, LanguageConfig, TextSection
 from regrow.tasks.language.corpus import generated_corpus, text_corpus, trained_bpe
 from regrow.tasks.language.data import Sequences, Targets
-from regrow.tasks.language.model import Head, LazyHead, transformer
+from regrow.tasks.language.model import Head, LazyHead, example, trained_model, transformer
+from regrow.tasks.language.predict import predict, render
 from regrow.tasks.language.tokenizer import Tokenizer, holds_tokenizer, named_tokenizer, stored_tokenizer
+from regrow.tasks.spec import Files, Serving, TaskSpec
 
 _BPE_SIZE = 8192
 _MOST_HELD_OUT = 1_000_000
 _TOKENS_SHOWN = 80
 
 
-def make(config: LanguageConfig, files: Mapping[str, bytes]) -> Task:
+def make(config: LanguageConfig, files: Files) -> Task:
     return with_split(partial(_task, config, files), files)
 
 
-def _task(config: LanguageConfig, files: Mapping[str, bytes], split: Split) -> Task:
+def _task(config: LanguageConfig, files: Files, split: Split) -> Task:
     tokenizer, train, val = _data(config, files, split)
     model = transformer(config.model, tokenizer.size, deferred=_all_start_fresh(config.sparsity))
     return Task(
@@ -59,9 +60,7 @@ def _all_start_fresh(sparsity: SparsitySection | None) -> bool:
     return max([sparsity.density or 1, *sparsity.layers.values()]) < 1
 
 
-def _data(
-    config: LanguageConfig, files: Mapping[str, bytes], split: Split
-) -> tuple[Tokenizer, Sequences, Sequences | None]:
+def _data(config: LanguageConfig, files: Files, split: Split) -> tuple[Tokenizer, Sequences, Sequences | None]:
     data, context = config.data, config.model.context
     sequences = partial(Sequences, context=context, lead_in=data.lead_in)
     val = None
@@ -91,7 +90,7 @@ def _data(
     return tokenizer, sequences(corpus, span, seed=config.seed), val
 
 
-def _tokenizer(data: TextSection, source: Source, files: Mapping[str, bytes]) -> Tokenizer:
+def _tokenizer(data: TextSection, source: Source, files: Files) -> Tokenizer:
     if holds_tokenizer(files) or data.tokenizer == "bytes":
         return stored_tokenizer(files, data.vocab_size)
     if data.tokenizer == "bpe":
@@ -130,3 +129,6 @@ def _decode(tokenizer: Tokenizer, logits: LazyLogits, targets: Targets) -> dict[
     counted = targets.tokens[0] != IGNORED
     rows = {"prediction": logits.argmax()[0], "target": targets.tokens[0]}
     return {name: tokenizer.decode(row[counted][-_TOKENS_SHOWN:].tolist()) for name, row in rows.items()}
+
+
+SPEC = TaskSpec(SCHEMA, make, Serving(trained_model, example, predict, render), files_with_split)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch.nn.functional as F
 from torch import Tensor
 
+from regrow.tasks.squad.config import QuestionsSection
 from regrow.tasks.squad.windows import NO_ANSWER, Window
 
 
@@ -48,3 +49,8 @@ class Decoder:
         first, more = divmod(int(logits.argmax()), longest)
         more = min(more, len(window.part) - 1 - first)  # a NaN wins even past the end
         return float(logits[first, more]), *window.characters(window.offset + first, window.offset + first + more)
+
+
+def decoder_for(section: QuestionsSection, *, version_2: bool) -> Decoder:
+    usual = 0.0 if version_2 else math.inf
+    return Decoder(section.answer_length, usual if section.no_answer_threshold is None else section.no_answer_threshold)

@@ -30,6 +30,6 @@ def blocks_of(model: Any) -> dict[str, nn.Module] | None:
 
 def trained_model(checkpoint: Checkpoint, config: object) -> nn.Module:
     """Its config says whether it declines, so that it answers in the same way once it is exported."""
-    model = trained_encoder(ANSWERING, checkpoint)
+    model = trained_encoder(ANSWERING, checkpoint, config)
     setattr(model.config, CONFIG_FIELD, VERSION_2 in checkpoint.files)
     return model

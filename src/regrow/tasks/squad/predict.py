@@ -4,7 +4,7 @@ import math
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
@@ -20,21 +20,14 @@ from regrow.data.paths import existing
 from regrow.model.hub.bert import ANSWERING, origin_of
 from regrow.model.hub.origin import untrained_layers
 from regrow.runs.checkpoint import Checkpoint
-from regrow.runs.outputs import destination, save_answers
-from regrow.tasks.encoder import check_output, model_and_tokenizer, run, saving_vectors, vectors_line, vectors_of
-from regrow.tasks.requests import Timer, in_requests, request_size
+from regrow.runs.outputs import destination, save_answers, save_tensors
+from regrow.tasks.encoder import check_output, model_and_tokenizer, run, saving, vectors_line, vectors_of
+from regrow.tasks.requests import Stopwatch, in_requests, request_size
 from regrow.tasks.spec import Result
-from regrow.tasks.squad.answers import Decoder
+from regrow.tasks.squad.answers import Decoder, decoder_for
 from regrow.tasks.squad.config import SquadConfig
 from regrow.tasks.squad.declining import trained_to_decline
-from regrow.tasks.squad.questions import (
-    Question,
-    has_unanswerable,
-    parse_questions,
-    questions_in,
-    read_questions,
-)
-from regrow.tasks.squad.task import decoder_for
+from regrow.tasks.squad.questions import Question, has_unanswerable, parse_questions, questions_in, read_questions
 from regrow.tasks.squad.windows import Cutter, Window
 
 _MOST_ROWS = 32  # in one forward pass, so that a whole book as the context still fits in memory
@@ -46,7 +39,7 @@ def predict(
     checkpoint: Checkpoint | None,
     config: SquadConfig,
     inputs: Iterable[Any],
-    stopwatch: Timer,
+    stopwatch: Stopwatch,
     *,
     context: str | os.PathLike[str] | None = None,
     no_answer_threshold: float | None = None,
@@ -57,8 +50,7 @@ def predict(
     """An input is a question about `context`, a file of questions, or one record, as a mapping or as JSON."""
     to = to and destination(to, ".safetensors" if output else ".json")
     size = request_size(batch, inputs)
-    if output is not None:
-        check_output(output)
+    check_output(output)
     if no_answer_threshold is not None and math.isnan(no_answer_threshold):
         raise InputError("no_answer_threshold is nan; give a number, or inf to answer every question")
     questions: Iterable[Question] = _numbered(inputs, _context_text(context), distinct=to is not None)
@@ -78,12 +70,12 @@ def predict(
     if no_answer_threshold is not None:
         decoder = replace(decoder, threshold=no_answer_threshold)
 
-    reader = _Reader(model, tokenizer, Cutter(tokenizer, model, config.data))
-    serve = partial(reader.vectors, output) if output else partial(reader.answers, decoder)
+    cutter = Cutter(tokenizer, model, config.data)
+    serve = partial(_vectors, model, cutter, output) if output else partial(_answers, model, cutter, decoder)
     serve([Question("", "?", ".")])  # the first call builds the kernels' plans, which is part of loading
     served = in_requests(serve, questions, size, lambda each: len(each.text + each.context), stopwatch, "questions")
     results = chain.from_iterable(served)
-    return saving_vectors(results, to) if output else _saving_answers(results, to)
+    return saving(results, to, "vectors", save_tensors) if output else saving(results, to, "answer", save_answers)
 
 
 def render(results: Iterable[Result]) -> Iterator[str]:
@@ -96,38 +88,34 @@ def takes_pretrained(architecture: str, options: Collection[str]) -> bool:
     return architecture.endswith("ForQuestionAnswering")
 
 
-@dataclass(frozen=True)
-class _Reader:
-    """Its methods give a list of results for each question."""
+@torch.no_grad()
+def _answers(model: Any, cutter: Cutter, decoder: Decoder, questions: list[Question]) -> list[list[Result]]:
+    """One result for each question."""
+    cut = cutter.cut(questions)
+    outputs = (run(model, model, inputs) for inputs in _inputs(cutter, cut))
+    rows = chain.from_iterable(zip(output.start_logits, output.end_logits, strict=True) for output in outputs)
+    results = []
+    for question, windows in zip(questions, cut, strict=True):
+        text, start, end, score = decoder.answer(windows, *zip(*islice(rows, len(windows)), strict=True))
+        found = {"answer": text, "start": start, "end": end, "score": score}
+        results.append([{"id": question.id, "question": question.text} | found])
+    return results
 
-    model: Any
-    tokenizer: Any
-    cutter: Cutter
 
-    @torch.no_grad()
-    def answers(self, decoder: Decoder, questions: list[Question]) -> list[list[Result]]:
-        cut = self.cutter.cut(questions)
-        outputs = (run(self.model, self.model, inputs) for inputs in self._inputs(cut))
-        rows = chain.from_iterable(zip(output.start_logits, output.end_logits, strict=True) for output in outputs)
-        results = []
-        for question, windows in zip(questions, cut, strict=True):
-            text, start, end, score = decoder.answer(windows, *zip(*islice(rows, len(windows)), strict=True))
-            found = {"answer": text, "start": start, "end": end, "score": score}
-            results.append([{"id": question.id, "question": question.text} | found])
-        return results
+def _vectors(model: Any, cutter: Cutter, output: str, questions: list[Question]) -> list[list[Result]]:
+    """For each question, a result for each of its windows."""
+    cut = cutter.cut(questions)
+    rows = (row for inputs in _inputs(cutter, cut) for row in vectors_of(model, cutter.tokenizer, inputs, output))
+    return [
+        [{"id": question.id, "window": number} | next(rows) for number in range(len(windows))]
+        for question, windows in zip(questions, cut, strict=True)
+    ]
 
-    def vectors(self, output: str, questions: list[Question]) -> list[list[Result]]:
-        cut = self.cutter.cut(questions)
-        rows = (row for inputs in self._inputs(cut) for row in vectors_of(self.model, self.tokenizer, inputs, output))
-        return [
-            [{"id": question.id, "window": number} | next(rows) for number in range(len(windows))]
-            for question, windows in zip(questions, cut, strict=True)
-        ]
 
-    def _inputs(self, cut: Sequence[Sequence[Window]]) -> Iterator[dict[str, Tensor]]:
-        windows = chain.from_iterable(cut)
-        while some := list(islice(windows, _MOST_ROWS)):
-            yield self.cutter.inputs(some)
+def _inputs(cutter: Cutter, cut: Sequence[Sequence[Window]]) -> Iterator[dict[str, Tensor]]:
+    windows = chain.from_iterable(cut)
+    while some := list(islice(windows, _MOST_ROWS)):
+        yield cutter.inputs(some)
 
 
 def _context_text(context: str | os.PathLike[str] | None) -> str | None:
@@ -170,14 +158,3 @@ def _questions_of(given: Any, context: str | None, number: int) -> list[Question
         hint = "give what it asks about with --context" if context is None else "end it with a question mark"
         raise InputError(f"there is no file {str(given)!r:.100}; if it is a question, {hint}")
     return [Question("", encodable(given).strip(), context, place=f"input {number}")]
-
-
-def _saving_answers(results: Iterable[Result], to: Path | None) -> Iterator[Result]:
-    """The results as they come. After the last, `to` becomes the official predictions file."""
-    answers = {}
-    for result in results:
-        if to:
-            answers[result["id"]] = result["answer"]
-        yield result
-    if to and answers:
-        save_answers(to, answers)

@@ -2,7 +2,7 @@
 
 import math
 from collections import ChainMap, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 
 import torch.nn.functional as F
@@ -13,12 +13,15 @@ from regrow.base.numbers import Number
 from regrow.base.task import Task
 from regrow.model.hub.bert import ANSWERING, dense_layers, load_model, load_tokenizer, origin_of
 from regrow.model.hub.origin import files_of, untrained_layers
-from regrow.tasks.squad.answers import Decoder
-from regrow.tasks.squad.config import QuestionsSection, SquadConfig
+from regrow.tasks.encoder import example
+from regrow.tasks.spec import Files, Serving, TaskSpec
+from regrow.tasks.squad.answers import Decoder, decoder_for
+from regrow.tasks.squad.config import SCHEMA, QuestionsSection, SquadConfig
 from regrow.tasks.squad.data import Targets, data_sets
 from regrow.tasks.squad.declining import VERSION_2, trained_to_decline
 from regrow.tasks.squad.measures import exact_match_and_f1
-from regrow.tasks.squad.model import SIDES, Logits, blocks_of
+from regrow.tasks.squad.model import SIDES, Logits, blocks_of, trained_model
+from regrow.tasks.squad.predict import predict, render, takes_pretrained
 from regrow.tasks.squad.questions import has_unanswerable
 from regrow.tasks.squad.windows import Cutter
 
@@ -26,7 +29,7 @@ _BY_NAME = "held-out-by-name"
 """An empty file in every checkpoint but those of version 0.1, whose runs keep the training files that they had."""
 
 
-def make(config: SquadConfig, files: Mapping[str, bytes]) -> Task:
+def make(config: SquadConfig, files: Files) -> Task:
     if not (config.data.path or config.data.val_path):
         raise InputError(
             "the task squad has no questions; give data.path to train on, such as train-v1.1.json, and data.val_path "
@@ -61,12 +64,7 @@ def make(config: SquadConfig, files: Mapping[str, bytes]) -> Task:
     )
 
 
-def decoder_for(section: QuestionsSection, *, version_2: bool) -> Decoder:
-    usual = 0.0 if version_2 else math.inf
-    return Decoder(section.answer_length, usual if section.no_answer_threshold is None else section.no_answer_threshold)
-
-
-def _decoder(section: QuestionsSection, files: Mapping[str, bytes]) -> Decoder:
+def _decoder(section: QuestionsSection, files: Files) -> Decoder:
     """Made when it is needed: only by then is it known whether this job trains, and on what."""
     return decoder_for(section, version_2=VERSION_2 in files)
 
@@ -103,3 +101,6 @@ def _sample(decoder: Callable[[], Decoder], logits: Logits, targets: Targets) ->
     window, (first, last) = windows[0], windows[0].label()
     target = window.question.context[slice(*window.characters(first, last))] if first else ""
     return {"prediction": decoder().answer(windows, *rows).text, "target": target}
+
+
+SPEC = TaskSpec(SCHEMA, make, Serving(trained_model, example, predict, render, takes_pretrained))

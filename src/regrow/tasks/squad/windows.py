@@ -78,7 +78,7 @@ class Cutter:
     def __init__(self, tokenizer: Any, model: Any, section: QuestionsSection) -> None:
         if not tokenizer.is_fast:
             raise InputError("this tokenizer cannot map tokens back to characters; give one with a tokenizer.json")
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self._typed = getattr(model.config, "type_vocab_size", 0) > 1
         self._template = _template_of(tokenizer)
         self._before_context = [slot.text for slot in self._template].index(1) - 1
@@ -111,7 +111,7 @@ class Cutter:
         """The model's keywords, padded only to the longest of these rows."""
         ids, types = zip(*map(self._row, windows), strict=True)
         inputs = {
-            "input_ids": pad_sequence(list(ids), batch_first=True, padding_value=self._tokenizer.pad_token_id or 0),
+            "input_ids": pad_sequence(list(ids), batch_first=True, padding_value=self.tokenizer.pad_token_id or 0),
             "attention_mask": pad_sequence([torch.ones_like(row) for row in ids], batch_first=True),
         }
         return inputs | ({"token_type_ids": pad_sequence(list(types), batch_first=True)} if self._typed else {})
@@ -119,7 +119,7 @@ class Cutter:
     def _tokenise(self, texts: Sequence[str]) -> Iterator[Tokens]:
         for start in range(0, len(texts), _TEXTS_AT_A_TIME):
             some = texts[start : start + _TEXTS_AT_A_TIME]
-            found = self._tokenizer(some, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+            found = self.tokenizer(some, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
             for ids, spans in zip(found["input_ids"], found["offset_mapping"], strict=True):
                 yield Tokens(np.array(ids, np.int32), np.array(spans, np.int32).reshape(-1, 2))
 

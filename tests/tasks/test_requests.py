@@ -2,17 +2,17 @@ from types import SimpleNamespace
 
 import pytest
 
-from regrow.serving import latency
+from regrow.tasks import requests
 
 
 def test_latencies_are_summarised_by_interpolated_percentiles():
     expected = {"mean": 50.5, "min": 1, "max": 100, "p50": 50.5, "p99": 99.01, "p99.9": 99.901}
-    assert latency.latency_summary(range(1, 101)) == pytest.approx(expected)
+    assert requests.latency_summary(range(1, 101)) == pytest.approx(expected)
 
 
 def test_the_time_between_requests_does_not_count(monkeypatch):
-    stopwatch, clock = latency.Stopwatch(), iter([10.0, 10.5, 99.0, 100.5])
-    monkeypatch.setattr(latency, "time", SimpleNamespace(perf_counter=lambda: next(clock)))
+    stopwatch, clock = requests.Stopwatch(), iter([10.0, 10.5, 99.0, 100.5])
+    monkeypatch.setattr(requests, "time", SimpleNamespace(perf_counter=lambda: next(clock)))
     for count in (8, 2):
         with stopwatch.request(count, "questions"):
             pass

@@ -6,8 +6,8 @@ import torch
 
 from regrow.tasks.language.attention import KeyValueCache
 from regrow.tasks.language.config import TransformerSection
-from regrow.tasks.language.generation import generate, next_logits, sample
 from regrow.tasks.language.model import transformer
+from regrow.tasks.language.predict import generate, next_logits, sample
 
 
 @pytest.fixture
