@@ -6,12 +6,11 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from regrow.base.errors import InputError
 from regrow.base.seeding import keeping_generators
 from regrow.base.task import Task
+from regrow.model.hub.weights import load_weights
 from regrow.optim.precision import Precision
 from regrow.runs.checkpoint import Checkpoint, read_trained
-from regrow.sparse.stored import restore
 from regrow.tasks.building import task_of_checkpoint
 from regrow.tasks.recipes import stored_config
 from regrow.tasks.registry import spec_of
@@ -36,11 +35,7 @@ def own_task(checkpoint: Checkpoint, *, trust_code: bool) -> Task:
         torch.set_num_threads(threads)
     model = task.model.cpu().eval()
     Precision(torch.float32, torch.float32).cast_model(model)
-    restore(model, checkpoint.sparse)
-    try:
-        model.load_state_dict(checkpoint.model)
-    except RuntimeError as error:
-        raise InputError(f"{checkpoint.path} does not fit the model that {config.task} makes now: {error}") from None
+    load_weights(model, checkpoint, f"make {config.task} build the model that was trained")
     return task
 
 

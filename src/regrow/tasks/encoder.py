@@ -16,7 +16,6 @@ from regrow.model.hub.bert import load_model, load_tokenizer, origin_of
 from regrow.model.hub.origin import Origin
 from regrow.model.hub.weights import load_weights
 from regrow.runs.checkpoint import Checkpoint
-from regrow.sparse.stored import restore
 from regrow.tasks.spec import Result
 from regrow.training.device import place_to_serve
 
@@ -29,8 +28,7 @@ def trained_encoder(kind: str, checkpoint: Checkpoint, config: object) -> Any:
     if origin is None:
         raise InputError(f"{checkpoint.path} lacks the config of its transformers model; restore it from a copy")
     model = origin.model(kind, origin.config())
-    restore(model, checkpoint.sparse)
-    load_weights(model, checkpoint.model)
+    load_weights(model, checkpoint)
     return model.eval()
 
 

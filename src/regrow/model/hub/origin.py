@@ -25,8 +25,7 @@ from regrow.base.wording import listed
 from regrow.config.sparsity import SparsitySection
 from regrow.data.paths import existing
 from regrow.model.hub.drawn import new_head, redraw_classifier
-from regrow.model.hub.pruned import Pruned
-from regrow.model.hub.weights import prunes_anew
+from regrow.model.hub.weights import Pruned, prunes_anew
 from regrow.runs.checkpoint import Checkpoint, checkpoints_of, is_checkpoint, read_trained
 from regrow.sparse.stored import densify, describe, restore
 
@@ -88,10 +87,12 @@ class Origin:
     def is_stored(self) -> bool:
         return self.place is None and self.checkpoint is None
 
-    def load(self, kind: str, **options: Any) -> Any:
+    def load(self, kind: str) -> Any:
         """A part other than the weights, by the name of its class, such as `AutoTokenizer`."""
-        with self._folder() as place:
-            return getattr(transformers(), kind).from_pretrained(place, trust_remote_code=False, **options)
+        with tempfile.TemporaryDirectory() as scratch, self._explained():
+            for name, content in hub_files(self.files).items():
+                Path(scratch, name).write_bytes(content)
+            return getattr(transformers(), kind).from_pretrained(self.place or scratch, trust_remote_code=False)
 
     def tokenizer(self, hint: str) -> Any:
         tokenizer = self.load("AutoTokenizer")
@@ -184,21 +185,13 @@ class Origin:
         return [transformers().utils.cached_file(self.place, shard) for shard in shards]
 
     @contextmanager
-    def _folder(self) -> Iterator[str]:
-        with tempfile.TemporaryDirectory() as scratch, self._explained():
-            for name, content in hub_files(self.files).items():
-                Path(scratch, name).write_bytes(content)
-            yield self.place or scratch
-
-    @contextmanager
     def _explained(self) -> Iterator[None]:
         with quietly():
             try:
                 yield
             except Exception as error:  # the hub's client, the network and each loader raise errors of their own
-                hint = (
-                    "" if isinstance(error, ImportError | InputError) else f"\n{self.hint}"
-                )  # these have a hint already
+                has_a_hint = isinstance(error, ImportError | InputError)
+                hint = "" if has_a_hint else f"\n{self.hint}"
                 raise InputError(f"cannot load {self.label}: {_gist(error)}{hint}") from None
 
 

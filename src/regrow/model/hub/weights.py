@@ -1,11 +1,22 @@
-"""Putting stored weights into a task's model."""
+"""Putting stored weights into a task's model: a checkpoint's, or those that transformers saved of a pruned model."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
 
+from safetensors import safe_open
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from regrow.base.errors import InputError
 from regrow.config.sparsity import SparsitySection
+from regrow.runs.checkpoint import Checkpoint
+from regrow.sparse.conversion import weight_of
+from regrow.sparse.layer import check_values
+from regrow.sparse.pattern import Grid
+from regrow.sparse.stored import restore
+
+_MASKED, _SPARSE = ("_orig", "_mask"), (".values", ".positions")
 
 
 def prunes_anew(sparsity: SparsitySection | None) -> bool:
@@ -14,10 +25,67 @@ def prunes_anew(sparsity: SparsitySection | None) -> bool:
 
 
 def load_weights(
-    model: nn.Module, weights: Mapping[str, Tensor], hint: str = "restore it from a copy", *, assign: bool = False
+    model: nn.Module, checkpoint: Checkpoint, hint: str = "restore it from a copy", *, assign: bool = False
 ) -> None:
+    """Give the model the checkpoint's sparse layers, and then all its weights."""
+    restore(model, checkpoint.sparse)
     try:
-        model.load_state_dict(weights, assign=assign)
+        model.load_state_dict(checkpoint.model, assign=assign)
     except RuntimeError as error:
-        fault = " ".join(str(error).split("\n")[1].split())
-        raise InputError(f"the checkpoint's weights do not fit the model ({fault:.300}); {hint}") from None
+        fault = " ".join(str(error).partition("\n")[2].split())
+        raise InputError(f"{checkpoint.path} does not fit the model ({fault:.500}); {hint}") from None
+
+
+@dataclass(frozen=True)
+class Pruned:
+    """Weights in two parts: `tensors` for `from_pretrained`, and the `blocks` of sparse layers for `fill`.
+
+    `torch.nn.utils.prune` stores `weight_orig` and `weight_mask`, and a sparse layer stores `values` and `positions`.
+    transformers knows neither pair, and would draw the weight at random.
+
+    Only the model knows a sparse layer's shape, and transformers may rename the layer while it loads. So `tensors`
+    has an empty weight of shape `[0, n]` for the layer `blocks[n]`, which transformers reports as of another size.
+    """
+
+    tensors: dict[str, Tensor]
+    blocks: Sequence[tuple[Tensor, Tensor]]
+
+    @classmethod
+    def read(cls, files: Sequence[str]) -> Self | None:
+        """The weights in these safetensors files, or None if transformers can read them as they are."""
+        keys = set()
+        for file in files:
+            with safe_open(file, "pt") as opened:
+                keys.update(opened.keys())
+        masked, sparse = _with_both(keys, *_MASKED), _with_both(keys, *_SPARSE)
+        if not (masked or sparse):
+            return None
+        tensors = {key: tensor for file in files for key, tensor in load_file(file).items()}
+        for name in masked:
+            original, mask = (tensors.pop(name + ending) for ending in _MASKED)
+            tensors[name] = original * mask
+        blocks: list[tuple[Tensor, Tensor]] = []
+        for name in sparse:
+            values, positions = (tensors.pop(name + ending) for ending in _SPARSE)
+            tensors[f"{name}.weight"] = values.new_empty(0, len(blocks))
+            blocks.append((values, positions))
+        return cls(tensors, blocks)
+
+    def fill(self, model: nn.Module, mismatched: Mapping[str, Sequence[int]]) -> set[str]:
+        """Give each sparse layer its weight, with zeros, and return their keys. `mismatched` has the stored shapes."""
+        filled = set()
+        for key, shape in mismatched.items():
+            layer = key.removesuffix(".weight")
+            if len(shape) == 2 and shape[0] == 0 and f"{layer}.bias" not in mismatched:
+                (values, positions), weight = self.blocks[shape[1]], weight_of(model.get_submodule(layer))
+                grid = Grid.of(weight.shape, values.shape[-1])
+                grid.check(positions, len(values), f"{layer}.positions")
+                check_values(values, len(positions), grid.block, f"{layer}.values")
+                weight.copy_(grid.to_dense(values, positions))
+                filled.add(key)
+        return filled
+
+
+def _with_both(keys: Collection[str], first: str, second: str) -> list[str]:
+    stems = (key.removesuffix(first) for key in keys if key.endswith(first))
+    return sorted(stem for stem in stems if stem + second in keys)

@@ -90,9 +90,7 @@ def trained_classifier(checkpoint: Checkpoint, config: ImageConfig) -> Classifie
         raise InputError(f"the checkpoint has no files/{_OUTLINE}, so its classes and input size are unknown")
     with keeping_generators():
         classifier = build(start, config, start.classes, start.preprocessing, new_head=False)
-    restore(classifier.model, checkpoint.sparse)
-    load_weights(classifier.model, checkpoint.model)
-    classifier.model.eval()
+    load_weights(classifier.model.eval(), checkpoint)
     return classifier
 
 
@@ -188,10 +186,7 @@ def _stored(files: Mapping[str, bytes], section: ImageModelSection, seed: int | 
 
 
 def _take_weights(model: nn.Module, source: Checkpoint, config: ImageConfig, leave: tuple[str, ...]) -> None:
-    weights = source.model
     if prunes_anew(config.sparsity):
-        weights = densify(weights, source.sparse)
-    else:
-        restore(model, source.sparse)
+        source = replace(source, model=densify(source.model, source.sparse), sparse={})
     fresh = {name: tensor for name, tensor in model.state_dict().items() if name.partition(".")[0] in leave}
-    load_weights(model, {**weights, **fresh}, "check data.size")
+    load_weights(model, replace(source, model={**source.model, **fresh}), "check data.size")

@@ -11,7 +11,6 @@ from regrow.base.seeding import generator_at
 from regrow.model.hub.weights import load_weights
 from regrow.model.logits import LazyLogits, product_dtype
 from regrow.runs.checkpoint import Checkpoint
-from regrow.sparse.stored import restore
 from regrow.tasks.language.attention import Attention, KeyValueCache
 from regrow.tasks.language.config import LanguageConfig, TransformerSection
 from regrow.tasks.language.tokenizer import stored_tokenizer
@@ -95,8 +94,7 @@ def trained_model(checkpoint: Checkpoint, config: LanguageConfig) -> nn.Sequenti
     vocab_size = stored_tokenizer(checkpoint.files, config.data.vocab_size).size
     with torch.device("meta"):
         model = transformer(config.model, vocab_size)
-    restore(model, checkpoint.sparse)
-    load_weights(model, checkpoint.model, assign=True)
+    load_weights(model, checkpoint, assign=True)
     return model.float().eval()
 
 
