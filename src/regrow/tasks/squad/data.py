@@ -6,10 +6,9 @@ So no question is ever split between micro-batches, and its answer does not depe
 import hashlib
 import logging
 import re
-from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import torch
@@ -21,7 +20,7 @@ from regrow.base.wording import listed
 from regrow.data.formats.documents import JSON_SUFFIXES, find_files
 from regrow.data.paths import has_suffix
 from regrow.tasks.squad.config import QuestionsSection
-from regrow.tasks.squad.declining import VERSION_2
+from regrow.tasks.squad.model import VERSION_2
 from regrow.tasks.squad.questions import Question, has_unanswerable, read_questions
 from regrow.tasks.squad.windows import Cutter, Window, with_whole_answer
 
@@ -51,21 +50,17 @@ class Targets:
     items: Items
 
 
-class _Questions(BatchedData):
+class Questions(BatchedData):
     """Nothing is read before it is needed, so scoring a checkpoint needs no training data."""
 
-    setting: str
-    are_questions: bool
-
-    def __init__(self, paths: Sequence[Path], cutter: Cutter) -> None:
-        self._paths, self._cutter = paths, cutter
-
-    def _own_files(self) -> list[Path]:
-        return _files(self._paths, self.setting)
+    def __init__(self, files: Callable[[], list[Path]], cutter: Cutter, *, validates: bool) -> None:
+        self._files, self._cutter, self._validates = files, cutter, validates
+        self.records: dict[str, bytes] = {}
+        """Files for the checkpoints that say what these questions teach. It is filled when training reads them."""
 
     @cached_property
     def questions(self) -> list[Question]:
-        questions = read_questions(self._own_files())
+        questions = read_questions(self._files())
         if unlabelled := next((each for each in questions if each.answers is None), None):
             raise InputError(
                 f'{unlabelled.place} has no "answers"; give them, as [] where the context holds none, '
@@ -75,49 +70,9 @@ class _Questions(BatchedData):
 
     @cached_property
     def _items(self) -> list[list[Window]]:
-        return self._arrange(self._cutter.cut(self.questions))
-
-    @abstractmethod
-    def _arrange(self, by_question: list[list[Window]]) -> list[list[Window]]: ...
-
-    def __len__(self) -> int:
-        return len(self._items)
-
-    def fetch(self, indices: Tensor, epoch: int) -> tuple[dict[str, Tensor], Targets]:
-        items = [self._items[index] for index in indices.tolist()]
-        windows = [window for item in items for window in item]
-        inputs, spans = self._cutter.inputs(windows), torch.tensor([window.label() for window in windows])
-        return inputs, Targets(spans, inputs["attention_mask"] == 0, Items(items, are_questions=self.are_questions))
-
-    def fingerprint(self) -> str:
-        content = hashlib.sha256()
-        for question in self.questions:
-            golds = [tuple(gold) for gold in question.answers or ()]
-            content.update(ascii((question.text, question.context, golds)).encode())
-        return content.hexdigest()
-
-
-class Training(_Questions):
-    setting, are_questions = "data.path", False
-
-    def __init__(self, paths: Sequence[Path], cutter: Cutter, validating: Sequence[Path], *, by_name: bool) -> None:
-        super().__init__(paths, cutter)
-        self._validating, self._by_name = validating, by_name
-        self.records: dict[str, bytes] = {}
-        """Files for the checkpoints that say what these questions teach. It is filled when training reads them."""
-
-    def _own_files(self) -> list[Path]:
-        found, taken = super()._own_files(), {file.resolve() for file in self._validating}
-        files = [file for file in found if file.resolve() not in taken] or found
-        unused = [file for file in files if self._by_name and _is_held_out(file, self._paths)]
-        names = listed([str(file) for file in unused])
-        if unused == files:
-            raise InputError(f"data.path has only {names}, named for validation or testing; name the file to train on")
-        if unused:
-            log.info("Named for validation or testing, so not trained on: %s.", names)
-        return [file for file in files if file not in unused]
-
-    def _arrange(self, by_question: list[list[Window]]) -> list[list[Window]]:
+        by_question = self._cutter.cut(self.questions)
+        if self._validates:  # neighbours of like length need next to no padding
+            return sorted(by_question, key=lambda windows: windows[0].positions.stop)
         if lost := [each for each in self.questions if each.answers and each.span() is None]:
             others = f" (and so do {len(lost) - 1:,} more)" if len(lost) > 1 else ""
             raise InputError(
@@ -128,27 +83,46 @@ class Training(_Questions):
             self.records[VERSION_2] = b""
         return [[window] for windows in by_question for window in with_whole_answer(windows)]
 
+    def __len__(self) -> int:
+        return len(self._items)
 
-class Validation(_Questions):
-    setting, are_questions = "data.val_path", True
+    def fetch(self, indices: Tensor, epoch: int) -> tuple[dict[str, Tensor], Targets]:
+        items = [self._items[index] for index in indices.tolist()]
+        windows = [window for item in items for window in item]
+        inputs, spans = self._cutter.inputs(windows), torch.tensor([window.label() for window in windows])
+        return inputs, Targets(spans, inputs["attention_mask"] == 0, Items(items, are_questions=self._validates))
 
-    def _arrange(self, by_question: list[list[Window]]) -> list[list[Window]]:
-        """Neighbours of like length need next to no padding."""
-        return sorted(by_question, key=lambda windows: windows[0].positions.stop)
+    def fingerprint(self) -> str:
+        content = hashlib.sha256()
+        for question in self.questions:
+            golds = [tuple(gold) for gold in question.answers or ()]
+            content.update(ascii((question.text, question.context, golds)).encode())
+        return content.hexdigest()
 
 
-def data_sets(section: QuestionsSection, cutter: Cutter, *, by_name: bool) -> tuple[Training | None, Validation | None]:
+def data_sets(section: QuestionsSection, cutter: Cutter, *, by_name: bool) -> tuple[Questions | None, Questions | None]:
     """With `by_name`, what a folder names for validation or testing is not trained on, even if it does not validate."""
-    if section.val_path:
-        validating = _files(section.val_path, Validation.setting)
-    else:
-        found = _files([path for path in section.path if path.is_dir()], Training.setting)
+    paths, validating = section.path, _files(section.val_path, "data.val_path")
+    if not validating:
+        found = _files([path for path in paths if path.is_dir()], "data.path")
         validating = [file for file in found if file.name.lower().startswith(_VALIDATING)]
-        others = {*_files(section.path, Training.setting)} - {*validating} if validating else set()
-        if validating and all(by_name and _is_held_out(file, section.path) for file in others):
-            return None, Validation(validating, cutter)
-    train = Training(section.path, cutter, validating, by_name=by_name) if section.path else None
-    return train, Validation(validating, cutter) if validating else None
+        others = {*_files(paths, "data.path")} - {*validating} if validating else set()
+        if validating and all(by_name and _is_held_out(file, paths) for file in others):
+            paths = ()
+    train = Questions(partial(_training_files, paths, validating, by_name), cutter, validates=False) if paths else None
+    return train, Questions(validating.copy, cutter, validates=True) if validating else None
+
+
+def _training_files(paths: Sequence[Path], validating: Sequence[Path], by_name: bool) -> list[Path]:
+    found, taken = _files(paths, "data.path"), {file.resolve() for file in validating}
+    files = [file for file in found if file.resolve() not in taken] or found
+    unused = [file for file in files if by_name and _is_held_out(file, paths)]
+    names = listed([str(file) for file in unused])
+    if unused == files:
+        raise InputError(f"data.path has only {names}, named for validation or testing; name the file to train on")
+    if unused:
+        log.info("Named for validation or testing, so not trained on: %s.", names)
+    return [file for file in files if file not in unused]
 
 
 def _is_held_out(file: Path, given: Sequence[Path]) -> bool:

@@ -1,18 +1,27 @@
-"""A transformers model with a head that marks where an answer starts and ends."""
+"""A transformers model that marks where an answer starts and ends, and may have learnt to decline, as in SQuAD 2.0."""
 
+import io
+import re
 from collections.abc import Mapping
 from typing import Any
 
+import yaml
 from torch import Tensor, nn
 
+from regrow.data.formats.text import decoded
 from regrow.model.hub.bert import ANSWERING
 from regrow.model.hub.bert_blocks import Encoded, encoder_blocks, is_bert
+from regrow.model.hub.origin import Origin, untrained_layers
 from regrow.runs.checkpoint import Checkpoint
 from regrow.tasks.encoder import trained_encoder
-from regrow.tasks.squad.declining import CONFIG_FIELD, VERSION_2
 
 Logits = Mapping[str, Tensor]
 SIDES = ("start_logits", "end_logits")
+VERSION_2 = "squad-2.0"
+"""An empty file in the checkpoints of a model that declines."""
+CONFIG_FIELD = "version_2_with_negative"  # what transformers' own scripts call it
+_CARD_METADATA = re.compile(r"\s*---(.*?)\n---", re.DOTALL)
+_SQUAD_2 = re.compile(r"squad[\W_]*v?2")
 
 
 class SpanHead(nn.Module):
@@ -33,3 +42,26 @@ def trained_model(checkpoint: Checkpoint, config: object) -> nn.Module:
     model = trained_encoder(ANSWERING, checkpoint, config)
     setattr(model.config, CONFIG_FIELD, VERSION_2 in checkpoint.files)
     return model
+
+
+def trained_to_decline(model: Any, origin: Origin | None) -> bool | None:
+    """What the model's checkpoint, its config.json or its model card says. None if none of them does."""
+    if origin is None or untrained_layers(model):
+        return False
+    if origin.place is None:
+        return VERSION_2 in origin.files
+    names = _data_sets_in(origin.read("README.md") or b"")
+    if any(map(_SQUAD_2.search, names)):
+        return True
+    return getattr(model.config, CONFIG_FIELD, False if names == {"squad"} else None)
+
+
+def _data_sets_in(card: bytes) -> set[str]:
+    """Those that a model card says the model was trained on, without their owners."""
+    with decoded(io.BufferedReader(io.BytesIO(card)), "README.md", errors="replace") as stream:
+        metadata = _CARD_METADATA.match(stream.read())
+    try:
+        names = yaml.safe_load(metadata[1] if metadata else "")["datasets"]
+    except (yaml.YAMLError, TypeError, KeyError):
+        return set()
+    return {str(name).rpartition("/")[2].lower() for name in (names if isinstance(names, list) else [names])}

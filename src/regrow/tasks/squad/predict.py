@@ -26,7 +26,7 @@ from regrow.tasks.requests import Stopwatch, in_requests, request_size
 from regrow.tasks.spec import Result
 from regrow.tasks.squad.answers import Decoder, decoder_for
 from regrow.tasks.squad.config import SquadConfig
-from regrow.tasks.squad.declining import trained_to_decline
+from regrow.tasks.squad.model import trained_to_decline
 from regrow.tasks.squad.questions import Question, has_unanswerable, parse_questions, questions_in, read_questions
 from regrow.tasks.squad.windows import Cutter, Window
 

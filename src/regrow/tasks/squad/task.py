@@ -15,12 +15,10 @@ from regrow.model.hub.bert import ANSWERING, dense_layers, load_model, load_toke
 from regrow.model.hub.origin import files_of, untrained_layers
 from regrow.tasks.encoder import example
 from regrow.tasks.spec import Files, Serving, TaskSpec
-from regrow.tasks.squad.answers import Decoder, decoder_for
+from regrow.tasks.squad.answers import Decoder, decoder_for, exact_match_and_f1
 from regrow.tasks.squad.config import SCHEMA, QuestionsSection, SquadConfig
 from regrow.tasks.squad.data import Targets, data_sets
-from regrow.tasks.squad.declining import VERSION_2, trained_to_decline
-from regrow.tasks.squad.measures import exact_match_and_f1
-from regrow.tasks.squad.model import SIDES, Logits, blocks_of, trained_model
+from regrow.tasks.squad.model import SIDES, VERSION_2, Logits, blocks_of, trained_model, trained_to_decline
 from regrow.tasks.squad.predict import predict, render, takes_pretrained
 from regrow.tasks.squad.questions import has_unanswerable
 from regrow.tasks.squad.windows import Cutter

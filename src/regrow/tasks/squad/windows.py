@@ -64,8 +64,8 @@ class Window:
         return NO_ANSWER, NO_ANSWER
 
 
-class _Slot(NamedTuple):
-    """A part of a row: text 0 is the question, text 1 the context, and None the one special `token`."""
+class _Piece(NamedTuple):
+    """A piece of a row: text 0 is the question, text 1 the context, and None the one special `token`."""
 
     text: int | None
     token: int
@@ -81,7 +81,7 @@ class Cutter:
         self.tokenizer = tokenizer
         self._typed = getattr(model.config, "type_vocab_size", 0) > 1
         self._template = _template_of(tokenizer)
-        self._before_context = [slot.text for slot in self._template].index(1) - 1
+        self._before_context = [piece.text for piece in self._template].index(1) - 1
         self._special = len(self._template) - 2
 
         limit = longest_input(model)
@@ -131,8 +131,8 @@ class Cutter:
 
     def _row(self, window: Window) -> tuple[Tensor, Tensor]:
         texts = window.asked, window.context.ids[window.part.start : window.part.stop]
-        parts = [np.array([slot.token]) if slot.text is None else texts[slot.text] for slot in self._template]
-        types = np.repeat([slot.segment for slot in self._template], list(map(len, parts)))
+        parts = [np.array([piece.token]) if piece.text is None else texts[piece.text] for piece in self._template]
+        types = np.repeat([piece.segment for piece in self._template], list(map(len, parts)))
         return torch.from_numpy(np.concatenate(parts)).long(), torch.from_numpy(types).long()
 
 
@@ -148,8 +148,11 @@ def with_whole_answer(windows: list[Window]) -> list[Window]:
     return [*windows, replace(first, part=range(start, start + room))]
 
 
-def _template_of(tokenizer: Any) -> list[_Slot]:
+def _template_of(tokenizer: Any) -> list[_Piece]:
     """Any pair of texts shows which special tokens go where, and which segment each part belongs to."""
     pair = tokenizer("a", "a", return_token_type_ids=True)
-    slots = list(map(_Slot, pair.sequence_ids(), pair["input_ids"], pair["token_type_ids"]))
-    return [slots[0], *(slot for before, slot in pairwise(slots) if slot.text is None or slot.text != before.text)]
+    pieces = list(map(_Piece, pair.sequence_ids(), pair["input_ids"], pair["token_type_ids"]))
+    return [
+        pieces[0],
+        *(piece for before, piece in pairwise(pieces) if piece.text is None or piece.text != before.text),
+    ]

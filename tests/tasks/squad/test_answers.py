@@ -1,6 +1,6 @@
 import pytest
 
-from regrow.tasks.squad.measures import exact_match_and_f1
+from regrow.tasks.squad.answers import exact_match_and_f1
 
 
 @pytest.mark.parametrize("version_2", [False, True])
