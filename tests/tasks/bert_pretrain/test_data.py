@@ -13,8 +13,8 @@ from regrow.base.errors import InputError
 from regrow.data.corpus import source
 from regrow.data.formats.documents import Piece
 from regrow.model.hub.bert import word_pieces
-from regrow.tasks.bert_pretrain.rows import first_fit
-from regrow.tasks.bert_pretrain.sentences import sentences
+from regrow.tasks.bert_pretrain.data import first_fit
+from regrow.tasks.bert_pretrain.pairs import sentences
 from regrow.tasks.bert_pretrain.wordpiece import train_vocabulary
 
 DOCUMENTS = [list(chain(*document)) for document in numbered_documents()]

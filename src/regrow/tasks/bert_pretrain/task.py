@@ -15,10 +15,9 @@ from regrow.model.hub.bert import dense_layers, load_model, load_tokenizer, orig
 from regrow.model.hub.bert_blocks import encoder_blocks, is_bert
 from regrow.model.hub.origin import Origin, files_of, untrained_layers
 from regrow.tasks.bert_pretrain.config import SCHEMA, PretrainConfig
-from regrow.tasks.bert_pretrain.data import data_sets, holds_text
+from regrow.tasks.bert_pretrain.data import Targets, data_sets, holds_text
 from regrow.tasks.bert_pretrain.model import KIND, Heads, Predictions
 from regrow.tasks.bert_pretrain.predict import predict, takes_pretrained
-from regrow.tasks.bert_pretrain.rows import Targets
 from regrow.tasks.bert_pretrain.wordpiece import trained_tokenizer
 from regrow.tasks.encoder import example, trained_encoder, vectors_line
 from regrow.tasks.spec import Files, Serving, TaskSpec
