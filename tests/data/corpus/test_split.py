@@ -82,5 +82,5 @@ def test_every_vocabulary_holds_out_the_same_text_and_no_text_is_lost(tmp_path, 
     for size in (260, 400):
         task = tiny_task(path=tmp_path / "all.txt", tokenizer="bpe", vocab_size=size, holdout=0.25)
         corpus = task.train.corpus
-        trained_on = stored_tokenizer(task.files, None).decode(corpus.read(range(len(corpus)))[0].tolist())
+        trained_on = stored_tokenizer(task.files, None).decode(corpus["tokens"].tolist())
         assert (trained_on, text_of(task, task.val)) == (space.join(words[:3750]), space + space.join(words[3750:]))

@@ -41,8 +41,8 @@ class Arrays:
     def __contains__(self, name: str) -> bool:
         return name in self._arrays
 
-    def let_go(self) -> None:
-        """Release the pages that were read. Otherwise this process's memory would grow to the corpus's size."""
+    def release_pages(self) -> None:
+        """Without this, the pages that were read would make this process's memory grow to the corpus's size."""
         for mapped in self._maps:
             mapped.madvise(mmap.MADV_DONTNEED)
 
@@ -55,13 +55,13 @@ class Arrays:
 
 
 def write_arrays(folder: Path, dtypes: Mapping[str, Any], parts: Iterable[Mapping[str, ArrayLike]]) -> None:
-    """Each part adds to the ends of the arrays that it names."""
+    """`dtypes` says which arrays are stored. Each part adds to the ends of those that it names."""
     contents, counts = {name: hashlib.sha256() for name in dtypes}, dict.fromkeys(dtypes, 0)
     with ExitStack() as stack:
         files = {name: stack.enter_context((folder / name).open("wb")) for name in dtypes}
         for part in parts:
-            for name, values in part.items():
-                array = np.ascontiguousarray(values, dtypes[name])
+            for name in dtypes.keys() & part.keys():
+                array = np.ascontiguousarray(part[name], dtypes[name])
                 files[name].write(array.data)
                 contents[name].update(array.data)
                 counts[name] += array.size

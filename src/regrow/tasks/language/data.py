@@ -1,16 +1,29 @@
-"""Cutting a stretch of a corpus into the sequences that the model trains on and is scored on."""
+"""A corpus as one long row of tokens on disk, cut into the sequences that the model trains on and is scored on."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from regrow.base.errors import InputError
 from regrow.base.seeding import derive_seed
 from regrow.base.task import BatchedData
+from regrow.data.cache import cache_folder, cache_key, cached
+from regrow.data.corpus.arrays import Arrays, Integers, write_arrays
+from regrow.data.corpus.source import Source
+from regrow.data.formats.documents import Piece
 from regrow.model.objective import IGNORED
-from regrow.tasks.language.corpus import Corpus
+from regrow.tasks.language.tokenizer import ByteTokenizer, SubwordTokenizer, Tokenizer, train_bpe
+
+_CHARACTERS_AT_A_TIME = 2**19
+_PIECES_AT_A_TIME = 2**12
+_GENERATED_AT_A_TIME = 2**22
+_MOST_BYTES = 2**16 - 1
 
 
 class Targets(NamedTuple):
@@ -28,7 +41,7 @@ class Sequences(BatchedData):
     training all are full, and the tokens left over let each epoch cut the text at other places.
     """
 
-    corpus: Corpus
+    corpus: Arrays
     span: range
     context: int
     lead_in: int
@@ -50,13 +63,81 @@ class Sequences(BatchedData):
             spare = len(self.span) - self.context - (len(self) - 1) * self._stride
             starts += derive_seed(self.seed, "sequences", epoch) % (spare + 1)
         positions = starts[:, None] + np.arange(-1, self.context)
-        tokens, sizes = self.corpus.read(positions.clip(max=self.span.stop - 1))
+        within = positions.clip(max=self.span.stop - 1)
+        tokens = self.corpus["tokens"][within].astype(np.int64)
+        sizes = self.corpus["bytes"][within] if "bytes" in self.corpus else tokens != ByteTokenizer.boundary
+        self.corpus.release_pages()
 
         counted = positions[:, 1:] < self.span.stop
         led_in = slice(None) if self.seed is not None else starts > self.span.start
         counted[led_in, : self.lead_in] = False
-        targets = np.where(counted, tokens[:, 1:], IGNORED), (sizes[:, 1:] * counted).sum(1)
+        targets = np.where(counted, tokens[:, 1:], IGNORED), (sizes[:, 1:] * counted).sum(1, dtype=np.int64)
         return torch.from_numpy(tokens[:, :-1].copy()), Targets(*map(torch.from_numpy, targets))
 
     def fingerprint(self) -> str:
         return f"{self.corpus.digest}:{self.span.start}:{self.span.stop}"
+
+
+def text_corpus(source: Source, tokenizer: Tokenizer) -> Arrays:
+    """The tokenizer's boundary comes before each document, so that every real token has one before it."""
+    parts = _encode(source.pieces("Tokenising"), tokenizer)
+    corpus = source.arrays(f"tokens-{cache_key(tokenizer.files)}", _dtypes(tokenizer), parts)
+    if len(corpus["tokens"]) < 2:
+        raise InputError(f"{source.label} holds no text")
+    return corpus
+
+
+def generated_corpus(tokens: int, tokenizer: Tokenizer) -> Arrays:
+    def draw() -> Iterator[dict[str, Integers]]:
+        generator = np.random.RandomState(0)  # unlike NumPy's newer generators, it draws the same in every release
+        for start in range(0, tokens + 1, _GENERATED_AT_A_TIME):
+            drawn = generator.randint(tokenizer.size, size=min(_GENERATED_AT_A_TIME, tokens + 1 - start))
+            yield {"tokens": drawn, "bytes": np.ones_like(drawn)}
+
+    write = partial(write_arrays, dtypes=_dtypes(tokenizer), parts=draw())
+    return Arrays(cached(cache_folder("text", "generated"), "1", f"{tokens}-of-{tokenizer.size}", write))
+
+
+def trained_bpe(source: Source, vocab_size: int) -> SubwordTokenizer:
+    def write(folder: Path) -> None:
+        texts = (piece.text for piece in source.pieces("Training the BPE"))
+        (folder / "tokenizer.json").write_bytes(train_bpe(texts, vocab_size))
+
+    file = source.cached(f"bpe-{vocab_size}", write) / "tokenizer.json"
+    return SubwordTokenizer(file.read_bytes(), str(file))
+
+
+def _encode(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[dict[str, Integers]]:
+    """Long runs of tokens and their sizes in bytes."""
+    boundary = np.array([tokenizer.boundary]), np.array([0])
+    dropped = 0  # the bytes of pieces that gave no token, which count towards the next one
+    for batch in _batches(pieces):
+        parts: list[tuple[Integers, Integers]] = []
+        for piece, (tokens, sizes) in zip(batch, tokenizer.encode([piece.text for piece in batch]), strict=True):
+            if piece.opens_document:
+                parts.append(boundary)
+            if len(tokens):
+                sizes[0], dropped = min(int(sizes[0]) + dropped, _MOST_BYTES), 0
+                parts.append((tokens, sizes))
+            else:
+                dropped += len(piece.text.encode())
+        if parts:
+            yield dict(zip(("tokens", "bytes"), map(np.concatenate, zip(*parts, strict=True)), strict=True))
+
+
+def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
+    batch: list[Piece] = []
+    characters = 0
+    for piece in pieces:
+        batch.append(piece)
+        characters += len(piece.text)
+        if characters >= _CHARACTERS_AT_A_TIME or len(batch) == _PIECES_AT_A_TIME:
+            yield batch
+            batch, characters = [], 0
+    yield batch
+
+
+def _dtypes(tokenizer: Tokenizer) -> dict[str, Any]:
+    """A corpus has `tokens`, and unless each is one byte, how many `bytes` of text each stands for."""
+    sizes = {"bytes": np.uint16} if isinstance(tokenizer, SubwordTokenizer) else {}
+    return {"tokens": np.min_scalar_type(tokenizer.size - 1), **sizes}

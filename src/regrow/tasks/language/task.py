@@ -15,8 +15,7 @@ from regrow.data.corpus.split import Split, files_with_split, held_out_of, sourc
 from regrow.model.logits import LazyLogits
 from regrow.model.objective import IGNORED
 from regrow.tasks.language.config import SCHEMA, LanguageConfig, TextSection
-from regrow.tasks.language.corpus import generated_corpus, text_corpus, trained_bpe
-from regrow.tasks.language.data import Sequences, Targets
+from regrow.tasks.language.data import Sequences, Targets, generated_corpus, text_corpus, trained_bpe
 from regrow.tasks.language.model import Head, LazyHead, example, trained_model, transformer
 from regrow.tasks.language.predict import predict, render
 from regrow.tasks.language.tokenizer import Tokenizer, holds_tokenizer, named_tokenizer, stored_tokenizer
@@ -75,10 +74,10 @@ def _data(config: LanguageConfig, files: Files, split: Split) -> tuple[Tokenizer
         label, tokenizer = sources.train.label, _tokenizer(data, sources.train, files)
         if sources.val:
             val_corpus = text_corpus(sources.val, tokenizer)
-            val = sequences(val_corpus, range(1, len(val_corpus)))
+            val = sequences(val_corpus, range(1, len(val_corpus["tokens"])))
         corpus = text_corpus(sources.train, tokenizer)
 
-    span = range(1, len(corpus))
+    span = range(1, len(corpus["tokens"]))
     if held_out := 0 if val else held_out_of(len(span), data.holdout, _MOST_HELD_OUT):
         span, val = span[:-held_out], sequences(corpus, span[-held_out:])
     if len(span) < context:
