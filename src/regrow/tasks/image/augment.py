@@ -4,7 +4,6 @@ import math
 import random
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,15 +17,6 @@ from regrow.tasks.image.preprocessing import Box
 
 _WIDEST = 4 / 3
 _ATTEMPTS = 10
-
-
-class Mixing(NamedTuple):
-    """For each sample: which other it is mixed with, as in `Mixed`, and that one's `shares` of the label."""
-
-    partners: Tensor
-    boxes: Tensor
-    blends: Tensor
-    shares: Tensor
 
 
 @dataclass(frozen=True)
@@ -67,9 +57,6 @@ class Augmenter:
             batch[flipped] = batch[flipped][..., ::-1]
         return torch.from_numpy(batch)
 
-    def mixing(self, indices: Tensor) -> Mixing:
-        return Mixing(*(table[indices] for table in self._mixing))
-
     @cached_property
     def _shifts(self) -> np.ndarray:
         return self._draws("shift").randint(2 * self.section.padding + 1, size=(self.count, 2), dtype=np.int16)
@@ -79,8 +66,11 @@ class Augmenter:
         return self._draws("flip").random_sample(self.count) < 0.5
 
     @cached_property
-    def _mixing(self) -> Mixing:
-        """Partners come from the whole data set and not the batch, so that `batch.micro` plays no part."""
+    def mixing(self) -> list[Tensor]:
+        """For each sample: its partner, the box and blend as in `Mixed`, and the partner's share of the label.
+
+        Partners come from the whole data set and not the batch, so that `batch.micro` plays no part.
+        """
         draws, mixup, cutmix = self._draws("mix"), self.section.mixup, self.section.cutmix
         is_cut = draws.random_sample(self.count) < (0.5 if mixup and cutmix else bool(cutmix))
         alpha = np.where(is_cut, cutmix, mixup)
@@ -91,7 +81,7 @@ class Augmenter:
         blends = (np.where(is_cut, 1, wanted) * WHOLE_BLEND).round().astype(np.int32)
         shares = (boxes[:, 2:] - boxes[:, :2]).prod(1) / size.prod() * blends / WHOLE_BLEND
         tables = draws.permutation(self.count), boxes, blends, shares.astype(np.float32)
-        return Mixing(*map(torch.from_numpy, tables))
+        return list(map(torch.from_numpy, tables))
 
     def _draws(self, purpose: str) -> np.random.RandomState:
         """NumPy promises never to change what this older generator draws."""

@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from regrow.base.names import suggest
 from regrow.data.formats.class_folders import class_name
 from regrow.data.formats.labelled import Images, classes_seen, numbered, relabelled
 from regrow.data.formats.text import whole_text
+from regrow.tasks.image.model import Start
 from regrow.tasks.image.sources import Splits
 
 _MOST_CLASSES = 1 << 20
@@ -33,25 +34,13 @@ class Classes(NamedTuple):
     """They are those of the head that the model already has."""
 
 
-class Head(NamedTuple):
-    """What is known of the head that a model already has. One that has none has no `classes`."""
-
-    classes: Sequence[str]
-    is_fixed: bool
-    """The head cannot be replaced, since it belongs to the checkpoint that is scored or resumed."""
-    data: Collection[str]
-    """The fingerprints of the data of the run that trained it."""
-    goes_by_order: bool
-    """Version 0.1 matched nameless classes by their order, and its runs must resume with the labels that they had."""
-
-
-def choose_classes(splits: Splits, class_map: ClassMap | None, head: Head) -> Classes:
-    """The head's classes if the data's are known to be among them, and otherwise the data's own."""
+def choose_classes(splits: Splits, class_map: ClassMap | None, start: Start) -> Classes:
+    """The classes of the model's head if the data's are known to be among them, and otherwise the data's own."""
     images = splits.train or splits.val
     assert images
     seen = list(dict.fromkeys(name for part in splits if part for name in classes_seen(part)))
-    known = tuple(head.classes)
-    fixed = head.is_fixed or bool(known and not splits.train)
+    known = start.classes
+    fixed = start.is_stored or bool(known and not splits.train)  # the head cannot be replaced
     if class_map:
         own = _mapped(class_map, seen)
         is_partial = len(own.names) > len(set(own.index_of.values()))
@@ -65,9 +54,11 @@ def choose_classes(splits: Splits, class_map: ClassMap | None, head: Head) -> Cl
         by_number = {} if any(map(str.isdecimal, known)) else _indices(numbered(len(known)))
         for index_of in (by_name, by_number) if fixed else (by_name,) if as_many else ():
             is_among = all(name in index_of for name in seen)
-            if is_among and (fixed or not _are_nameless(known) or _trained_on(relabelled(images, known), head)):
+            if is_among and (fixed or not _are_nameless(known) or _trained_on(relabelled(images, known), start)):
                 return Classes(known, index_of, True)
-        by_order = head.goes_by_order and any(_are_nameless(each) or _are_synsets(each) for each in (own.names, known))
+        # Version 0.1 matched nameless classes by their order, and its runs must resume with the labels that they had.
+        is_former = start.is_stored and start.former_seed is not None
+        by_order = is_former and any(_are_nameless(each) or _are_synsets(each) for each in (own.names, known))
         if as_many and (by_order or (_are_imagenets(own.names) and _are_imagenets(known))):
             return Classes(known, own.index_of, True)
     if fixed:
@@ -134,8 +125,8 @@ def _could_name(index_of: dict[str, int], known: Sequence[str]) -> bool:
     return all(index_of.get(name) == index for index, name in enumerate(known))
 
 
-def _trained_on(images: Images, head: Head) -> bool:
-    return bool(head.data) and (images.fingerprint() in head.data or images.former_fingerprint() in head.data)
+def _trained_on(images: Images, start: Start) -> bool:
+    return bool(start.data) and (images.fingerprint() in start.data or images.former_fingerprint() in start.data)
 
 
 def _are_nameless(names: Sequence[str]) -> bool:

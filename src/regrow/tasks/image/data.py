@@ -54,7 +54,7 @@ class ImageData(BatchedData):
         pixels, labels = self._augmented(indices, self._augmenter), self._images.labels.index_select(0, indices)
         if not (self._section.mixup or self._section.cutmix):
             return pixels, labels
-        partners, boxes, blends, shares = self._augmenter.mixing(indices)
+        partners, boxes, blends, shares = (table[indices] for table in self._augmenter.mixing)
         mixed = Mixed(pixels, self._augmented(partners, self._augmenter), boxes, blends)
         return mixed, MixedLabels(labels, self._images.labels[partners], shares)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from regrow.base.task import BatchedData, Task
 from regrow.data.formats.labelled import Images, InMemory, relabelled
-from regrow.tasks.image.classes import Head, choose_classes, read_class_map
+from regrow.tasks.image.classes import choose_classes, read_class_map
 from regrow.tasks.image.config import SCHEMA, ImageConfig
 from regrow.tasks.image.data import ImageData, MadeOnDevice, MixedLabels
 from regrow.tasks.image.mlp import pixel_layer
@@ -29,8 +29,7 @@ def make(config: ImageConfig, files: Files) -> Task:
     class_map = read_class_map(data.class_map) if data.class_map else None
     start = start_of(config.model, files, config.seed)  # before the images, which may take long
     splits = generated_images(data, config.seed) if data.generated else load_images(data, start.former_seed)
-    head = Head(start.classes, start.is_stored, start.data, start.is_stored and start.former_seed is not None)
-    classes = choose_classes(splits, class_map, head)
+    classes = choose_classes(splits, class_map, start)
     train, val = (part and relabelled(part, classes.names, classes.index_of) for part in splits)
     if start.preprocessing:
         preprocessing = start.preprocessing.under(data)
