@@ -16,6 +16,7 @@ import pytest
 import torch
 
 from regrow.base.errors import InputError, RunError
+from regrow.config.layout import LayoutSection
 from regrow.data.batches import Batches
 from regrow.data.loading import Loader
 
@@ -38,7 +39,7 @@ def in_order(item, length=11, size=2, micro=1):
 
 
 def forking(batches, steps, workers=1, **options):
-    return Loader(batches, range, range(steps), workers=workers, start="fork", **options)
+    return Loader(LayoutSection(workers=workers, worker_start="fork", **options), batches, range, range(steps))
 
 
 def plain(micros):
@@ -62,7 +63,9 @@ def test_the_batches_never_depend_on_the_workers(share):
     batches, steps = Batches(data, None, size=5, micro=2), range(2, 9)
     expected = [plain(batches.fetch(step, micro) for micro in share(1 if step % 3 == 2 else 3)) for step in steps]
     for workers, prefetch in [(0, 2), (1, 1), (4, 3)]:
-        with Loader(batches, share, steps, workers=workers, prefetch=prefetch, start="fork") as loader:
+        with Loader(
+            LayoutSection(workers=workers, prefetch=prefetch, worker_start="fork"), batches, share, steps
+        ) as loader:
             assert [plain(loader.at(step)) for step in steps] == expected
 
 
@@ -192,7 +195,7 @@ def test_a_worker_that_is_stuck_is_ended():
 
 def test_data_that_cannot_be_spawned_is_refused_and_leaves_no_process():
     lock, before = threading.Lock(), psutil.Process().children()
-    loader = Loader(in_order(lambda _: lock.locked()), range, range(3), workers=1, start="spawn")
+    loader = Loader(LayoutSection(workers=1, worker_start="spawn"), in_order(lambda _: lock.locked()), range, range(3))
     with pytest.raises(InputError, match=r"layout\.worker_start"), loader:
         pass
     assert [child for child in psutil.Process().children() if child not in before] == []
@@ -201,6 +204,7 @@ def test_data_that_cannot_be_spawned_is_refused_and_leaves_no_process():
 SCRIPT = """
 import collections, os, random, signal, socket, sys
 import numpy, torch
+from regrow.config.layout import LayoutSection
 from regrow.data.batches import Batches
 from regrow.data.loading import Loader
 
@@ -220,7 +224,8 @@ if __name__ == "__main__" or "unguarded" in sys.argv:
     torch.set_default_dtype(torch.float64)
     socket.setdefaulttimeout(0.001)
     batches = Batches(Data(), None, size=2, micro=2)
-    forked, spawned = (Loader(batches, range, range(9), workers=1, start=start) for start in ("fork", "spawn"))
+    layouts = (LayoutSection(workers=1, worker_start=start) for start in ("fork", "spawn"))
+    forked, spawned = (Loader(layout, batches, range, range(9)) for layout in layouts)
     with spawned, forked:
         for step in range(6):
             for number in signals:  # the first time, the spawned worker is still starting

@@ -40,27 +40,14 @@ class Loader:
     Workers take micro-batches in turn. They load `prefetch` steps ahead, or more if that leaves one with nothing to do.
     """
 
-    def __init__(
-        self,
-        batches: Batches,
-        share: Callable[[int], range],
-        steps: range,
-        *,
-        workers: int = 0,
-        prefetch: int = 2,
-        start: str | None = None,
-    ) -> None:
+    def __init__(self, layout: LayoutSection, batches: Batches, share: Callable[[int], range], steps: range) -> None:
         self._batches, self._share = batches, share
         self._coming = steps
         per_step = len(self._micros(0))
-        self._worker_count = min(workers, per_step * len(steps))
-        self._micros_ahead = prefetch * per_step
-        self._start = start or ("fork" if sys.platform == "linux" else "spawn")
+        self._worker_count = min(layout.workers, per_step * len(steps))
+        self._micros_ahead = layout.prefetch * per_step
+        self._start = layout.worker_start or ("fork" if sys.platform == "linux" else "spawn")
         self._replies: Any = None  # the DataLoader's iterator, while there are workers
-
-    @classmethod
-    def on(cls, layout: LayoutSection, batches: Batches, share: Callable[[int], range], steps: range) -> Self:
-        return cls(batches, share, steps, workers=layout.workers, prefetch=layout.prefetch, start=layout.worker_start)
 
     def __enter__(self) -> Self:
         if self._worker_count and multiprocessing.current_process().daemon:

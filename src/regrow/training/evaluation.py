@@ -27,7 +27,7 @@ def evaluate(pipeline: Pipeline, batches: Batches, config: Config) -> dict[str, 
     to_read = share if pipeline.reads_data else range(0)
     at_a_time = 1 + _IN_FLIGHT * pipeline.last
     sums: dict[int, MetricSums] = {}
-    with Loader.on(layout, batches, range, to_read) as loader, evaluating(network.task.model, network.blocks):
+    with Loader(layout, batches, range, to_read) as loader, evaluating(network.task.model, network.blocks):
         for start in range(0, len(share), at_a_time):
             micros = share[start : start + at_a_time]
             data = {micro: loader.at(micro)[0] for micro in micros if micro in to_read}

@@ -14,7 +14,7 @@ def train_steps(trainer: Trainer, end: int) -> Generator[StepRecord, None, None]
     state = trainer.state
     plan, stopwatch, steps = state.plan, state.pipeline.stopwatch, range(state.step, end)
     share = state.topology.share if state.pipeline.reads_data else lambda _: range(0)
-    with Loader.on(plan.config.layout, plan.batches, share, steps) as loader, keeping_freed_memory():
+    with Loader(plan.config.layout, plan.batches, share, steps) as loader, keeping_freed_memory():
         for step in steps:
             started = time.perf_counter()
             with stopwatch.timing_a_step():

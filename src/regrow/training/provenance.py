@@ -122,7 +122,7 @@ class Provenance:
     def _my_part(self, batches: Batches, steps: range) -> int:
         """The processes take the steps in turn."""
         mine = steps[self._topology.world.rank :: self._topology.world.size]
-        with Loader.on(self._config.layout, batches, range, mine) as loader:
+        with Loader(self._config.layout, batches, range, mine) as loader:
             return sum(batch_digest(step, micro) for step in mine for micro in loader.at(step))
 
     def _total(self, mine: int) -> str:

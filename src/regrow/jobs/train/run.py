@@ -138,7 +138,7 @@ def load_only(recipe: Recipe, topology: Topology, *, stop_at: int | None) -> dic
         topology.world.all_gather_object(None)  # so that the clocks start together
         started = time.perf_counter()
         with (
-            Loader.on(layout, batches, topology.share, mine) as loader,
+            Loader(layout, batches, topology.share, mine) as loader,
             showing_progress(console, steps, len(steps), lambda: "loading only", enabled=shown) as advance,
         ):
             for step in mine:
