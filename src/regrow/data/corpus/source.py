@@ -6,6 +6,7 @@ import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from regrow.data.cache import cache_folder, cache_key, cached
 from regrow.data.content import file_digests
 from regrow.data.corpus.arrays import Arrays, write_arrays
 from regrow.data.formats.documents import JSON_SUFFIXES, Piece, after, before, characters_in, read_pieces
+from regrow.data.formats.opening import Tracker
 from regrow.data.paths import has_suffix
 
 _CACHE_FORMAT = 2  # raise it when the same files would give other tokens
@@ -51,8 +53,8 @@ class Source:
 
     def pieces(self, purpose: str) -> Iterator[Piece]:
         """One pass over the text."""
-        with self.reading(purpose) as advance:
-            pieces = read_pieces(self.files, self.text_key, advance)
+        with self.reading(purpose) as track:
+            pieces = read_pieces(self.files, self.text_key, track)
             yield from self.cut[0](pieces, self.cut[1]) if self.cut else pieces
 
     def characters(self) -> int:
@@ -67,8 +69,8 @@ class Source:
         return replace(self, cut=(before, place)), replace(self, cut=(after, place), label=end)
 
     @contextmanager
-    def reading(self, purpose: str) -> Iterator[Callable[[int], object]]:
-        """Tells the user the `purpose` of a long pass over the files, and its progress, which it takes in bytes."""
+    def reading(self, purpose: str) -> Iterator[Tracker]:
+        """If a pass over the files will take long, tell the user its `purpose` and show a progress bar."""
         total = sum(file.stat().st_size for file in self.files)
         if long := total > _WORTH_ANNOUNCING:
             log.info("%s, once: %s (%.0f MB)", purpose, self.label, total / 1e6)
@@ -76,8 +78,7 @@ class Source:
         columns = (purpose, BarColumn(), DownloadColumn(), TimeRemainingColumn())
         hidden = not (long and self.show_progress and console.is_terminal)
         with Progress(*columns, console=console, transient=True, disable=hidden) as progress:
-            bar = progress.add_task(purpose, total=total)
-            yield lambda amount: progress.advance(bar, amount)
+            yield partial(progress.wrap_file, task_id=progress.add_task(purpose, total=total))
 
     def cached(self, name: str, write: Callable[[Path], object]) -> Path:
         """The folder that `write` fills from this version of the text."""

@@ -2,13 +2,13 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
 from regrow.base.errors import InputError
 from regrow.base.names import suggest
-from regrow.data.formats.opening import opened
+from regrow.data.formats.opening import Tracker, opened
 from regrow.data.formats.text import decoded, encodable, lines_of, parts_of
 from regrow.data.paths import has_suffix, is_clutter
 
@@ -64,16 +64,15 @@ def find_files(paths: Sequence[Path], setting: str) -> list[Path]:
     return files
 
 
-def read_pieces(files: Iterable[Path], text_key: str, advance: Callable[[int], object]) -> Iterator[Piece]:
-    """The text of `files`, with Unix line ends. `advance` is told how many more bytes of the files have been read."""
+def read_pieces(files: Iterable[Path], text_key: str, track: Tracker | None = None) -> Iterator[Piece]:
+    """The text of `files`, with Unix line ends."""
     for path in files:
         records = has_suffix(path, JSON_SUFFIXES)
-        with opened(path, advance) as (content, report), decoded(content, path) as stream:
+        with opened(path, track) as content, decoded(content, path) as stream:
             _refuse_other_formats(content.peek(16), path)
             for document in _records(stream, path, text_key) if records else [parts_of(stream, path)]:
                 for index, text in enumerate(_cut(document)):
                     yield Piece(text, index == 0, records)
-                    report()
 
 
 def characters_in(text: str) -> int:

@@ -68,7 +68,7 @@ def read_pair(images: Path) -> InMemory:
 def read_idx(path: Path, dimensions: int) -> Tensor:
     """An IDX file of bytes, plain or gzipped. Memory is taken only once the header agrees with the file's size."""
     try:
-        with opened(path) as (file, _):
+        with opened(path) as file:
             shape = _read_shape(file, path, dimensions)
             start, promised = file.tell(), math.prod(shape)
             if not (isinstance(file, gzip.GzipFile) and _trailer_agrees(path, start + promised)):

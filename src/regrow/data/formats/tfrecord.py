@@ -4,7 +4,7 @@ A record is its length (8 bytes), a checksum of the length (4), its content, and
 """
 
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import count
 from pathlib import Path
@@ -12,7 +12,7 @@ from typing import Any
 
 from regrow.base.errors import InputError
 from regrow.base.extras import library
-from regrow.data.formats.opening import opened
+from regrow.data.formats.opening import Tracker, opened
 from regrow.data.paths import has_suffix
 
 Features = dict[str, Sequence[float]]
@@ -34,16 +34,16 @@ _MESSAGES: dict[str, dict[int, tuple[str, str, str]]] = {
 
 def is_tfrecord(path: Path) -> bool:
     """By its name, or since it starts with a small 64-bit number, as no text does."""
-    with opened(path) as (content, _):
+    with opened(path) as content:
         head = content.read(8)
     return has_suffix(path, (".tfrecord", ".tfrecords")) or head[4:] == bytes(4)
 
 
-def read_features(path: Path, advance: Callable[[int], object] = int) -> Iterator[tuple[str, Features]]:
+def read_features(path: Path, track: Tracker | None = None) -> Iterator[tuple[str, Features]]:
     """Each record's place, for messages, and its lists of numbers by name."""
     checksum = library("google_crc32c").value
     example, undecodable = _example_class(), library("google.protobuf.message").DecodeError
-    with opened(path, advance) as (content, report):
+    with opened(path, track) as content:
         for number in count(1):
             where = f"{path}, record {number}"
             if not (header := content.read(_HEADER.size)):
@@ -61,7 +61,6 @@ def read_features(path: Path, advance: Callable[[int], object] = int) -> Iterato
             except undecodable:
                 raise InputError(f"{where} is not a tf.train.Example; give BERT's files") from None
             yield where, {entry.name.decode(errors="replace"): _numbers(entry.feature) for entry in entries}
-            report()
 
 
 def _whole(content: bytes, size: int, where: str) -> bytes:

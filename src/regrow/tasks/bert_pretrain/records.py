@@ -36,9 +36,9 @@ class Records:
     def of(cls, source: Source, length: int, vocab_size: int) -> "Records":
         def parts() -> Iterator[dict[str, Any]]:
             yield {"bounds": [end := 0]}
-            with source.reading("Checking the records") as advance:
+            with source.reading("Checking the records") as track:
                 for path in source.files:
-                    for where, features in read_features(path, advance):
+                    for where, features in read_features(path, track):
                         tokens, second, positions, labels, unrelated = _example(features, where, length, vocab_size)
                         values = np.concatenate([[len(tokens), second, unrelated], tokens, positions, labels])
                         yield {"values": values, "bounds": [end := end + len(values)]}
