@@ -6,9 +6,10 @@ import os
 import stat
 import struct
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from regrow.base.errors import InputError
 from regrow.data.cache import cache_folder, cache_key, exclusive
@@ -39,7 +40,7 @@ def file_digests(paths: Iterable[str | os.PathLike[str]]) -> list[str]:
         if unknown:
             _prepare_to_read(folder, [stamps[index] for index in unknown])
             try:
-                for index, digest in zip(unknown, _read_all([files[index] for index in unknown]), strict=True):
+                for index, digest in zip(unknown, in_threads(lambda at: _read(files[at]), unknown), strict=True):
                     known[keys[index]] = stamps[index], digest
             finally:  # what was read before an interruption is not read again
                 with atomically(table) as partial:
@@ -72,10 +73,11 @@ def _prepare_to_read(folder: str, stamps: Sequence[bytes]) -> None:
     time.sleep(_COARSE_TICK if any(moment.is_integer() for moment in changed) else _FINE_TICK)
 
 
-def _read_all(files: Sequence[str]) -> Iterator[bytes]:
-    with ThreadPoolExecutor() as pool:
-        for start in range(0, len(files), _READ_AT_A_TIME):
-            yield from pool.map(_read, files[start : start + _READ_AT_A_TIME])
+def in_threads(work: Callable[[Any], Any], items: Sequence[Any], threads: int | None = None) -> Iterator[Any]:
+    """`map`, on a few thousand items at a time, since a pool would hold a future for each of a million."""
+    with ThreadPoolExecutor(threads) as pool:
+        for start in range(0, len(items), _READ_AT_A_TIME):
+            yield from pool.map(work, items[start : start + _READ_AT_A_TIME])
 
 
 def _read(file: str) -> bytes:

@@ -58,10 +58,8 @@ class Source:
             yield from self.cut[0](pieces, self.cut[1]) if self.cut else pieces
 
     def characters(self) -> int:
-        def write(folder: Path) -> None:
-            (folder / "count").write_text(str(sum(characters_in(piece.text) for piece in self.pieces("Measuring"))))
-
-        return int((self.cached("characters", write) / "count").read_text())
+        counts = (characters_in(piece.text) for piece in self.pieces("Measuring"))
+        return int(self.file("characters", "count", lambda: str(sum(counts))).read_bytes())
 
     def cut_at(self, place: int) -> tuple["Source", "Source"]:
         """The text before the word that holds this character, and the rest."""
@@ -80,7 +78,7 @@ class Source:
         with Progress(*columns, console=console, transient=True, disable=hidden) as progress:
             yield partial(progress.wrap_file, task_id=progress.add_task(purpose, total=total))
 
-    def cached(self, name: str, write: Callable[[Path], object]) -> Path:
+    def _cached(self, name: str, write: Callable[[Path], object]) -> Path:
         """The folder that `write` fills from this version of the text."""
 
         def write_unchanged(folder: Path) -> None:
@@ -92,9 +90,13 @@ class Source:
             name += f"-{self.cut[0].__name__}-{self.cut[1]}"
         return cached(cache_folder("text", self.place), self.version, name, write_unchanged)
 
+    def file(self, name: str, file: str, make: Callable[[], str]) -> Path:
+        """A cached text file, which holds what `make` returns."""
+        return self._cached(name, lambda folder: (folder / file).write_bytes(make().encode())) / file
+
     def arrays(self, name: str, dtypes: Mapping[str, Any], parts: Iterable[Mapping[str, ArrayLike]]) -> Arrays:
         """Cached arrays, made from `parts` if they are not there yet. A generator is not run if they are."""
-        return Arrays(self.cached(name, lambda folder: write_arrays(folder, dtypes, parts)))
+        return Arrays(self._cached(name, lambda folder: write_arrays(folder, dtypes, parts)))
 
 
 def _version(files: Sequence[Path]) -> str:

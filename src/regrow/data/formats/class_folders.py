@@ -6,7 +6,6 @@ import os
 import re
 import unicodedata
 from collections.abc import Collection
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import compress
 from pathlib import Path
@@ -16,14 +15,13 @@ import torch
 
 from regrow.base.errors import InputError
 from regrow.data.cache import cache_folder, cache_key, exclusive
-from regrow.data.content import file_digests
+from regrow.data.content import file_digests, in_threads
 from regrow.data.formats.images import Unreadable, is_image, read_image, walk
 from regrow.data.formats.labelled import InFiles
 from regrow.data.paths import is_clutter
 from regrow.runs.durable import write_text
 
 _TRAIN, _VAL = ("train", "training"), ("val", "valid", "validation", "test", "testing")
-_CHECKED_AT_A_TIME = 4096
 
 log = logging.getLogger("regrow")
 
@@ -106,12 +104,8 @@ def _damage(images: InFiles, indices: list[int]) -> dict[int, str]:
             return str(error)
         return None
 
-    found: dict[int, str] = {}
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        for start in range(0, len(indices), _CHECKED_AT_A_TIME):
-            part = indices[start : start + _CHECKED_AT_A_TIME]
-            found |= {index: text for index, text in zip(part, pool.map(fault, part), strict=True) if text}
-    return found
+    faults = in_threads(fault, indices, os.cpu_count())
+    return {index: text for index, text in zip(indices, faults, strict=True) if text}
 
 
 def _affixes(names: Collection[str]) -> tuple[str, str]:

@@ -88,10 +88,7 @@ class Generated:
     count: int
     length: int
     masking: Masking
-
-    @property
-    def fingerprint(self) -> str:
-        return "generated"
+    fingerprint = "generated"
 
     def __len__(self) -> int:
         return self.count

@@ -3,7 +3,6 @@
 import json
 from collections import Counter
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 from regrow.base.errors import InputError
@@ -13,14 +12,11 @@ from regrow.model.hub.bert import SPECIAL_TOKENS, word_pieces
 
 
 def trained_tokenizer(source: Source, size: int) -> Any:
-    def write(folder: Path) -> None:
-        texts = (piece.text for piece in source.pieces("Training the vocabulary"))
-        vocabulary = train_vocabulary(texts, size)
-        if len(vocabulary) == len(SPECIAL_TOKENS):
-            raise InputError(f"{source.label} holds no text, or model.vocab_size {size} has no room for any of it")
-        (folder / "vocab.json").write_text(json.dumps(vocabulary))
-
-    return word_pieces(json.loads((source.cached(f"wordpiece-{size}", write) / "vocab.json").read_bytes()))
+    texts = (piece.text for piece in source.pieces("Training the vocabulary"))
+    file = source.file(f"wordpiece-{size}", "vocab.json", lambda: json.dumps(train_vocabulary(texts, size)))
+    if len(vocabulary := json.loads(file.read_bytes())) == len(SPECIAL_TOKENS):
+        raise InputError(f"{source.label} holds no text, or model.vocab_size {size} has no room for any of it")
+    return word_pieces(vocabulary)
 
 
 def train_vocabulary(texts: Iterable[str], size: int) -> list[str]:

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -99,11 +98,8 @@ def generated_corpus(tokens: int, tokenizer: Tokenizer) -> Arrays:
 
 
 def trained_bpe(source: Source, vocab_size: int) -> SubwordTokenizer:
-    def write(folder: Path) -> None:
-        texts = (piece.text for piece in source.pieces("Training the BPE"))
-        (folder / "tokenizer.json").write_bytes(train_bpe(texts, vocab_size))
-
-    file = source.cached(f"bpe-{vocab_size}", write) / "tokenizer.json"
+    texts = (piece.text for piece in source.pieces("Training the BPE"))
+    file = source.file(f"bpe-{vocab_size}", "tokenizer.json", lambda: train_bpe(texts, vocab_size).decode())
     return SubwordTokenizer(file.read_bytes(), str(file))
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -22,11 +23,8 @@ class ByteTokenizer:
     """A token is a byte of UTF-8. Only generated data has a larger `size`."""
 
     size: int = 256
+    files: ClassVar[dict[str, bytes]] = {}
     boundary = 0xFF  # opens each document; UTF-8 has no use for this byte
-
-    @property
-    def files(self) -> dict[str, bytes]:
-        return {}
 
     def encode(self, texts: Sequence[str]) -> Iterator[tuple[Integers, Integers]]:
         """Each text's tokens, and how many of its bytes each stands for."""
