@@ -14,7 +14,7 @@ import regrow
 from regrow.base.errors import InputError
 from regrow.data import content
 from regrow.runs.checkpoint import read_checkpoint
-from regrow.tasks.image.model import trained_classifier
+from regrow.tasks.image.model import stored_start, trained_model
 from regrow.tasks.image.resnet import resnet_blocks
 from regrow.tasks.recipes import stored_config
 
@@ -160,10 +160,11 @@ def test_a_run_serves_as_a_pretrained_model_with_its_architecture_and_pattern(ru
 def test_a_trained_classifier_traces_for_any_batch(pets, tmp_path):
     regrow.train("cifar10-resnet8", SMALL | {"data.path": pets, "train.steps": 1, "out": tmp_path})
     checkpoint = read_checkpoint(tmp_path)
-    classifier = trained_classifier(checkpoint, stored_config(checkpoint.config, trust_code=False))
-    pixels = torch.randint(256, (5, *classifier.preprocessing.shape), dtype=torch.uint8)
-    traced = torch.export.export(classifier.model, (pixels[:2],), dynamic_shapes=({0: torch.export.Dim("rows")},))
-    torch.testing.assert_close(traced.module()(pixels), classifier.model(pixels))
+    config = stored_config(checkpoint.config, trust_code=False)
+    model, (_, preprocessing) = trained_model(checkpoint, config), stored_start(checkpoint, config)
+    pixels = torch.randint(256, (5, *preprocessing.shape), dtype=torch.uint8)
+    traced = torch.export.export(model, (pixels[:2],), dynamic_shapes=({0: torch.export.Dim("rows")},))
+    torch.testing.assert_close(traced.module()(pixels), model(pixels))
 
 
 @pytest.mark.parametrize(("names", "is_new"), [(("dog", "elk", "fox"), True), (("ant", "bee", "cat"), False)])

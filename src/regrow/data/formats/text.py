@@ -19,10 +19,10 @@ _HOW_TO_CONVERT = "if it is text, save it as UTF-8, for example with `iconv -f W
 
 
 @contextmanager
-def decoded(content: Binary, name: Path | str, errors: str = "strict") -> Iterator[TextIO]:
+def decoded(content: Binary, name: Path | str) -> Iterator[TextIO]:
     """UTF-8, UTF-16 or UTF-32 as text. It never seeks, so a pipe will do."""
     try:
-        with io.TextIOWrapper(content, json.detect_encoding(content.peek(4)[:4]), errors) as stream:
+        with io.TextIOWrapper(content, json.detect_encoding(content.peek(4)[:4])) as stream:
             yield stream
     except UnicodeDecodeError as error:
         near = error.object[max(error.start - 20, 0) : error.end + 20]

@@ -17,11 +17,15 @@ from regrow.data.corpus.source import Source
 from regrow.data.corpus.split import Sources, Split, held_out_of
 from regrow.data.formats.tfrecord import is_tfrecord
 from regrow.tasks.bert_pretrain.config import PretrainConfig, PretrainDataSection
-from regrow.tasks.bert_pretrain.examples import Example, Examples, Generated, Masking
+from regrow.tasks.bert_pretrain.examples import Example, Generated, Masking
 from regrow.tasks.bert_pretrain.pairs import Pairs, tokenised
 from regrow.tasks.bert_pretrain.records import Records, held_apart
 
 _MOST_HELD_OUT = 10_000
+
+
+Examples = Pairs | Records | Generated
+"""`at(index, span, draw)` gives one. What is random comes from `draw`, and any unrelated text from within `span`."""
 
 
 class Targets(NamedTuple):

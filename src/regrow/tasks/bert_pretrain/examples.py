@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from random import Random
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,18 +25,6 @@ class Example(NamedTuple):
     """The true token at each of `positions`."""
     unrelated: int
     """BERT's next-sentence label: 0 if the second text follows the first, and 1 if it comes from elsewhere."""
-
-
-class Examples(Protocol):
-    """Sequences by index. Each kind of data provides them."""
-
-    @property
-    def fingerprint(self) -> str: ...
-
-    def __len__(self) -> int: ...
-
-    def at(self, index: int, span: range, draw: Random) -> Example:
-        """What is random comes from `draw`, and any unrelated text from another sequence in `span`."""
 
 
 @dataclass(frozen=True)

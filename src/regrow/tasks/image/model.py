@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from regrow.base.errors import InputError
 from regrow.base.seeding import generator_at, keeping_generators
+from regrow.base.task import Task
 from regrow.config.section import Section
 from regrow.data.paths import existing
 from regrow.model.hub import origin as hub
@@ -70,28 +71,20 @@ class Start:
     """The fingerprints of the data of the run that is `model.pretrained`."""
 
 
-@dataclass(frozen=True)
-class Classifier:
-    """`model` takes pixels `[rows, *preprocessing.shape]`, as bytes or as floats on that scale, and gives logits."""
-
-    model: nn.Module
-    classes: tuple[str, ...]
-    preprocessing: Preprocessing
-    blocks: Mapping[str, nn.Module] | None
-    dense: tuple[str, ...]
-    untrained: tuple[str, ...]
-    files: Mapping[str, bytes]
+def trained_model(checkpoint: Checkpoint, config: ImageConfig) -> nn.Module:
+    """In eval mode and fp32, with its sparse layers. It takes pixels, as bytes or floats on that scale, to logits."""
+    start, preprocessing = stored_start(checkpoint, config)
+    with keeping_generators():
+        model = build(start, config, start.classes, preprocessing, new_head=False).model
+    load_weights(model, checkpoint)
+    return model.eval()
 
 
-def trained_classifier(checkpoint: Checkpoint, config: ImageConfig) -> Classifier:
-    """A checkpoint's classifier in eval mode and fp32, on the sparse kernels where it is sparse. No data is needed."""
+def stored_start(checkpoint: Checkpoint, config: ImageConfig) -> tuple[Start, Preprocessing]:
     start = _stored(checkpoint.files, config.model)
     if not (start and start.preprocessing):
         raise InputError(f"the checkpoint has no files/{_OUTLINE}, so its classes and input size are unknown")
-    with keeping_generators():
-        classifier = build(start, config, start.classes, start.preprocessing, new_head=False)
-    load_weights(classifier.model.eval(), checkpoint)
-    return classifier
+    return start, start.preprocessing
 
 
 def example(checkpoint: Checkpoint, model: nn.Module, rows: int) -> Tensor:
@@ -133,8 +126,8 @@ def start_of(section: ImageModelSection, files: Mapping[str, bytes], seed: int |
 
 def build(
     start: Start, config: ImageConfig, classes: tuple[str, ...], preprocessing: Preprocessing, *, new_head: bool
-) -> Classifier:
-    """The first convolution and the head stay dense: they hold few of the weights, and suffer most without them."""
+) -> Task:
+    """The model's part of the task. The first convolution and the head stay dense: they are small and sensitive."""
     files: dict[str, bytes] = {}
     if start.origin:
         model = hub_model(start.origin, classes, preprocessing, config.sparsity)
@@ -165,7 +158,7 @@ def build(
     files |= {_OUTLINE: outline.model_dump_json().encode(), _PIXELS: preprocessing.model_dump_json().encode()}
     files[_SPLIT] = _Split(former_seed=start.former_seed).model_dump_json().encode()
     untrained = tuple(dict.fromkeys([*hub.untrained_layers(model), *(head if new_head else ())]))
-    return Classifier(model, classes, preprocessing, blocks, (*first, *head), untrained, files)
+    return Task(model, train=None, blocks=blocks, dense=(*first, *head), untrained=untrained, files=files)
 
 
 def _stored(files: Mapping[str, bytes], section: ImageModelSection, seed: int | str = 0) -> Start | None:

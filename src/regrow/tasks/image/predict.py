@@ -12,7 +12,7 @@ from regrow.data.formats.images import as_shown, read_image, walk
 from regrow.data.paths import existing
 from regrow.runs.checkpoint import Checkpoint
 from regrow.tasks.image.config import ImageConfig
-from regrow.tasks.image.model import trained_classifier
+from regrow.tasks.image.model import stored_start, trained_model
 from regrow.tasks.requests import Stopwatch
 from regrow.tasks.spec import Result
 from regrow.training.device import place_to_serve
@@ -34,9 +34,9 @@ def predict(
     images: Iterable[Path | Image.Image] = (image for each in inputs for image in _images_in(each))
     if not isinstance(inputs, Iterator):  # a wrong path is then refused before any work
         images = list(images)
-    classifier = trained_classifier(checkpoint, config)
-    preprocessing, classes = classifier.preprocessing, classifier.classes
-    device = place_to_serve(classifier.model, config)
+    start, preprocessing = stored_start(checkpoint, config)
+    model, classes = trained_model(checkpoint, config), start.classes
+    device = place_to_serve(model, config)
     for index, image in enumerate(images):
         if isinstance(image, Path):
             name, shown = str(image), read_image(image, preprocessing.least_side)
@@ -45,7 +45,7 @@ def predict(
             shown = as_shown(image, name)
         pixels = torch.from_numpy(preprocessing.pixels(shown).copy())
         with stopwatch.request(1, "images"), torch.no_grad():
-            best = classifier.model(pixels[None].to(device))[0].cpu().float().softmax(0).topk(min(top_k, len(classes)))
+            best = model(pixels[None].to(device))[0].cpu().float().softmax(0).topk(min(top_k, len(classes)))
         ranked = zip(best.indices.tolist(), best.values.tolist(), strict=True)
         top = [{"label": classes[index], "probability": probability} for index, probability in ranked]
         yield {"input": name, "label": top[0]["label"], "top": top}

@@ -1,6 +1,7 @@
 """Puts the image task together."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -13,7 +14,7 @@ from regrow.tasks.image.classes import choose_classes, read_class_map
 from regrow.tasks.image.config import SCHEMA, ImageConfig
 from regrow.tasks.image.data import ImageData, MadeOnDevice, MixedLabels
 from regrow.tasks.image.mlp import pixel_layer
-from regrow.tasks.image.model import build, example, files_with_split, start_of, trained_classifier
+from regrow.tasks.image.model import build, example, files_with_split, start_of, trained_model
 from regrow.tasks.image.predict import predict, render
 from regrow.tasks.image.preprocessing import Preprocessing, pixel_statistics
 from regrow.tasks.image.resnet import is_for_imagenet
@@ -36,25 +37,20 @@ def make(config: ImageConfig, files: Files) -> Task:
     else:
         preprocessing = _suited_to(next(filter(None, splits)), config)
     new_head = bool(start.classes) and not classes.are_known
-    classifier = build(start, config, classes.names, preprocessing, new_head=new_head)
 
     def batched(images: Images, *, augmented: bool) -> BatchedData:
         if data.on_device:
             return MadeOnDevice(images.labels, preprocessing.shape, data.fill == "random")
         return ImageData(images, preprocessing, data, config.seed) if augmented else ImageData(images, preprocessing)
 
-    return Task(
-        model=classifier.model,
+    return replace(
+        build(start, config, classes.names, preprocessing, new_head=new_head),
         train=train and batched(train, augmented=True),
         val=val and batched(val, augmented=False),
         loss=partial(_loss, config.model.label_smoothing),
         metrics=_metrics,
-        blocks=classifier.blocks,
         from_scratch=not config.model.pretrained,
-        untrained=classifier.untrained,
-        dense=classifier.dense,
         decode=partial(_decode, classes.names),
-        files=classifier.files,
     )
 
 
@@ -94,5 +90,5 @@ def _main_labels(target: Tensor | MixedLabels) -> Tensor:
     return target if isinstance(target, Tensor) else torch.where(target.shares > 0.5, target.partners, target.own)
 
 
-_SERVING = Serving(lambda *stored: trained_classifier(*stored).model, example, predict, render, input_name="pixels")
+_SERVING = Serving(trained_model, example, predict, render, input_name="pixels")
 SPEC = TaskSpec(SCHEMA, make, _SERVING, files_with_split, pixel_layer)

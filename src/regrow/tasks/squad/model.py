@@ -1,6 +1,6 @@
 """A transformers model that marks where an answer starts and ends, and may have learnt to decline, as in SQuAD 2.0."""
 
-import io
+import json
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -8,7 +8,6 @@ from typing import Any
 import yaml
 from torch import Tensor, nn
 
-from regrow.data.formats.text import decoded
 from regrow.model.hub.bert import ANSWERING
 from regrow.model.hub.bert_blocks import Encoded, encoder_blocks, is_bert
 from regrow.model.hub.origin import Origin, untrained_layers
@@ -20,7 +19,7 @@ SIDES = ("start_logits", "end_logits")
 VERSION_2 = "squad-2.0"
 """An empty file in the checkpoints of a model that declines."""
 CONFIG_FIELD = "version_2_with_negative"  # what transformers' own scripts call it
-_CARD_METADATA = re.compile(r"\s*---(.*?)\n---", re.DOTALL)
+_CARD_METADATA = re.compile(r"\s*---(.*?)[\r\n]---", re.DOTALL)
 _SQUAD_2 = re.compile(r"squad[\W_]*v?2")
 
 
@@ -58,8 +57,7 @@ def trained_to_decline(model: Any, origin: Origin | None) -> bool | None:
 
 def _data_sets_in(card: bytes) -> set[str]:
     """Those that a model card says the model was trained on, without their owners."""
-    with decoded(io.BufferedReader(io.BytesIO(card)), "README.md", errors="replace") as stream:
-        metadata = _CARD_METADATA.match(stream.read())
+    metadata = _CARD_METADATA.match(card.decode(json.detect_encoding(card), "replace"))
     try:
         names = yaml.safe_load(metadata[1] if metadata else "")["datasets"]
     except (yaml.YAMLError, TypeError, KeyError):
