@@ -146,7 +146,7 @@ def training_batches(task: Task, config: Config) -> tuple[Batches, Timeline]:
 
 
 def count_samples(data: Any, where: str) -> int:
-    """The length of a data set that can be addressed. Any other is refused."""
+    """The length of a map-style data set. Any other kind is refused."""
     kind = type(data).__name__
     if isinstance(data, DataLoader):
         raise InputError(f"{where} is a DataLoader; give its .dataset, as batch.size and layout.workers do the rest")
@@ -182,7 +182,7 @@ def holds_plain_tensors(data: Any) -> bool:
 
 
 def read_item(data: Any, index: int, address: tuple[int | str, ...]) -> Any:
-    """One item, with whatever it draws decided by the address and the index."""
+    """One item. The address and the index seed any random transform of it."""
     seed_all(*address, index)
     try:
         return data[index]
@@ -210,6 +210,6 @@ def _reads_as(data: Any, base: Any) -> bool:
 
 
 def _own_copy(tensor: Tensor) -> Tensor:
-    """Models may write to their inputs, and strides can change rounding, so every batch is as a worker's arrives."""
+    """A contiguous copy, as a loader worker sends: models may write to inputs, and strides can change rounding."""
     strides = torch.contiguous_format if tensor.layout == torch.strided else None
     return tensor.detach().clone(memory_format=strides)

@@ -64,7 +64,7 @@ def as_it_is(reply: Any) -> Any:
 
 
 def open_reply(reply: Reply) -> MicroBatch:
-    """In the trainer. Shared memory is aligned as PyTorch's own is, and bytes are copied to be so."""
+    """Unpack a worker's reply. Bytes are copied so that they are aligned as PyTorch's own tensors are."""
     packed = reply if isinstance(reply, Tensor) else torch.frombuffer(bytearray(reply), dtype=torch.uint8).clone()
     outcome = unpack(packed)
     if isinstance(outcome, Exception):

@@ -39,7 +39,7 @@ class Fingerprint:
 
 
 def fingerprint(data: Any, where: str = "the data set") -> Fingerprint:
-    """It is the same in every process. `where` is what a refusal calls the data.
+    """A digest of the data that is the same in every process. `where` names the data in error messages.
 
     It covers a `TensorDataset` whole, and a data set that has a `fingerprint` method is taken at its word. Of any other
     it covers the length and a fixed sample of the items, since reading them all could take hours.
@@ -105,7 +105,7 @@ def _digest(value: Any) -> str:
 
 
 def _content(value: Any, of_tensor: Callable[[Tensor], str]) -> Iterator[str]:
-    """What can be told of a value without its `repr`, which may hold an address or a path."""
+    """Strings that describe a value's content. An object's `repr` will not do: it may hold an address or a path."""
     if isinstance(value, Tensor):
         yield of_tensor(value.to_dense())
     elif value is None or isinstance(value, int | float | str | bytes):

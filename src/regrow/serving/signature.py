@@ -86,7 +86,7 @@ def signatures_of_checkpoint(checkpoint: Checkpoint, *, trust_code: bool) -> lis
 
 
 def signatures_of_module(module: nn.Module, given: Any) -> list[Signature]:
-    """Those of a copy in fp32 on the CPU. The first axis of the first tensor in `given` is the batch."""
+    """The signatures of a copy in fp32 on the CPU. The first axis of the first tensor in `given` is the batch."""
     tensors = tensors_in(given)
     if not tensors or not tensors[0].ndim or not tensors[0].numel():
         raise InputError("example holds no batch; give a tensor, a tuple of tensors, or a mapping of keywords")
@@ -142,7 +142,7 @@ def _from_data(task: Task) -> tuple[Flat, Any, Any]:
 
 
 def _as_taken(model: nn.Module, tensor: Tensor) -> Tensor:
-    """A 16-bit run casts whatever floats its data holds, and its model is now fp32. One in float64 has stayed so."""
+    """Floats as fp32, which the model now is even if it trained in 16 bits. A float64 model's stay as they are."""
     is_double = any(parameter.dtype == torch.float64 for parameter in model.parameters())
     return tensor.float() if tensor.is_floating_point() and not is_double else tensor
 

@@ -29,7 +29,7 @@ log = logging.getLogger("regrow")
 
 
 def with_fixed_seed(config: Config) -> Config:
-    """For a job that writes no run, in which `seed: random` could be recorded."""
+    """Seed 0 in place of `seed: random`, for a job that writes no run and so could not record a drawn seed."""
     return config.model_copy(update={"seed": 0}) if config.seed == "random" else config
 
 
@@ -89,7 +89,7 @@ def callbacks_of(config: Config, objects: Objects, given: Iterable[object]) -> l
 
 
 def user_code(config: Config, objects: Objects, keys: Collection[str] | None = None) -> list[object]:
-    """What the config's settings name, or those of them among `keys`."""
+    """The user's functions and rules that the config names, under any setting or only under `keys`."""
     return [_find(name, objects) for key, name in code_named(config).items() if keys is None or key in keys]
 
 

@@ -42,7 +42,7 @@ def example(checkpoint: Checkpoint, model: Any, rows: int) -> dict[str, Tensor]:
 
 
 def model_and_tokenizer(kind: str, checkpoint: Checkpoint | None, config: Any) -> tuple[Any, Any]:
-    """A checkpoint's, or without one those that `model.pretrained` names. The model is on its device."""
+    """Load both from the checkpoint, or without one from `model.pretrained`. The model is put on its device."""
     origin = origin_of(config.model, checkpoint.files if checkpoint else {})
     tokenizer = load_tokenizer(None, origin)
     if checkpoint:

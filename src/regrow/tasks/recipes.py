@@ -99,6 +99,6 @@ def _name_for(value: Any, objects: dict[str, object]) -> Any:
 
 
 def _name(layers: list[Layer], config: Config) -> str:
-    """That of the nearest file, or else the last word of the task."""
+    """The name of the topmost recipe file, or else the last word of the task."""
     files = [layer.file.stem for layer in layers if layer.file]
     return (files or re.findall(r"\w+", config.task) or ["task"])[-1]

@@ -20,7 +20,7 @@ _ABOUT = "about.json"
 
 
 class Arrays:
-    """Only the folder's name travels to a loader worker."""
+    """The arrays that `write_arrays` put in a folder. A pickle holds only its name, so workers map the same files."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder

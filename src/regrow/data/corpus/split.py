@@ -36,7 +36,7 @@ class Split(Enum):
     APART = auto()
     """Validation and test files do not train, and text is held out before anything is learnt from it."""
     LAST_TOKENS = auto()
-    """That of version 0.1: every file trains, and the last tokens or sequences validate."""
+    """Version 0.1's split: every file trains, and the last tokens or sequences validate."""
 
 
 class Sources(NamedTuple):
@@ -137,7 +137,7 @@ def _roles(files: Sequence[Path], paths: Sequence[Path]) -> dict[Path, str]:
 
 
 def _role(name: str, others: set[tuple[str, ...]]) -> str | None:
-    """A role stands alone between dots (`wiki.valid.tokens`), or is all that tells the name from one of the `others`.
+    """`val` or `test`, if such a word stands alone (`wiki.valid.tokens`) or is all that tells the name from another.
 
     So `tales-test.txt` beside `tales-train.txt` has one, and `the-turing-test.txt` among other books has none.
     """
@@ -150,7 +150,7 @@ def _role(name: str, others: set[tuple[str, ...]]) -> str | None:
 
 
 def _words(name: str) -> tuple[str, ...]:
-    """Without numbers, and without the words that say nothing of which text it is."""
+    """A name's words, without numbers or words such as `part` that do not tell one text from another."""
     return tuple(word for word in re.findall(r"[^\W\d_]+", name.lower()) if word not in _FILLERS)
 
 

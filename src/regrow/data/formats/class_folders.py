@@ -109,7 +109,7 @@ def _damage(images: InFiles, indices: list[int]) -> dict[int, str]:
 
 
 def _affixes(names: Collection[str]) -> tuple[str, str]:
-    """What stands around `train` if a validation folder has the same around it, as with `seg_train` and `seg_test`."""
+    """The prefix and suffix that the training and validation folders share, as `seg_train` and `seg_test` do."""
     for name in sorted(names, key=len):
         found = re.fullmatch(r"(.*?)train(?:ing)?(.*)", name)
         if found and (name in _TRAIN or any(found[1] + word + found[2] in names for word in _VAL)):
@@ -130,7 +130,7 @@ def _has_images(folder: Path) -> bool:
 
 
 def _holds_images(folder: Path) -> bool:
-    """At any depth."""
+    """Whether there is an image at any depth below it."""
     for _, below, files in os.walk(folder):
         below[:] = [name for name in below if not is_clutter(name)]
         if any(map(is_image, files)):

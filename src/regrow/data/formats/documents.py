@@ -101,7 +101,7 @@ def after(pieces: Iterator[Piece], place: int) -> Iterator[Piece]:
 
 
 def _word_start(text: str, place: int) -> int:
-    """With the white space before it. A long word, as in a script without spaces, is cut at `place` itself."""
+    """Where the space before the word at `place` starts. A long word, as in Chinese, is cut at `place` itself."""
     index = [found.start() for found in re.finditer(r"\S", text)][place]
     word = _UNFINISHED_WORD.search(text, 0, index)
     return word.start() if word else index

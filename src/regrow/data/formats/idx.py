@@ -40,7 +40,7 @@ def find_images(folder: Path, split: str) -> Path | None:
 
 
 def is_idx_images(file: Path) -> bool:
-    """By its name, from which that of its labels follows."""
+    """Only the name decides, since the name of the labels file is derived from it."""
     return bool(_IMAGES.search(file.name))
 
 

@@ -46,7 +46,7 @@ def read_image(path: Path, least_side: int | None = None) -> Image.Image:
 
 
 def as_shown(image: Image.Image, name: str) -> Image.Image:
-    """The same for an image that the caller has opened or made, which is left as it is."""
+    """An upright RGB copy of an image that the caller has opened or made."""
     with _explained(name):
         if not image.width * image.height:
             raise ValueError("it is empty")

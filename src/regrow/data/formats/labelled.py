@@ -87,7 +87,7 @@ class InFiles:
         return _digest(b"\0".join(self.names.tolist()), sizes.data, labels=self.labels)
 
     def digests(self) -> list[str]:
-        """Of each file's content. One that is empty or cannot be opened is refused now, and not hours into a run."""
+        """Each file's SHA-256. A file that is empty or cannot be opened is refused now, and not hours into a run."""
         paths = self.paths()
         try:
             digests = file_digests(paths)

@@ -33,7 +33,7 @@ _MESSAGES: dict[str, dict[int, tuple[str, str, str]]] = {
 
 
 def is_tfrecord(path: Path) -> bool:
-    """By its name, or since it starts with a small 64-bit number, as no text does."""
+    """Whether it has TFRecord's suffix, or starts with a small 64-bit number, as no text does."""
     with opened(path) as content:
         head = content.read(8)
     return has_suffix(path, (".tfrecord", ".tfrecords")) or head[4:] == bytes(4)

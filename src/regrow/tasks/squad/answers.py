@@ -48,7 +48,7 @@ class Decoder:
         return Answer(windows[0].question.context[start:end], start, end, score)
 
     def _best_span(self, window: Window, starts: Tensor, ends: Tensor) -> tuple[float, int, int]:
-        """Its logit and its characters, among all spans within the window's context."""
+        """The logit, start and end of the best span in the window's context. The last two count characters."""
         longest = min(self.longest, len(window.part))
         following = F.pad(ends[window.positions], (0, longest - 1), value=-math.inf).unfold(0, longest, 1)
         logits = starts[window.positions, None] + following

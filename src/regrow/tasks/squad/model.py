@@ -56,7 +56,7 @@ def trained_to_decline(model: Any, origin: Origin | None) -> bool | None:
 
 
 def _data_sets_in(card: bytes) -> set[str]:
-    """Those that a model card says the model was trained on, without their owners."""
+    """The data sets that a model card says the model was trained on, without the `owner/` before their names."""
     metadata = _CARD_METADATA.match(card.decode(json.detect_encoding(card), "replace"))
     try:
         names = yaml.safe_load(metadata[1] if metadata else "")["datasets"]
