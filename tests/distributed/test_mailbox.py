@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from regrow.base.group import Group
-from regrow.base.serialization import pack
+from regrow.base.serialization import pack_apart
 from regrow.config.layout import LayoutSection
 from regrow.distributed.launch.start import run_on_layout
 from regrow.distributed.mailbox import Mailbox
@@ -31,6 +31,18 @@ def out_of_order(group):
     return twice, values
 
 
+def kept_apart(group):
+    """The CPU stands in for a GPU, and gloo for NCCL."""
+    mailbox, peer = Mailbox(group, torch.device("cpu")), 1 - group.rank
+    for index in range(4):
+        mailbox.send(peer, index, mixed(index))
+    for index in range(4):
+        mailbox.expect(peer, index)
+    values = {index: mailbox.receive(peer, index) for index in (2, 0, 3, 1)}
+    mailbox.flush()
+    return values, group.all_gather_object(mixed(21 * group.rank), torch.device("cpu"))
+
+
 def sends_around_a_collective(group):
     """Would hang if a send waited for its receiver."""
     mailbox, peer = Mailbox(group), 1 - group.rank
@@ -45,12 +57,12 @@ def buffer_lifetime(group):
     """Whether the sent buffer is alive before delivery, and after it but before any flush."""
     mailbox, peer, buffers = Mailbox(group), 1 - group.rank, []
 
-    def watched_pack(value):
-        message = pack(value)
+    def watched_pack(value, gpu):
+        message, on_gpu = pack_apart(value, gpu)
         buffers.append(weakref.ref(message.untyped_storage()))
-        return message
+        return message, on_gpu
 
-    with mock.patch("regrow.distributed.mailbox.pack", watched_pack):
+    with mock.patch("regrow.distributed.mailbox.pack_apart", watched_pack):
         mailbox.send(peer, "large", torch.zeros(LARGE))
     before = buffers[0]() is not None
     group.all_gather_object(None)
@@ -89,7 +101,7 @@ def pipeline(topology, kind):
 @pytest.fixture(scope="module")
 def results():
     def job(topology):
-        checks = (out_of_order, sends_around_a_collective, buffer_lifetime)
+        checks = (out_of_order, kept_apart, sends_around_a_collective, buffer_lifetime)
         found = {check.__name__: check(topology.pipeline) for check in checks}
         return found | {kind: pipeline(topology, kind) for kind in ("1f1b", "afab")}
 
@@ -103,6 +115,19 @@ def test_values_of_any_shape_are_received_in_any_order(results):
         assert torch.equal(values[index]["x"], mixed(index)["x"])
         assert values[index]["mask"][0].tolist() == [True] * index
         assert values[index]["mask"][1] is None
+
+
+def test_tensors_that_travel_apart_from_the_rest_of_a_value_arrive_in_their_places(results):
+    values, gathered = results["kept_apart"]
+    found = [*values.values(), *gathered]
+    for index, value in zip([2, 0, 3, 1, 0, 21], found, strict=True):
+        assert torch.equal(value["x"], mixed(index)["x"])
+        assert (value["mask"][0].tolist(), value["mask"][1]) == ([True] * index, None)
+
+
+def test_a_tensor_that_is_kept_apart_adds_none_of_its_bytes_to_the_message():
+    message, apart = pack_apart({"x": torch.zeros(1000)}, torch.device("cpu"))
+    assert len(message) < 300 and len(apart) == 4032
 
 
 def test_sends_do_not_block_nor_disturb_collectives(results):

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from regrow.base.serialization import pack, packed_length, unpack
+from regrow.base.serialization import pack_apart, packed_lengths, unpack
 
 T = TypeVar("T")
 
@@ -29,29 +29,32 @@ class Group:
             return cls()
         return cls(dist.get_rank(handle), dist.get_world_size(handle), handle)
 
-    def all_gather_object(self, value: T) -> list[T]:
-        """Every member's value, in rank order, on every member."""
+    def all_gather_object(self, value: T, gpu: torch.device | None = None) -> list[T]:
+        """Every member's value, in rank order, on every member. Tensors on `gpu` arrive on each member's own."""
         if self.size == 1:
             return [value]
-        mine = pack(value)
-        buffers = self._gather_equal(_with_length(mine, _ONE_TRIP))
-        if (longest := max(map(packed_length, buffers))) > _ONE_TRIP:
-            buffers = self._gather_equal(_with_length(mine, longest))
-        return [value if rank == self.rank else unpack(buffer) for rank, buffer in enumerate(buffers)]
+        mine, second = pack_apart(value, gpu)
+        buffers = self._gather_on_host(_with_length(mine, _ONE_TRIP))
+        longest, longest_second = map(max, zip(*map(packed_lengths, buffers), strict=True))
+        if longest > _ONE_TRIP:
+            buffers = self._gather_on_host(_with_length(mine, longest))
+        seconds = self._gather(_with_length(second, longest_second)) if longest_second else [second] * self.size
+        return [value if rank == self.rank else unpack(buffers[rank], seconds[rank]) for rank in range(self.size)]
 
     def broadcast(self, value: T | None, root: int = 0) -> T:
         """The value of member `root`, on every member. Meant for small values."""
         values: list[Any] = self.all_gather_object(value if self.rank == root else None)
         return values[root]
 
-    def _gather_equal(self, tensor: Tensor) -> list[Tensor]:
+    def _gather_on_host(self, tensor: Tensor) -> list[Tensor]:
         # After a plain `init_process_group()` the backend's name is "undefined", and with a GPU it has no CPU side.
         devices = [pair.partition(":")[0] for pair in dist.get_backend_config(self.handle).split(",")]
-        if "cpu" not in devices:
-            tensor = tensor.to(devices[0])
+        return [part.cpu() for part in self._gather(tensor if "cpu" in devices else tensor.to(devices[0]))]
+
+    def _gather(self, tensor: Tensor) -> list[Tensor]:
         gathered = [torch.empty_like(tensor) for _ in range(self.size)]
         dist.all_gather(gathered, tensor, group=self.handle)
-        return [part.cpu() for part in gathered]
+        return gathered
 
 
 def _with_length(buffer: Tensor, length: int) -> Tensor:

@@ -2,6 +2,7 @@
 
 Its structure is encoded as `base.encoding` describes, and its tensors travel as raw bytes: only the elements of
 a view, in its standard format. They arrive on the CPU, in aligned parts of the buffer, and keep `requires_grad`.
+The tensors on a GPU can instead be kept apart, in a second buffer there, so that they never pass through the host.
 """
 
 import math
@@ -17,7 +18,7 @@ from torch import Tensor
 from regrow.base.encoding import Tagged, Unsendable, decode, encode, unreadable
 
 _ALIGNMENT = 64
-_HEADER = struct.Struct("<qq48x")  # where the tensors end, and where all ends
+_HEADER = struct.Struct("<qqq40x")  # where the tensors end, where all ends, and the length of the second buffer
 _CONSTANTS = {
     str(value): value
     for value in vars(torch).values()
@@ -39,49 +40,59 @@ def standard_format(tensor: Tensor) -> torch.memory_format:
 
 def pack(value: object) -> Tensor:
     """The bytes of `value`: a header, the tensors, and the structure. What is not data raises `Unsendable`."""
-    placed: list[tuple[int, Tensor]] = []
-    end = _HEADER.size
+    return pack_apart(value, None)[0]
+
+
+def pack_apart(value: object, gpu: torch.device | None) -> tuple[Tensor, Tensor]:
+    """As `pack`, but the tensors on `gpu` go into a second buffer, which lies there too."""
+    placed: list[tuple[bool, int, Tensor]] = []
+    ends = [_HEADER.size, 0]
 
     def take_apart(item: Any) -> Tagged | None:
-        nonlocal end
         if not isinstance(item, Tensor):
             return _parts_of_other(item)
         if item.is_quantized or item.is_nested or item.is_mkldnn:
             raise Unsendable("a quantised, nested or oneDNN tensor cannot be sent to another process; pass a plain one")
         if item.layout != torch.strided:
-            return "sparse", (item.layout, item.shape, item.requires_grad, *_parts_of_sparse(item.detach()))
+            return "sparse", (item.layout, item.shape, item.requires_grad, *_parts_of_sparse(item.detach().cpu()))
         if item.is_meta:
             return "meta", (str(item.dtype), list(item.shape), list(item.stride()), item.requires_grad)
-        start, end = end, end + aligned(item.nbytes)
+        apart = item.device == gpu
+        start = ends[apart]
+        ends[apart] += aligned(item.nbytes)
         channels_last = standard_format(item) == torch.channels_last
         stored = item.detach().movedim(1, -1) if channels_last else item.detach()
-        placed.append((start, stored))
-        return "tensor", (start, str(item.dtype), list(stored.shape), channels_last, item.requires_grad)
+        placed.append((apart, start, stored))
+        parts = start, str(item.dtype), list(stored.shape), channels_last, item.requires_grad
+        return "apart" if apart else "tensor", parts
 
     structure = encode(value, take_apart)
-    buffer = torch.empty(end + len(structure), dtype=torch.uint8)
+    buffer = torch.empty(ends[0] + len(structure), dtype=torch.uint8)
+    second = buffer.new_empty(ends[1], device=gpu)
     raw = buffer.numpy()
-    _HEADER.pack_into(raw.data, 0, end, len(buffer))
-    for start, tensor in placed:
-        _view(buffer, start, tensor.dtype, tensor.shape).copy_(tensor)
-        raw[start + tensor.nbytes : start + aligned(tensor.nbytes)] = 0  # or what this memory last held would be sent
-    raw.data[end:] = structure
-    return buffer
+    _HEADER.pack_into(raw.data, 0, ends[0], len(buffer), len(second))
+    for apart, start, tensor in placed:
+        _view(second if apart else buffer, start, tensor.dtype, tensor.shape).copy_(tensor)
+        if not apart:
+            raw[start + tensor.nbytes : start + aligned(tensor.nbytes)] = 0  # or the memory's old content would be sent
+    raw.data[ends[0] :] = structure
+    return buffer, second
 
 
-def packed_length(start: Tensor) -> int:
-    """The length of what `pack` gave, from its first bytes."""
-    return _HEADER.unpack_from(start.numpy().data)[1]
+def packed_lengths(start: Tensor) -> tuple[int, int]:
+    """The lengths of the two buffers, from the first bytes of the first."""
+    return _HEADER.unpack_from(start.numpy().data)[1:]
 
 
-def unpack(buffer: Tensor) -> Any:
-    """The value that `pack` was given. Bytes after its end are ignored."""
+def unpack(buffer: Tensor, second: Tensor | None = None) -> Any:
+    """The value that was packed. Bytes after its end are ignored. `second` is not read, so it may be filled later."""
     raw = buffer.numpy()
     try:
-        end, length = _HEADER.unpack_from(raw.data)
+        end, length, _ = _HEADER.unpack_from(raw.data)
     except struct.error as error:
         raise unreadable(error) from error
-    return decode(raw[end:length].tobytes(), _READERS | {"tensor": partial(_tensor, buffer)})
+    views = {tag: partial(_tensor, held) for tag, held in (("tensor", buffer), ("apart", second)) if held is not None}
+    return decode(raw[end:length].tobytes(), _READERS | views)
 
 
 def _parts_of_other(item: Any) -> Tagged | None:

@@ -10,47 +10,71 @@ import torch
 import torch.distributed as dist
 
 from regrow.base.group import Group
-from regrow.base.serialization import pack, unpack
+from regrow.base.serialization import pack_apart, packed_lengths, unpack
 
 
 class Mailbox:
     """Sends a value to a member of `group` without waiting, and receives by key in any order.
 
     Values arrive as `base.serialization` describes, except that one sent to oneself is passed as it is.
+
+    Tensors on `gpu` follow the rest on NCCL and arrive on the receiver's GPU, so no host waits for its own. NCCL's
+    sends and receives block in order. So all members must then call `send` and `expect` in the order of one list of
+    the messages, as `schedule.process_order` gives it. `receive` may come at any time after `expect`.
     """
 
-    def __init__(self, group: Group) -> None:
-        self._group = group
-        self._arrived: dict[tuple[int, Hashable], deque[Any]] = defaultdict(deque)
+    def __init__(self, group: Group, gpu: torch.device | None = None) -> None:
+        self._group, self._gpu = group, gpu
+        self._arrived: dict[tuple[int, Hashable], deque[tuple[Any, dist.Work | None]]] = defaultdict(deque)
         self._outboxes: dict[int, _Outbox] = {}
+        self._gpu_sends: list[dist.Work] = []
 
     def send(self, to: int, key: Hashable, value: object) -> None:
         if to == self._group.rank:
-            self._arrived[to, key].append(value)
+            self._arrived[to, key].append((value, None))
             return
         if to not in self._outboxes:
             self._outboxes[to] = _Outbox()
-        message = pack((key, value))
+        message, on_gpu = pack_apart((key, value), self._gpu)
         for part in (torch.tensor([len(message)]), message):
             self._outboxes[to].keep_until_sent(dist.isend(part, group=self._group.handle, group_dst=to))
+        if len(on_gpu):
+            sends = [*self._gpu_sends, dist.isend(on_gpu, group=self._group.handle, group_dst=to)]
+            self._gpu_sends = [send for send in sends if send and not send.is_completed()]
+
+    def expect(self, source: int, key: Hashable) -> None:
+        """Start to receive the value's tensors on the GPU. Without a GPU it does nothing."""
+        if self._gpu is not None and source != self._group.rank:
+            self._read_until(source, key)
 
     def receive(self, source: int, key: Hashable) -> Any:
         """Wait for the value that `source` sent under `key`. Those that come before it are kept for later."""
+        self._read_until(source, key)
+        values = self._arrived[source, key]
+        if len(values) == 1:
+            del self._arrived[source, key]
+        value, filling = values.popleft()
+        if filling:
+            filling.wait()  # on NCCL it is the GPU's queue that waits, not the host
+        return value
+
+    def flush(self) -> None:
+        """Wait until the others have taken all that was sent to them. They do so only in `expect` and `receive`."""
+        while self._gpu_sends:
+            self._gpu_sends.pop().wait()
+        while self._outboxes:
+            self._outboxes.popitem()[1].close()
+
+    def _read_until(self, source: int, key: Hashable) -> None:
         while (source, key) not in self._arrived:
             if source == self._group.rank:
                 raise LookupError(f"this process waits for {key!r} from itself, which it has not sent")
             length = self._read(source, torch.empty(1, dtype=torch.int64))
-            sent_key, value = unpack(self._read(source, torch.empty(int(length), dtype=torch.uint8)))
-            self._arrived[source, sent_key].append(value)
-        values = self._arrived[source, key]
-        if len(values) == 1:
-            del self._arrived[source, key]
-        return values.popleft()
-
-    def flush(self) -> None:
-        """Wait until the others have taken all that was sent to them. They do so only inside `receive`."""
-        while self._outboxes:
-            self._outboxes.popitem()[1].close()
+            message = self._read(source, torch.empty(int(length), dtype=torch.uint8))
+            on_gpu = message.new_empty(packed_lengths(message)[1], device=self._gpu)
+            filling = dist.irecv(on_gpu, group=self._group.handle, group_src=source) if len(on_gpu) else None
+            sent_key, value = unpack(message, on_gpu)
+            self._arrived[source, sent_key].append((value, filling))
 
     def _read(self, source: int, buffer: torch.Tensor) -> torch.Tensor:
         dist.recv(buffer, group=self._group.handle, group_src=source)

@@ -40,6 +40,10 @@ class Topology:
         """The stages that this process runs."""
         return tuple(stage for stage, process in enumerate(self.stage_processes) if process == self.pipeline.rank)
 
+    @property
+    def gpu(self) -> torch.device | None:
+        return None if self.device.type == "cpu" else self.device
+
     def share(self, micro_count: int) -> range:
         """This replica's micro-batches. The first replicas take one more when they do not divide evenly."""
         each, extra = divmod(micro_count, self.replicas.size)

@@ -12,7 +12,7 @@ from regrow.base.numbers import number
 from regrow.base.pytree import tensors_in
 from regrow.base.seeding import seed_all
 from regrow.data.batches import MicroBatch
-from regrow.distributed.link import Link
+from regrow.distributed.mailbox import Mailbox
 from regrow.distributed.schedule import Op, Transfer, process_order
 from regrow.distributed.topology import Topology
 from regrow.model.blocks import is_foreign, widen
@@ -42,7 +42,7 @@ class Pipeline:
         self.released = release_others(network, ownership, topology.pipeline.rank)
         held = tensors_of(network.task.model, *(block.module for block in network.blocks))
         move((t for t in held if t not in self.released and t not in network.on_host), topology.device)
-        self.link, self.feed = Link(topology.pipeline, topology.device), Feeder(topology.device)
+        self.link, self.feed = Mailbox(topology.pipeline, topology.gpu), Feeder(topology.device)
         self.last = len(ownership.split) - 1
         self.stopwatch = Stopwatch(topology)
         self.foreign_loss = network.task.loss is not None and is_foreign(network.task.loss)

@@ -13,7 +13,6 @@ from regrow.base.errors import RunError
 from regrow.base.numbers import CPU, Number
 from regrow.config.sparsity import SparsitySection
 from regrow.data.batches import MicroBatch
-from regrow.distributed.link import gather
 from regrow.distributed.shards import share_updates
 from regrow.model.compiling import uncompiled
 from regrow.model.metric_sums import MetricSums, is_finite, subtrees_of, total_across
@@ -99,7 +98,7 @@ class Trainer:
         with stopwatch("update"):
             found = gradient_norms(gradients), subtrees_of(work.sums, share), work.sample, fault
         with stopwatch("communication"):
-            norms, subtrees, samples, faults = zip(*gather(topology.world, found, topology.device), strict=True)
+            norms, subtrees, samples, faults = zip(*topology.world.all_gather_object(found, topology.gpu), strict=True)
         return Totals(
             gradients,
             scale,
