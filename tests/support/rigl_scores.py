@@ -8,6 +8,6 @@ def rigl_scores(problem, pooling):
     grid = Grid(problem.plan.out_features, problem.plan.in_features, problem.plan.block)
     gradient = grid.as_blocks(problem.grad.double().T @ problem.x.double())
     tile = Tile(
-        layer="", step=0, generator=None, gradient=gradient, _grid=grid, _band=range(grid.rows), _pooling=pooling
+        layer="", step=0, generator=None, gradient=gradient, _grid=grid, _rows=range(grid.rows), _pooling=pooling
     )
     return gradient_magnitude(tile).float()

@@ -75,9 +75,9 @@ def by_step(folder: Path, suffix: str = "") -> dict[int, Path]:
 
 def write_checkpoint(folder: Path, checkpoint: Checkpoint, allow: Callable[[], object] = bool) -> None:
     """Make `folder`, whole or not at all. `allow` is called at the last moment, and may raise."""
-    slots = {f"{name}.{slot}": tensor for name, held in checkpoint.optimizer.items() for slot, tensor in held.items()}
+    state = {f"{name}.{key}": tensor for name, held in checkpoint.optimizer.items() for key, tensor in held.items()}
     files = {_FILES + name: content for name, content in checkpoint.files.items()}
-    tensors = {_MODEL: checkpoint.model, _OPTIMIZER: slots} | ({_EMA: checkpoint.ema} if checkpoint.ema else {})
+    tensors = {_MODEL: checkpoint.model, _OPTIMIZER: state} | ({_EMA: checkpoint.ema} if checkpoint.ema else {})
     with atomically(folder, allow) as partial:
         partial.mkdir()
         for name, held in tensors.items():
@@ -197,8 +197,8 @@ def _load(folder: Path, with_optimizer: bool) -> Checkpoint:
     with _reading(folder):
         model = _read_tensors(folder / _MODEL)
         for key, tensor in (_read_tensors(folder / _OPTIMIZER) if with_optimizer else {}).items():
-            name, _, slot = key.rpartition(".")
-            optimizer.setdefault(name, {})[slot] = tensor
+            name, _, state_key = key.rpartition(".")
+            optimizer.setdefault(name, {})[state_key] = tensor
         ema = _read_tensors(folder / _EMA) if _EMA in content["files"] else {}
         names = [name for name in content["files"] if name.startswith(_FILES)]
         files = {name.removeprefix(_FILES): (folder / name).read_bytes() for name in names}

@@ -104,7 +104,7 @@ class Grid:
         return ceil(density * self.size)
 
     def tiles(self) -> list[range]:
-        """Bands of block rows, each small enough to be held densely."""
+        """Tiles of whole block rows, each small enough to be held densely."""
         height = max(1, _TILE_ENTRIES // (self.columns * self.block**2))
         return [range(start, min(start + height, self.rows)) for start in range(0, self.rows, height)]
 
@@ -120,7 +120,7 @@ class Grid:
         return values.masked_fill(~self.inside(positions), 0) if self.clipped else values
 
     def as_blocks(self, dense: Tensor) -> Tensor:
-        """A band of the weight or its matrix as `[block rows, columns, block, block]`. It may be a view."""
+        """Some rows of the weight or its matrix as `[block rows, columns, block, block]`. It may be a view."""
         if dense.ndim > 2:
             dense = F.pad(dense.movedim(1, -1), (0, -self.in_features % self.block)).flatten(1)
         height, width = dense.shape

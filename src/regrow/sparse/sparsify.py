@@ -210,9 +210,9 @@ def _largest_blocks(weight: Tensor, grid: Grid, count: int, generator: torch.Gen
     """At most `count` positions. A block of zeros was pruned before, and does not become a connection again."""
     _require_magnitudes(weight, name)
     best, nonzero = RunningBest(count), 0
-    for band in grid.tiles():
-        sizes = _magnitudes(grid.as_blocks(weight[band.start * grid.block : band.stop * grid.block]))
-        best.offer(band.start * grid.columns, sizes)
+    for rows in grid.tiles():
+        sizes = _magnitudes(grid.as_blocks(weight[rows.start * grid.block : rows.stop * grid.block]))
+        best.offer(rows.start * grid.columns, sizes)
         nonzero += int(sizes.count_nonzero())
     # In a layer that starts at zero all blocks tie, and the first ones would serve only its first outputs.
     positions = best_positions(best.held, min(count, nonzero)) if nonzero else draw_positions(grid, count, generator)

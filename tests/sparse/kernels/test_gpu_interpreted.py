@@ -188,7 +188,7 @@ def test_rigl_grows_the_same_blocks_of_a_large_layer_through_the_kernel(interpre
 
     expected, kernel = pattern_after_regrowth(), mock.Mock(side_effect=partial(interpret, "growth_scores"))
     monkeypatch.setattr("regrow.sparse.regrowth.gradients._FOLD_LIMIT", 0)
-    monkeypatch.setattr("regrow.sparse.regrowth.update._on_triton", lambda layer: True)
+    monkeypatch.setattr(gpu, "takes", lambda tensor: True)
     monkeypatch.setattr("regrow.sparse.kernels.gpu.growth_scores", kernel)
     assert pattern_after_regrowth().equal(expected)
     assert kernel.called

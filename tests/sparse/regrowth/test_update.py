@@ -27,7 +27,7 @@ def seeded():
     torch.manual_seed(0)
 
 
-def no_slots(name):
+def no_state(name):
     return {}
 
 
@@ -41,8 +41,8 @@ def regrow(layer, backward, rule=RIGL, ratio=0.3, scale=1.0, **options):
     regrowth.arm(0)
     backward()
     regrowth.collect(0)
-    moves = regrowth.propose(0, {"layer": layer.values.grad}, no_slots, scale=scale)
-    regrowth.apply(moves or {}, no_slots)
+    moves = regrowth.propose(0, {"layer": layer.values.grad}, no_state, scale=scale)
+    regrowth.apply(moves or {}, no_state)
     return moves
 
 
@@ -149,7 +149,7 @@ def test_set_draws_by_seed_step_and_name_without_a_dense_gradient():
     def grown(seed, step, name):
         regrowth = Regrowth({name: layer}, SET, RegrowthSchedule(10**6, every=1), seed=seed)
         regrowth.arm(step)
-        return tuple(regrowth.propose(step, {name: torch.zeros_like(layer.values)}, no_slots)[name].grown.tolist())
+        return tuple(regrowth.propose(step, {name: torch.zeros_like(layer.values)}, no_state)[name].grown.tolist())
 
     assert grown(0, 0, "a") == grown(0, 0, "a")
     assert len({grown(0, 0, "a"), grown(1, 0, "a"), grown(0, 1, "a"), grown(0, 0, "b")}) == 4
@@ -227,7 +227,7 @@ def test_recording_changes_no_bits_and_a_copy_of_the_layer_does_not_record():
     twin = copy.deepcopy(layer)
     twin(x).sin().sum().backward()
     regrowth.collect(0)
-    assert regrowth.propose(0, {"layer": twin.values.grad}, no_slots) == {}
+    assert regrowth.propose(0, {"layer": twin.values.grad}, no_state) == {}
     layer(x).sin().sum().backward()
     assert torch.equal(layer.values.grad, twin.values.grad)
 
@@ -288,7 +288,7 @@ def test_frozen_and_unused_layers_stay_and_older_growth_gradients_are_forgotten(
         model(torch.ones(4)).sum().backward()
         regrowth.collect(0)
     gradients = {name: torch.ones(8, 1, 1) for name in layers}
-    assert list(regrowth.propose(1, gradients, no_slots)) == ["used"]
+    assert list(regrowth.propose(1, gradients, no_state)) == ["used"]
 
 
 class LargestTensor(TorchDispatchMode):
@@ -335,7 +335,7 @@ class ThreadGroup:
     board: list
     barrier: threading.Barrier
 
-    def gather(self, value):
+    def all_gather_object(self, value):
         self.board[self.rank] = pack(value)
         self.barrier.wait()
         values = [value if rank == self.rank else unpack(sent.clone()) for rank, sent in enumerate(self.board)]
@@ -362,9 +362,9 @@ def on_replicas(model, micros, shares, rule, *, sharded=False, gradient=torch.on
         gradients = {
             name: gradient(layer.values) for name, layer in layers.items() if not owners or owners[name] == rank
         }
-        if (moves := regrowth.propose(0, gradients, no_slots, owners=owners)) is None:
+        if (moves := regrowth.propose(0, gradients, no_state, owners=owners)) is None:
             return None
-        regrowth.apply(moves, no_slots)
+        regrowth.apply(moves, no_state)
         return own.state_dict()
 
     with ThreadPoolExecutor(len(shares)) as pool:

@@ -53,8 +53,8 @@ class _TileSum:
 
     subtrees: list[Subtree[Tensor]]
 
-    def __init__(self, band: range, block: int, calls: Sequence[tuple[int, Call]], device: torch.device) -> None:
-        self._outputs = slice(band.start * block, band.stop * block)
+    def __init__(self, tile: range, block: int, calls: Sequence[tuple[int, Call]], device: torch.device) -> None:
+        self._outputs = slice(tile.start * block, tile.stop * block)
         self._device = device
         micro, first = calls[0]
         self.subtrees = [Subtree(micro, 1, _product(first, self._outputs, device))]
@@ -96,14 +96,14 @@ class GrowthGradients:
         self._calls.append((micro, call))
         self._entries += call.gradients.numel() + (0 if call.inputs is None else call.inputs.numel())
         if self._grid.shape.numel() <= min(self._entries, _FOLD_LIMIT):
-            self._sums = {band: self._sum(band, call.gradients.device) for band in self._grid.tiles()}
+            self._sums = {tile: self._sum(tile, call.gradients.device) for tile in self._grid.tiles()}
             self._calls = []
 
-    def subtrees(self, band: range, device: torch.device) -> list[Subtree[Tensor]]:
-        return (self._sums.get(band) or self._sum(band, device)).subtrees
+    def subtrees(self, tile: range, device: torch.device) -> list[Subtree[Tensor]]:
+        return (self._sums.get(tile) or self._sum(tile, device)).subtrees
 
-    def _sum(self, band: range, device: torch.device) -> _TileSum:
-        return _TileSum(band, self._grid.block, self._calls, device)
+    def _sum(self, tile: range, device: torch.device) -> _TileSum:
+        return _TileSum(tile, self._grid.block, self._calls, device)
 
 
 def stacked_calls(
@@ -120,9 +120,9 @@ def stacked_calls(
     return inputs[:, : grid.in_features], gradients[:, : grid.out_features]
 
 
-def tile_gradient(replicas: Sequence[GrowthGradients], band: range, device: torch.device) -> Tensor:
-    """The dense gradient of a band of block rows, from the replicas that have a part of it, in their order."""
-    subtrees = (subtree for replica in replicas for subtree in replica.subtrees(band, device))
+def tile_gradient(replicas: Sequence[GrowthGradients], tile: range, device: torch.device) -> Tensor:
+    """The dense gradient of a tile's block rows, from the replicas that have a part of it, in their order."""
+    subtrees = (subtree for replica in replicas for subtree in replica.subtrees(tile, device))
     total = finish(subtrees, lambda left, right: left.to(device) + right.to(device))  # others' arrive on the CPU
     assert total is not None
     return total.to(device)

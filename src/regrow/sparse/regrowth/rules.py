@@ -58,13 +58,13 @@ class Tile:
     gradient: Tensor
     """The gradient that a dense layer would have had in this step: `[R, C, block, block]`."""
     _grid: Grid = field(repr=False)
-    _band: range = field(repr=False)
+    _rows: range = field(repr=False)
     _pooling: str = field(repr=False)
 
     @property
     def rows(self) -> Tensor:
         """The block row of each block: `[R, C]`."""
-        rows = torch.arange(self._band.start, self._band.stop, device=self.gradient.device)
+        rows = torch.arange(self._rows.start, self._rows.stop, device=self.gradient.device)
         return rows[:, None].expand(self.gradient.shape[:2])
 
     @property

@@ -19,10 +19,10 @@ from regrow.sparse.regrowth.rules import POOLINGS, ActiveBlocks, Rule, Tile, gra
 from regrow.sparse.regrowth.schedule import RegrowthSchedule
 from regrow.sparse.selection import RunningBest, all_finite, best_positions, lowest
 
-Slots = Callable[[str], Mapping[str, Tensor]]
+StateOf = Callable[[str], Mapping[str, Tensor]]
 """From a layer's name to the optimiser's tensors that are shaped like its `values`."""
 Observer = Callable[[str, int, Tensor, int], None]
-"""Is shown a layer's name, a tile's first row and growth scores, and the number of blocks in the whole layer."""
+"""Is called with a layer's name, a tile's first row and growth scores, and the number of blocks in the whole layer."""
 
 _ALONE = Group()
 
@@ -94,7 +94,7 @@ class Regrowth:
         self,
         step: int,
         gradients: Mapping[str, Tensor],
-        slots: Slots,
+        state_of: StateOf,
         *,
         scale: float = 1.0,
         owners: Mapping[str, int] | None = None,
@@ -106,9 +106,9 @@ class Regrowth:
         Args:
             step: The step whose update has been made.
             gradients: By layer, the summed and unscaled gradient of its `values`.
-            slots: By layer, its optimiser state.
+            state_of: By layer, its optimiser state.
             scale: The factor that the backward passes carried, such as the loss scale.
-            owners: By layer, the only replica that has its gradient and slots. By default all have them.
+            owners: By layer, the only replica that has its gradient and state. By default all have them.
         """
         if self._rule is None:
             return {}
@@ -116,7 +116,7 @@ class Regrowth:
         for index, (name, layer) in enumerate(self._layers.items()):
             owner = index % self._group.size if owners is None else owners.get(name)
             if owner == self._group.rank and name in gradients and self._count(layer, step):
-                mine[name] = self._drop(self._rule.drop, name, step, gradients[name], slots(name))
+                mine[name] = self._drop(self._rule, name, step, gradients[name], state_of(name))
         drops = {name: dropped for part in self._group.all_gather_object(mine) for name, dropped in part.items()}
 
         moves = {}
@@ -139,14 +139,14 @@ class Regrowth:
         return moves
 
     @torch.no_grad()
-    def apply(self, moves: Mapping[str, Move], slots: Slots) -> None:
+    def apply(self, moves: Mapping[str, Move], state_of: StateOf) -> None:
         """Make the moves, in place. A grown block starts at 0 in every tensor, and survivors take theirs along."""
         self._forget()
         for name, move in moves.items():
             layer = self._layers[name]
             positions, sources = exchange(layer.positions, move.dropped, move.grown)
             layer.positions.copy_(positions)
-            tensors = [layer.values, layer.values.grad, *slots(name).values()]
+            tensors = [layer.values, layer.values.grad, *state_of(name).values()]
             for tensor in {tensor.data_ptr(): tensor for tensor in tensors if tensor is not None}.values():
                 flat = tensor[:, 0, 0] if layer.block == 1 else tensor  # one dimension is indexed much faster
                 flat.index_fill_(0, move.dropped.to(flat.device), 0)  # an optimiser may keep its state on the host
@@ -162,14 +162,7 @@ class Regrowth:
         active = len(layer.positions)
         return self.schedule.count(step + 1, active, layer._grid.size - active) if layer.values.requires_grad else 0
 
-    def _drop(
-        self,
-        drop: Callable[[ActiveBlocks], Tensor],
-        name: str,
-        step: int,
-        gradient: Tensor,
-        slots: Mapping[str, Tensor],
-    ) -> Tensor | None:
+    def _drop(self, rule: Rule, name: str, step: int, gradient: Tensor, state: Mapping[str, Tensor]) -> Tensor | None:
         """The indices of the blocks that go, or None if anything is not finite."""
         if not all_finite(gradient):
             return None
@@ -180,11 +173,11 @@ class Regrowth:
             generator=generator_at(self._seed, "drop", step, name),
             weights=layer._grid.clip(layer.values.detach(), layer.positions),
             gradient=gradient,
-            slots=slots,
+            slots=state,
             _grid=layer._grid,
             _positions=layer.positions,
         )
-        scores = _checked(drop(active), layer.positions.shape, "drop", name)
+        scores = _checked(rule.drop(active), layer.positions.shape, "drop", name)
         return lowest(scores, self._count(layer, step)) if all_finite(scores) else None
 
     def _grow(
@@ -193,20 +186,34 @@ class Regrowth:
         """The positions that come, or None if a score is not finite. Collective: the replicas share out the tiles."""
         layer, group = self._layers[name], self._group
         grid, count = layer._grid, self._count(layer, step)
+
+        def score(rows: range) -> Tensor:
+            gradient = tile_gradient(replicas, rows, layer.values.device)
+            tile = Tile(
+                layer=name,
+                step=step,
+                generator=generator_at(self._seed, "grow", step, name, rows.start),
+                gradient=grid.as_blocks(gradient if scale == 1 else gradient / scale),
+                _grid=grid,
+                _rows=rows,
+                _pooling=self._pooling,
+            )
+            return _checked(grow(tile), tile.gradient.shape[:2], "grow", name)
+
         best, finite = RunningBest(count), True
-        fused = grow is gradient_magnitude and _on_triton(layer)
+        fused = grow is gradient_magnitude and gpu.takes(layer.values)
         calls = stacked_calls(replicas, grid, layer.values.device) if fused else None
-        for band in grid.tiles()[group.rank :: group.size]:
+        for rows in grid.tiles()[group.rank :: group.size]:
             if calls:
-                outputs = slice(band.start * grid.block, band.stop * grid.block)
+                outputs = slice(rows.start * grid.block, rows.stop * grid.block)
                 scores = gpu.growth_scores(calls[0], calls[1][:, outputs], grid.block, self._pooling) / scale
             else:
-                scores = self._score(grow, name, step, replicas, scale, band)
+                scores = score(rows)
             if self.observer:
-                self.observer(name, band.start, scores, grid.size)
+                self.observer(name, rows.start, scores, grid.size)
             if not (finite := all_finite(scores)):
                 break
-            start, stop = band.start * grid.columns, band.stop * grid.columns
+            start, stop = rows.start * grid.columns, rows.stop * grid.columns
             first, last = torch.searchsorted(layer.positions, layer.positions.new_tensor([start, stop]))
             best.offer(start, scores, barred=layer.positions[first:last])
 
@@ -214,33 +221,6 @@ class Regrowth:
         if not all(finite for finite, _ in found):
             return None
         return best_positions((run for _, held in found for run in held), count)
-
-    def _score(
-        self,
-        grow: Callable[[Tile], Tensor],
-        name: str,
-        step: int,
-        replicas: list[GrowthGradients],
-        scale: float,
-        band: range,
-    ) -> Tensor:
-        """The growth score of each block of one tile, computed on the layer's device."""
-        grid = self._layers[name]._grid
-        gradient = tile_gradient(replicas, band, self._layers[name].values.device)
-        tile = Tile(
-            layer=name,
-            step=step,
-            generator=generator_at(self._seed, "grow", step, name, band.start),
-            gradient=grid.as_blocks(gradient if scale == 1 else gradient / scale),
-            _grid=grid,
-            _band=band,
-            _pooling=self._pooling,
-        )
-        return _checked(grow(tile), tile.gradient.shape[:2], "grow", name)
-
-
-def _on_triton(layer: SparseLayer) -> bool:
-    return gpu.takes(layer.values)
 
 
 def _checked(scores: object, shape: torch.Size, role: str, layer: str) -> Tensor:
@@ -250,6 +230,5 @@ def _checked(scores: object, shape: torch.Size, role: str, layer: str) -> Tensor
         raise InputError(
             f"the rule's {role} returned {found} for layer {layer!r}; return one score for each block, {list(shape)}"
         )
-    return (
-        scores.to(torch.promote_types(scores.dtype, torch.float32)) if scores.is_floating_point() else scores.double()
-    )
+    dtype = torch.promote_types(scores.dtype, torch.float32) if scores.is_floating_point() else torch.float64
+    return scores.to(dtype)

@@ -36,7 +36,7 @@ def repair_kernel(
     x, x_channels, x_height, x_width, x_image_stride, x_channel_stride, x_row_stride, x_column_stride,
     y, y_channels, y_height, y_width, y_image_stride, y_channel_stride, y_row_stride, y_column_stride, pixels,
     kernel_height, kernel_width, step_down, step_across, top, left, gap_down, gap_across,
-    values, bias, starts, sources, slots,
+    values, bias, starts, sources, order,
     BLOCK: tl.constexpr, PIXELS: tl.constexpr, CHANNELS: tl.constexpr,
 ):  # fmt: skip
     """A tile of `y`. Nearly always it is finite and is only read; otherwise it is summed a weight at a time."""
@@ -52,7 +52,7 @@ def repair_kernel(
         return
 
     # An output channel has one line, with entries for every tap. An input channel has a line for each tap.
-    if slots is None:
+    if order is None:
         blocks, lines = tl.cdiv(x_channels, BLOCK), 1
     else:
         blocks, lines = tl.cdiv(y_channels, BLOCK), kernel_height * kernel_width
@@ -62,7 +62,7 @@ def repair_kernel(
             line = nth * blocks + target // BLOCK
             for entry in range(tl.load(starts + line), tl.load(starts + line + 1)):
                 source = tl.load(sources + entry)
-                if slots is None:
+                if order is None:
                     tap, source = source // blocks, source % blocks
                     down = row * step_down - top + tap // kernel_width * gap_down
                     across = column * step_across - left + tap % kernel_width * gap_across
@@ -75,7 +75,7 @@ def repair_kernel(
                 met = met & (down < x_height) & (across < x_width) & (pixel < pixels)
                 seen = x + image * x_image_stride + down * x_row_stride + across * x_column_stride
                 for lane in range(tl.minimum(BLOCK, x_channels - source * BLOCK)):
-                    place = weight_addresses(values, slots, tl.cast(entry, tl.int64), True, target % BLOCK, lane, BLOCK)
+                    place = weight_addresses(values, order, tl.cast(entry, tl.int64), True, target % BLOCK, lane, BLOCK)
                     offset = (source * BLOCK + lane).to(tl.int64) * x_channel_stride
                     term = tl.load(seen + offset, mask=met, other=0.0).to(tl.float32) * tl.load(place).to(tl.float32)
                     sums += tl.where(met, term, 0.0)

@@ -63,7 +63,7 @@ def _move(dense: Tensor, panel: slice, values: Tensor, lines: Lines, *, expand: 
 @triton.jit(do_not_specialize=["first_line"])
 def move_kernel(
     dense, rows, features, row_stride, feature_stride,
-    values, starts, sources, slots, first_line,
+    values, starts, sources, order, first_line,
     BLOCK: tl.constexpr, DEPTH: tl.constexpr, EXPAND: tl.constexpr,
 ):  # fmt: skip
     """Copy one line's blocks from `values` to their places in a dense panel, or back."""
@@ -76,7 +76,7 @@ def move_kernel(
         entry = first + step // BLOCK
         live = entry < stop
         feature = tl.load(sources + entry, mask=live, other=0) * BLOCK + step % BLOCK
-        places = weight_addresses(values, slots, entry, live, lane, step % BLOCK, BLOCK)
+        places = weight_addresses(values, order, entry, live, lane, step % BLOCK, BLOCK)
         if EXPAND:
             store(dense, rows, features, row_stride, feature_stride, row, feature, tl.load(places, mask=live), live)
         else:

@@ -12,12 +12,12 @@ class Lines(NamedTuple):
     """The weight matrix or its transpose, a row of blocks at a time.
 
     Line `n` has the entries `starts[n]` to `starts[n + 1]`. An entry multiplies the block of features `sources[entry]`
-    by `values[entry]`, or in the transpose by `values[slots[entry]].T`.
+    by `values[entry]`, or in the transpose by `values[order[entry]].T`.
     """
 
     starts: Tensor
     sources: Tensor
-    slots: Tensor | None
+    order: Tensor | None
 
 
 def lines(plan: Plan, *, transposed: bool) -> Lines:

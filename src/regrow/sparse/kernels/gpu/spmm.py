@@ -38,13 +38,13 @@ def gather(
 
 
 @triton.jit
-def weight_addresses(values, slots, entry, live, target, source, BLOCK: tl.constexpr):
+def weight_addresses(values, order, entry, live, target, source, BLOCK: tl.constexpr):
     """Where each `live` entry of a line keeps its weight from `source` to `target`, both counted within the block."""
-    if slots is None:
+    if order is None:
         offsets = entry.to(tl.int64) * (BLOCK * BLOCK) + target * BLOCK + source
     else:
-        slot = tl.load(slots + entry, mask=live, other=0)
-        offsets = slot.to(tl.int64) * (BLOCK * BLOCK) + source * BLOCK + target
+        index = tl.load(order + entry, mask=live, other=0)
+        offsets = index.to(tl.int64) * (BLOCK * BLOCK) + source * BLOCK + target
     return values + offsets
 
 
@@ -52,7 +52,7 @@ def weight_addresses(values, slots, entry, live, target, source, BLOCK: tl.const
 def block_spmm_kernel(
     x, x_rows, x_features, x_row_stride, x_feature_stride,
     y, y_rows, y_features, y_row_stride, y_feature_stride,
-    values, bias, starts, sources, slots,
+    values, bias, starts, sources, order,
     BLOCK: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """One line for `ROWS` rows. A step lays `DEPTH // BLOCK` of its blocks end to end, each padded to `WIDTH` outputs.
@@ -71,7 +71,7 @@ def block_spmm_kernel(
         live = entry < stop
         feature = tl.load(sources + entry, mask=live, other=0) * BLOCK + step % BLOCK
         picked = load(x, x_rows, x_features, x_row_stride, x_feature_stride, row, feature[None, :], live[None, :])
-        places = weight_addresses(values, slots, entry[:, None], live[:, None], lane, step[:, None] % BLOCK, BLOCK)
+        places = weight_addresses(values, order, entry[:, None], live[:, None], lane, step[:, None] % BLOCK, BLOCK)
         weights = tl.load(places, mask=(live & (feature < x_features))[:, None] & (lane < BLOCK), other=0.0)
         sums = dot(picked, weights, sums, PRECISION)
 
@@ -85,7 +85,7 @@ def block_spmm_kernel(
 def gather_spmm_kernel(
     x, x_rows, x_features, x_row_stride, x_feature_stride,
     y, y_rows, y_features, y_row_stride, y_feature_stride,
-    values, bias, starts, sources, slots, probe,
+    values, bias, starts, sources, order, probe,
     BLOCK: tl.constexpr, TARGETS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """`TARGETS` outputs for `ROWS` rows, without tensor cores. All walk their lines in step, `DEPTH` weights a time."""
@@ -107,7 +107,7 @@ def gather_spmm_kernel(
         live = entry < stop[None, :, None]
         feature = tl.load(sources + entry, mask=live, other=0) * BLOCK + step % BLOCK
         picked = load(x, x_rows, x_features, x_row_stride, x_feature_stride, row[None, None, :], feature, live)
-        places = weight_addresses(values, slots, entry, live, target[None, :, None] % BLOCK, step % BLOCK, BLOCK)
+        places = weight_addresses(values, order, entry, live, target[None, :, None] % BLOCK, step % BLOCK, BLOCK)
         weights = tl.load(places, mask=live & (feature < x_features), other=0.0)
         terms += picked.to(tl.float32) * weights.to(tl.float32)
 
