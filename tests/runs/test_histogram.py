@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from regrow.runs.trackers.histogram import histogram
+from regrow.runs.trackers.entry import histogram
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from regrow import InputError, Regrower, SparseConv2d, SparseLinear, sparsify
-from regrow.sparse import comparing
+from regrow.sparse import current_plan as comparing
 from regrow.sparse import layer as layer_module
 
 
@@ -152,7 +152,7 @@ def test_the_plan_is_rebuilt_when_the_pattern_changes_and_only_then(monkeypatch)
 @pytest.fixture
 def waits(monkeypatch):
     """An entry for each time that the host would wait for a GPU."""
-    found, equal = [], comparing._equal
+    found, equal = [], current_plan._equal
     monkeypatch.setattr(comparing, "_equal", lambda pairs: found.append(len(pairs)) or equal(pairs))
     return found
 
@@ -174,9 +174,9 @@ def test_off_the_cpu_a_write_that_leaves_no_version_is_noticed(calls, passes):
     for layer in layers:
         layer(torch.ones(8))
     for _ in range(passes):
-        assert all(comparing.fits_plan(layers[index]) for index in calls)
+        assert all(current_plan.fits_plan(layers[index]) for index in calls)
     layers[1].positions.data.copy_(torch.arange(16))  # as a collective does
-    assert [comparing.fits_plan(layers[index]) for index in calls] == [index != 1 for index in calls]
+    assert [current_plan.fits_plan(layers[index]) for index in calls] == [index != 1 for index in calls]
 
 
 def test_a_layer_trains_after_its_first_call_was_in_inference_mode():

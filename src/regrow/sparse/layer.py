@@ -8,13 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from regrow.base.errors import InputError
-from regrow.sparse.comparing import fits_plan
 from regrow.sparse.copied import CopiedPositions, protect
+from regrow.sparse.current_plan import TracedPlan, current_pattern_id, current_positions, enrol, fits_plan
 from regrow.sparse.kernels import Plan, cpu
 from regrow.sparse.pattern import Grid, draw_positions
 from regrow.sparse.pretrained import pattern_in, wrap_save_pretrained
 from regrow.sparse.recording import Recorder, recorded_weight
-from regrow.sparse.tracing import TracedPlan, current_pattern_id, current_positions, enrol
 from regrow.sparse.weight import DenseWeight, refuse
 from regrow.sparse.zeros import occupied
 
@@ -125,13 +124,10 @@ class SparseLayer(nn.Module):
             return self._compute(input, self._plan())
         if self._recorder is not None:  # a graph's backward cannot call it
             return torch.compiler.disable(SparseLayer.forward)(self, input)
-        pattern_id, shape = (
-            current_pattern_id(self._key, self.values.detach()),
-            (len(self.positions), self.block, self.block),
-        )
-        return self._compute(
-            input, cast(Plan, TracedPlan(pattern_id, self._grid.out_features, self._grid.width, shape))
-        )
+        pattern_id = current_pattern_id(self._key, self.values.detach())
+        shape = len(self.positions), self.block, self.block
+        plan = TracedPlan(pattern_id, self._grid.out_features, self._grid.width, shape)
+        return self._compute(input, cast(Plan, plan))
 
     def _compute(self, input: Tensor, plan: Plan) -> Tensor:
         raise NotImplementedError

@@ -10,7 +10,7 @@ from regrow.base.names import matches_any, require_matches
 from regrow.base.seeding import generator_at
 from regrow.distributed.writer import Writer
 from regrow.model.blocks import Block
-from regrow.runs.trackers.histogram import Histogram, histogram
+from regrow.runs.trackers.entry import Histogram, histogram
 from regrow.sparse.regrowth.update import Regrowth
 from regrow.training.state import TrainState
 

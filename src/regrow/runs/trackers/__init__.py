@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from regrow.base.errors import InputError
 from regrow.runs.trackers.board import Board
@@ -14,15 +14,7 @@ from regrow.runs.trackers.weights_and_biases import WeightsAndBiases
 
 log = logging.getLogger("regrow")
 
-
-class Tracker(Protocol):
-    def write(self, entry: Entry) -> None: ...
-
-    def conclude(self, result: Mapping[str, Any]) -> None: ...
-
-    def close(self, *, failed: bool) -> None: ...
-
-
+Tracker = Board | WeightsAndBiases
 TRACKERS: Mapping[str, Callable[[Path, int, Mapping[str, Any]], Tracker]] = {
     "tensorboard": Board,
     "wandb": WeightsAndBiases,

@@ -7,8 +7,7 @@ from pathlib import Path
 from textwrap import indent
 from typing import Any
 
-from regrow.runs.trackers.entry import Entry, numbers_in
-from regrow.runs.trackers.histogram import Histogram
+from regrow.runs.trackers.entry import Entry, Histogram, numbers_in
 
 
 class Board:

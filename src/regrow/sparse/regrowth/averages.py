@@ -15,8 +15,8 @@ from torch.utils._pytree import tree_leaves
 
 from regrow.base.errors import InputError
 from regrow.sparse.copied import SavedPlain, protect
+from regrow.sparse.current_plan import living_layers
 from regrow.sparse.layer import SparseLayer
-from regrow.sparse.tracing import living_layers
 
 # The names of PyTorch's functions, without underscores or `foreach`. Every way to average has one of the first kind.
 _MIXING = {"add", "iadd", "radd", "lerp", "isub"}

@@ -1,24 +1,31 @@
-"""Whether the `positions` of layers on a GPU are still those of their plans, with one wait for each pass of a model.
+"""Finding a layer's plan of the moment where that is not one comparison: on a GPU, and in a compiled graph.
 
-Only the content tells: DDP rewrites every buffer at every step, and a collective or a write through `.data` leaves a
-tensor's version as it was. But the host must wait for the GPU to learn the content. So the first layer of a pass
-compares for all those that came after it before, and each of them uses its answer up when it is called.
+Only the content of `positions` tells whether a plan still holds: DDP rewrites every buffer at every step, and a
+collective or a write through `.data` leaves a tensor's version as it was. But the host must wait for a GPU to learn the
+content. So the first layer of a pass compares for all the layers that followed it last time, and each of them uses its
+answer once, when it is called.
+
+A compiled graph asks for the plan through an operator, so that a new pattern needs no new graph.
 """
 
+import itertools
 import weakref
 from collections import defaultdict
-from typing import Protocol
-from weakref import WeakKeyDictionary
+from typing import NamedTuple, Protocol
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 from torch import Tensor
 
 from regrow.sparse.kernels import Plan
+from regrow.sparse.kernels.ops import define
 
 
 class _Layer(Protocol):
     positions: Tensor
     _planned: Plan | None
+
+    def _plan(self) -> Plan: ...
 
 
 class _Stamp:
@@ -54,7 +61,7 @@ def fits_plan(layer: _Layer) -> bool:
         unused = answers[later]
         idle = unused is not None and unused.fits(later.positions)
         if idle or later.positions.device != layer.positions.device:
-            del answers[later]  # it is no part of these passes, and its answer would grow old
+            del answers[later]  # it was not called in the last pass, so its answer would go stale
         elif _is_comparable(later):
             compared.append(later)
     own, *others = _equal([(each._planned.positions, each.positions) for each in compared if each._planned])
@@ -76,3 +83,48 @@ def _repeats_a_pass(positions: Tensor) -> bool:
 def _equal(pairs: list[tuple[Tensor, Tensor]]) -> list[bool]:
     equal = torch.stack([(planned == positions).all() for planned, positions in pairs])
     return [True] * len(pairs) if equal.is_meta else equal.tolist()
+
+
+_serials = itertools.count()
+_layers: WeakValueDictionary[int, _Layer] = WeakValueDictionary()
+
+
+class TracedPlan(NamedTuple):
+    """What is read of a `Plan` outside the operators. Only the id differs from one pattern to the next."""
+
+    pattern_id: Tensor
+    out_features: int
+    in_features: int
+    values_shape: tuple[int, ...]
+
+
+def enrol(layer: _Layer) -> Tensor:
+    """A key by which a graph can ask a layer for its plan, for as long as the layer lives."""
+    serial = next(_serials)
+    _layers[serial] = layer
+    return torch.tensor(serial, device="cpu")
+
+
+def living_layers() -> list[_Layer]:
+    return list(_layers.values())
+
+
+def _current_pattern_id(key: Tensor, values: Tensor) -> Tensor:
+    """`values` change with the pattern, and are not read. They tell the compiler what the result depends on."""
+    return _layers[int(key)]._plan().pattern_id.clone()
+
+
+def _current_positions(key: Tensor, values: Tensor) -> Tensor:
+    """For a graph that builds the dense weight. It cannot take the `CopiedPositions` of a copied layer."""
+    return _layers[int(key)]._plan().positions.to(torch.int64, copy=True)
+
+
+# The operator keeps the name under which exported graphs hold it.
+current_pattern_id = define(
+    "current_ticket(Tensor key, Tensor values) -> Tensor", _current_pattern_id, lambda key, _: torch.empty_like(key)
+)
+current_positions = define(
+    "current_positions(Tensor key, Tensor values) -> Tensor",
+    _current_positions,
+    lambda key, values: values.new_empty(values.shape[0], dtype=torch.int64),
+)
