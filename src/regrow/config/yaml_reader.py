@@ -39,33 +39,31 @@ class Table(dict[str, Any]):
         self.lines: dict[str, int] = {}
 
 
-class _TooMuch(Exception):
-    """A limit was passed."""
-
-
 class _Allowance:
     """Counts values as they come, so that a limit is met before the time and the memory are spent."""
 
-    def __init__(self) -> None:
-        self._values = self._characters = 0
+    def __init__(self, source: str) -> None:
+        self._source, self._values, self._characters = source, 0, 0
 
     def spend(self, level: int, text: str = "") -> None:
         self._values += 1
         self._characters += len(text)
         if level > MOST_LEVELS:
-            raise _TooMuch(TOO_DEEP)
+            raise InputError(f"{self._source}: {TOO_DEEP}")
         if self._values > _MOST_VALUES:
-            raise _TooMuch(f"it holds, or its aliases expand to, more than {_MOST_VALUES:,} values; give fewer")
+            raise InputError(
+                f"{self._source}: it holds, or its aliases expand to, more than {_MOST_VALUES:,} values; give fewer"
+            )
         if self._characters > _MOST_BYTES:
-            raise _TooMuch(f"its aliases expand to more than {_MOST_BYTES:,} characters; give fewer")
+            raise InputError(f"{self._source}: its aliases expand to more than {_MOST_BYTES:,} characters; give fewer")
 
 
 class _Composer(yaml.BaseLoader):
     DEFAULT_SCALAR_TAG = "untagged"  # type: ignore[misc]  # or an explicit !!str would look like no tag
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, source: str) -> None:
         super().__init__(text)
-        self._allowance, self._level = _Allowance(), 0
+        self._allowance, self._level = _Allowance(source), 0
 
     def compose_node(self, parent: Any, index: Any) -> yaml.Node:
         self._allowance.spend(self._level)
@@ -107,7 +105,7 @@ def parse(text: str, source: str) -> Any:
         line = f":{mark.line + 1}" if mark and not isinstance(text, Bare) else ""
         return InputError(f"{source}{line}: {problem}")
 
-    allowance = _Allowance()  # a second count, with the aliases expanded
+    allowance = _Allowance(source)  # a second count, with the aliases expanded
 
     def build(node: yaml.Node, level: int) -> Any:
         allowance.spend(level, node.value if isinstance(node, yaml.ScalarNode) else "")
@@ -150,14 +148,12 @@ def parse(text: str, source: str) -> Any:
         return table
 
     try:
-        root = yaml.compose(str(text), _Composer)
+        root = _Composer(str(text), source).get_single_node()
         return root and build(root, 0)
     except yaml.MarkedYAMLError as error:
         raise refuse(error.problem_mark, _explain_syntax(error, text)) from None
     except yaml.YAMLError:
         raise refuse(None, "this is not text; a recipe is a YAML file") from None
-    except _TooMuch as limit:
-        raise refuse(None, str(limit)) from None
 
 
 def _explain_syntax(error: yaml.MarkedYAMLError, text: str) -> str:

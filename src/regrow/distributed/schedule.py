@@ -39,11 +39,6 @@ class Transfer:
 Action = Op | Transfer
 
 
-def process_order(kind: Kind, stage_processes: Sequence[int], micro_count: int, process: int) -> Sequence[Action]:
-    """What `process` does, in order. Micro-batches rise within each stage and direction."""
-    return _process_order(kind, tuple(stage_processes), micro_count, process)
-
-
 def in_flight(kind: Kind, stage: int, stage_count: int, micro_count: int) -> int:
     """The most micro-batches whose forward a stage has run and whose backward it has not."""
     return min(stage_count - stage, micro_count) if kind == "1f1b" else micro_count
@@ -52,15 +47,15 @@ def in_flight(kind: Kind, stage: int, stage_count: int, micro_count: int) -> int
 def idle_share(kind: Kind, stage_processes: Sequence[int], micro_count: int, stage_work: Sequence[float]) -> float:
     """The share of a step that the average process spends waiting, given each stage's work on one micro-batch."""
     clock = _Clock(stage_processes, stage_work)
-    for op in _merged_order(kind, tuple(stage_processes), micro_count):
+    for op in _merged_order(kind, stage_processes, micro_count):
         clock.run(op)
     available = max(clock.free.values()) * len(clock.free)
     return max(1 - clock.busy / available, 0.0) if available else 0.0
 
 
 @lru_cache(maxsize=64)
-def _process_order(kind: Kind, stage_processes: tuple[int, ...], micro_count: int, process: int) -> Sequence[Action]:
-    """A transfer comes as its pass ends, before any pass that starts then."""
+def process_order(kind: Kind, stage_processes: tuple[int, ...], micro_count: int, process: int) -> Sequence[Action]:
+    """What `process` does, in order. Micro-batches rise within each stage and direction."""
     clock = _Clock(stage_processes, [1 / FORWARD_SHARE] * len(stage_processes))
     timed: list[tuple[float, Action]] = []
     for op in _merged_order(kind, stage_processes, micro_count):
@@ -70,6 +65,7 @@ def _process_order(kind: Kind, stage_processes: tuple[int, ...], micro_count: in
             timed.append((start, op))
         if 0 <= transfer.target < len(stage_processes) and (here or stage_processes[transfer.target] == process):
             timed.append((end, transfer))
+    # A transfer comes as its pass ends, before any pass that starts then.
     return tuple(action for _, action in sorted(timed, key=lambda pair: (pair[0], isinstance(pair[1], Op))))
 
 
@@ -83,7 +79,7 @@ def _stage_order(kind: Kind, stage: int, stage_count: int, micro_count: int) -> 
     return order
 
 
-def _merged_order(kind: Kind, stage_processes: tuple[int, ...], micro_count: int) -> list[Op]:
+def _merged_order(kind: Kind, stage_processes: Sequence[int], micro_count: int) -> list[Op]:
     """The order in which passes would start if all stages took equally long. Ties go to what frees memory soonest."""
     count = len(stage_processes)
     waiting = [_stage_order(kind, stage, count, micro_count) for stage in range(count)]

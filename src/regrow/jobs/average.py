@@ -22,6 +22,7 @@ from regrow.runs import durable
 from regrow.runs.checkpoint import AVERAGES, Checkpoint, checkpoints_of, read_checkpoint, read_trained, write_checkpoint
 from regrow.runs.folder import regular_steps
 from regrow.runs.outputs import folder_destination, require_writable
+from regrow.sparse.regrowth.averages import realigned
 from regrow.tasks.building import task_of_checkpoint
 from regrow.tasks.recipes import for_another_job, stored_config
 from regrow.training.device import computing
@@ -137,15 +138,9 @@ def _average_weights(checkpoints: Iterable[Checkpoint], parts: Sequence[float], 
         for name, total in sums.items():
             tensor = checkpoint.model[name]
             if key := positions_of.get(name):
-                tensor = _at(last.model[key], tensor, checkpoint.model[key])
+                tensor = realigned(tensor, checkpoint.model[key], last.model[key])
             total.add_(tensor, alpha=part)
     return {name: sums[name].to(tensor.dtype) if name in sums else tensor for name, tensor in last.model.items()}
-
-
-def _at(wanted: Tensor, values: Tensor, positions: Tensor) -> Tensor:
-    """The blocks at the `wanted` positions, which are zero where this checkpoint had none."""
-    slots = torch.searchsorted(positions, wanted).clamp_(max=len(positions) - 1)
-    return values[slots].masked_fill_((positions[slots] != wanted)[:, None, None], 0)
 
 
 def _shapes(checkpoint: Checkpoint) -> dict[str, torch.Size]:

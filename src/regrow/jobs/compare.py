@@ -18,6 +18,10 @@ from regrow.runs.metrics import read_records
 from regrow.runs.state_file import Damaged, read_state
 
 _MACHINE = {"torch": "PyTorch build", "processor": "processor", "device": "device", "kernels": "sparse kernels"}
+_UNRECORDED_CAUSE = (
+    "the recipe, data, compute and machine agree; so the code or the starting weights changed, a run was resumed "
+    "under other compute, or the model or data draws from a generator that regrow does not seed"
+)
 
 log = logging.getLogger("regrow")
 
@@ -71,7 +75,7 @@ def compare(a: str | Path, b: str | Path) -> dict[str, Any]:
         "same_at": same_at,
         "step": min(known, default=None),
         "tensor": tensor,
-        "causes": _causes(left, right) if known else [],
+        "causes": (list(_causes(left, right)) or [_UNRECORDED_CAUSE]) if known else [],
     }
 
 
@@ -125,8 +129,7 @@ def _steps_of_unequal_loss(left: _Side, right: _Side) -> list[int]:
 
 
 def _first_difference(a: Checkpoint, b: Checkpoint) -> dict[str, Any] | None:
-    """It is looked for in the weights, then in their moving averages, then in the optimiser's state."""
-    for left, right in ((a.model, b.model), (_averages(a), _averages(b)), (_optimizer_state(a), _optimizer_state(b))):
+    for left, right in zip(_tensors(a), _tensors(b), strict=True):
         names = sorted(left.keys() | right.keys(), key=in_natural_order)
         unequal = [name for name in names if not _same_bits(left.get(name), right.get(name))]
         if unequal:
@@ -136,12 +139,11 @@ def _first_difference(a: Checkpoint, b: Checkpoint) -> dict[str, Any] | None:
     return None
 
 
-def _averages(checkpoint: Checkpoint) -> dict[str, Tensor]:
-    return {f"{name}.ema": average for name, average in checkpoint.ema.items()}
-
-
-def _optimizer_state(checkpoint: Checkpoint) -> dict[str, Tensor]:
-    return {f"{name} ({key})": tensor for name, state in checkpoint.optimizer.items() for key, tensor in state.items()}
+def _tensors(checkpoint: Checkpoint) -> Iterator[dict[str, Tensor]]:
+    """In the order in which they are compared: the weights, their moving averages, and the optimiser's state."""
+    yield checkpoint.model
+    yield {f"{name}.ema": average for name, average in checkpoint.ema.items()}
+    yield {f"{name} ({key})": tensor for name, state in checkpoint.optimizer.items() for key, tensor in state.items()}
 
 
 def _form(tensor: Tensor | None) -> str:
@@ -169,14 +171,7 @@ def _measure(a: Tensor | None, b: Tensor | None) -> dict[str, Any]:
     return {"difference": text, "largest": float(largest), "relative": relative}
 
 
-def _causes(left: _Side, right: _Side) -> list[str]:
-    return list(_recorded_causes(left, right)) or [
-        "the recipe, data, compute and machine agree; so the code or the starting weights changed, a run was resumed "
-        "under other compute, or the model or data draws from a generator that regrow does not seed"
-    ]
-
-
-def _recorded_causes(left: _Side, right: _Side) -> Iterator[str]:
+def _causes(left: _Side, right: _Side) -> Iterator[str]:
     if is_checkpoint(left.path) and is_checkpoint(right.path) and left.checkpoints.keys() != right.checkpoints.keys():
         yield f"step: {_saved(left)} against {_saved(right)}"
     yield from differences(_recipe(left.config), _recipe(right.config))

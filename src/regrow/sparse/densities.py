@@ -6,20 +6,13 @@ from collections.abc import Mapping, Sequence
 
 from torch import Tensor, nn
 
-from regrow.base.errors import InputError
-from regrow.base.names import matches, matches_any, suggest
+from regrow.base.names import matches, matches_any
 from regrow.sparse.conversion import bare_matrices, has_sparse_form, module_names, obstacles, shape_of, weight_of
 from regrow.sparse.layer import SparseLayer
 from regrow.sparse.zeros import LEAST_ZEROS, looks_pruned, scattered_zeros
 
-_DISTRIBUTIONS = ("uniform", "erk")
 KEEPING_ZEROS = ("nonzero", "pruned")  # the values of `init` that convert layers which were pruned before
 _CLEARLY_PRUNED = 0.2  # the share of scattered zeros in one layer that shows a model to be pruned
-
-
-def require_distribution(distribution: str) -> None:
-    if distribution not in _DISTRIBUTIONS:
-        raise InputError(f"distribution is {distribution!r}; {suggest(str(distribution).lower(), _DISTRIBUTIONS)}")
 
 
 def choose_densities(

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from regrow.base.errors import InputError
-from regrow.base.names import require_matches
+from regrow.base.names import require_matches, suggest
 from regrow.base.optimizer_state import living_optimizers, per_weight_state
 from regrow.base.seeding import generator_at
 from regrow.sparse.conversion import (
@@ -23,7 +23,7 @@ from regrow.sparse.conversion import (
     revert,
     weight_of,
 )
-from regrow.sparse.densities import KEEPING_ZEROS, choose_densities, require_distribution
+from regrow.sparse.densities import KEEPING_ZEROS, choose_densities
 from regrow.sparse.layer import SparseLayer, fresh_bias, fresh_values
 from regrow.sparse.pattern import Grid, draw_positions, require_block, require_density
 from regrow.sparse.selection import RunningBest, all_finite, best_positions
@@ -31,6 +31,7 @@ from regrow.sparse.zeros import has_many_zeros
 
 log = logging.getLogger("regrow")
 
+_DISTRIBUTIONS = ("uniform", "erk")
 _INITS = ("magnitude", "fresh", *KEEPING_ZEROS)
 
 regrowers: WeakSet[Any] = WeakSet()
@@ -197,7 +198,8 @@ def _check_settings(
     for pattern, own in layers.items():
         require_density(own, f"layers[{pattern!r}]")
     require_block(block)
-    require_distribution(distribution)
+    if distribution not in _DISTRIBUTIONS:
+        raise InputError(f"distribution is {distribution!r}; {suggest(str(distribution).lower(), _DISTRIBUTIONS)}")
     if init not in _INITS:
         raise InputError(f"init is {init!r}; choose from {', '.join(_INITS)}")
     modules = [name for aliases in names.values() for name in aliases if name]

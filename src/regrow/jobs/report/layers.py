@@ -6,7 +6,6 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import chain
 from pathlib import Path
 from typing import TypeVar
 
@@ -74,7 +73,8 @@ def history(run: Run, most_pictured: int) -> History:
         if reads_pixels in last:
             inputs.append(last[reads_pixels].per_input())
     found.layers = [_layer(run, name, first[name], pattern) for name, pattern in last.items()]
-    found.pixels = _as_images(run, reads_pixels, inputs) if reads_pixels and inputs else []
+    if reads_pixels and inputs and (order := _pixel_order(run, reads_pixels, len(inputs[0]))) is not None:
+        found.pixels = [frame[order].sum(0) for frame in inputs]
     return found
 
 
@@ -111,30 +111,19 @@ def _layer(run: Run, name: str, first: Pattern, last: Pattern) -> Layer:
     return Layer(name, last.grid, last.nonzeros, new, float(moved[:, 2].mean()) if trend else None, trend)
 
 
-def _as_images(run: Run, layer: str, frames: Sequence[Cells]) -> list[Cells]:
-    """Rearrange each frame's inputs as an image, summed over channels. It is empty if the pixel order is unknown."""
-    features = len(frames[0])
-    for inputs in chain(_order_in_checkpoints(run, layer, features), _order_from_settings(run, features)):
-        return [frame[inputs].sum(0) for frame in frames]
-    return []
-
-
-def _order_in_checkpoints(run: Run, layer: str, features: int) -> Iterator[NDArray[np.int64]]:
-    """Which input each pixel is, by channel, row and column."""
+def _pixel_order(run: Run, layer: str, features: int) -> NDArray[np.int64] | None:
+    """Which input each pixel is, by channel, row and column, if that is known."""
     name = layer.replace("linear", "permute.order")
     for folder in reversed(checkpoints_of(run.path).values()):
         with suppress(ValueError, OSError, LookupError, TypeError):  # it is damaged, or a live run has removed it
             verify(folder)
             channels, height, width = json.loads((folder / "files/pixels.json").read_bytes())["shape"]
             order = read_some_tensors(folder, [name]).get(name, torch.arange(features))
-            yield order.argsort().numpy().reshape(features).reshape(channels, height, width)
-
-
-def _order_from_settings(run: Run, features: int) -> Iterator[NDArray[np.int64]]:
-    """Before the first checkpoint, images whose pixels keep their order are taken to be square."""
-    if run.settings.get("model.permute") or run.settings.get("model.pretrained"):
-        return
-    for channels in (1, 3):
-        side = math.isqrt(features // channels)
-        if channels * side * side == features:
-            yield np.arange(features).reshape(channels, side, side)
+            return order.argsort().numpy().reshape(features).reshape(channels, height, width)
+    # Before the first checkpoint, images whose pixels keep their order are taken to be square.
+    if not (run.settings.get("model.permute") or run.settings.get("model.pretrained")):
+        for channels in (1, 3):
+            side = math.isqrt(features // channels)
+            if channels * side * side == features:
+                return np.arange(features).reshape(channels, side, side)
+    return None

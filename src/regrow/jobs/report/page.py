@@ -3,7 +3,6 @@
 import base64
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
 from datetime import datetime
 from importlib.metadata import version
 from itertools import zip_longest
@@ -23,14 +22,6 @@ from regrow.runs.patterns import may_be_sparse
 _HERE = Path(__file__).parent
 _MOST_SPARSE_RUNS = 12
 _MOST_STRIPS = 72
-
-
-@dataclass(frozen=True)
-class Strip:
-    """Pictures of one thing over time, on one scale of colour."""
-
-    pictures: list[str]
-    brightest: float
 
 
 def render(groups: Sequence[Group]) -> str:
@@ -76,6 +67,7 @@ def _sparse_runs(groups: Sequence[Group]) -> dict[str, Any]:
     return {"histories": shown, "left_out": len(sparse) - len(chosen)}
 
 
-def _strip(frames: Sequence[Cells]) -> Strip:
+def _strip(frames: Sequence[Cells]) -> dict[str, Any]:
+    """Pictures of one thing over time, on one scale of colour."""
     brightest = max(float(frame.max()) for frame in frames)
-    return Strip([as_png(frame, brightest) for frame in frames], brightest)
+    return {"pictures": [as_png(frame, brightest) for frame in frames], "brightest": brightest}

@@ -17,7 +17,7 @@ from regrow.base.errors import InputError
 from regrow.base.serialization import standard_format
 from regrow.sparse.kernels import cpu, gpu, ops
 from regrow.sparse.kernels.autograd import Operators, apply
-from regrow.sparse.kernels.plan import Gradients, Plan, plan_of
+from regrow.sparse.kernels.plan import Gradients, Plan, empty_gradients, plan_of
 from regrow.sparse.pattern import Grid
 from regrow.sparse.selection import all_finite
 
@@ -114,11 +114,8 @@ def _forward_shape(
 def _backward_shapes(
     grad: Tensor, x: Tensor, values: Tensor, pattern_id: Tensor, needed: Sequence[bool], *sizes: Any
 ) -> Gradients:
-    return (
-        _empty_like(x, x.shape) if needed[0] else None,
-        x.new_empty(values.shape) if needed[1] else None,
-        x.new_empty(grad.shape[1]) if needed[2] else None,
-    )
+    _, grad_values, grad_bias = empty_gradients(x, values, grad.shape[1], (False, *needed[1:]))
+    return _empty_like(x, x.shape) if needed[0] else None, grad_values, grad_bias
 
 
 def _empty_like(x: Tensor, shape: Sequence[int]) -> Tensor:
