@@ -268,6 +268,16 @@ def test_a_killed_rank_is_named_and_a_busy_peer_is_ended(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_caller_that_ignores_sigchld_learns_why_a_rank_died():
+    before = signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    try:
+        with pytest.raises(RunError, match="rank 0 exited with status 3"):
+            supervise(lambda _: os._exit(3), LayoutSection(), 1, 1)
+    finally:
+        signal.signal(signal.SIGCHLD, before)
+
+
+@pytest.mark.slow
 def test_a_silent_rank_ends_the_job_and_a_slow_one_does_not(tmp_path):
     def job(topology):
         announce(topology, tmp_path)

@@ -36,6 +36,7 @@ def main(folder: Path, descriptor: int, size: int, checks: int, supervisor: int,
         for module in (*_ALWAYS_NEEDED, *modules):
             import_module(module)
     gc.freeze()  # or each worker's collector would copy the pages that they share
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if the caller ignores it, workers would leave no exit status
     os.set_blocking(0, False)
     signals = bytearray()
     for name, count in [("check", 1)] * checks + [("job", size)]:
