@@ -127,7 +127,8 @@ def test_tensors_that_travel_apart_from_the_rest_of_a_value_arrive_in_their_plac
 
 def test_a_tensor_that_is_kept_apart_adds_none_of_its_bytes_to_the_message():
     message, apart = pack_apart({"x": torch.zeros(1000)}, torch.device("cpu"))
-    assert len(message) < 300 and len(apart) == 4032
+    assert len(message) < 300
+    assert len(apart) == 4032
 
 
 def test_sends_do_not_block_nor_disturb_collectives(results):

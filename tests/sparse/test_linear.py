@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from regrow import InputError, Regrower, SparseConv2d, SparseLinear, sparsify
-from regrow.sparse import current_plan as comparing
+from regrow.sparse import current_plan
 from regrow.sparse import layer as layer_module
 
 
@@ -153,7 +153,7 @@ def test_the_plan_is_rebuilt_when_the_pattern_changes_and_only_then(monkeypatch)
 def waits(monkeypatch):
     """An entry for each time that the host would wait for a GPU."""
     found, equal = [], current_plan._equal
-    monkeypatch.setattr(comparing, "_equal", lambda pairs: found.append(len(pairs)) or equal(pairs))
+    monkeypatch.setattr(current_plan, "_equal", lambda pairs: found.append(len(pairs)) or equal(pairs))
     return found
 
 
