@@ -60,7 +60,7 @@ def held_bytes(settings: dict) -> dict[str, int]:
         held["positions"] = storage_bytes(layer.positions for layer in state.pipeline.layers.values())
         held["gradients"] = storage_bytes(totals.gradients.values())
         held["state"] = storage_bytes(
-            s for name in state.pipeline.updated for s in state.optimizer.slots(name).values()
+            s for name in state.pipeline.updated for s in state.optimizer.per_weight(name).values()
         )
         return regrown
 
