@@ -268,6 +268,17 @@ def test_a_killed_rank_is_named_and_a_busy_peer_is_ended(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_signal_that_comes_while_the_workers_exit_is_not_lost():
+    caller = os.getpid()
+
+    def job(_):
+        atexit.register(os.kill, caller, signal.SIGUSR1)
+
+    with pytest.raises(Interrupted, match="stopped by SIGUSR1"):
+        supervise(job, LayoutSection(), 1, 1)
+
+
+@pytest.mark.slow
 def test_a_caller_that_ignores_sigchld_learns_why_a_rank_died():
     before = signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     try:

@@ -58,6 +58,8 @@ def supervise(
             failures = [read_report(path) for path in folder.glob("*/*.failure")]
             if status:
                 failures.append(Failure.of_error(0, RunError(f"the workers' parent process {describe_exit(status)}")))
+            if signals and not failures:  # it came as the workers were exiting, and a caller's next job must not start
+                raise stopped_unsaved(signals[0])
             if not failures:
                 return read_report(folder / "job/0.value")
             failure = first_cause(failures)
