@@ -56,7 +56,7 @@ def waits_by_length(folder, settings):
     counts = []
     for steps in (2, 6):
         train(TAGGING, folder / str(steps), silent | settings | {"train.steps": steps}, callbacks=[Counting()])
-        counts.append([wait for wait in simulated_gpu.waits if "read_back" not in wait])
+        counts.append([wait for wait in simulated_gpu.waits if "_read_back" not in wait])
     return [len(waits) for waits in counts]
 
 
