@@ -7,7 +7,6 @@ import subprocess
 import sys
 from contextlib import ExitStack
 from pathlib import Path
-from unittest.mock import patch
 
 import cloudpickle
 import numpy as np
@@ -24,7 +23,6 @@ from regrow.distributed.launch.reports import read_report, write_report
 from regrow.distributed.launch.supervisor import supervise
 from regrow.runs.checkpoint import read_checkpoint
 from regrow.sparse.stored import densify
-from regrow.training.callbacks.dispatch import Callbacks
 
 QUIET = {"log.level": "warning", "log.progress": False, "compute.threads": 1}
 IN_ORDER = {"data.shuffle": False, "optimizer.lr": 0.1, "log.every": 1, "log.window": 1}
@@ -231,15 +229,3 @@ def one_wrong_of(count):
         return regrow.Task(nn.Sequential(Scale(), Scale()), data, data, F.cross_entropy, metrics=token_accuracy)
 
     return make
-
-
-def halving_layers(at):
-    """While this lasts, every sparse layer loses each second block after step `at`."""
-    step = Callbacks.step
-
-    def shrinking(callbacks, record):
-        for name, layer in callbacks._state.pipeline.layers.items() if record.step == at else ():
-            callbacks._state.resize(name, torch.arange(0, len(layer.positions), 2))
-        step(callbacks, record)
-
-    return patch.object(Callbacks, "step", shrinking)

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from training_cases import TAGGING, halving_layers, on_processes, tagging, train, untimed
+from training_cases import TAGGING, on_processes, tagging, train, untimed
 
 import regrow
 from regrow.runs.checkpoint import read_checkpoint
@@ -61,10 +61,9 @@ class OnOneRank(regrow.Callback):
 
 
 def run(out, layout=None, rank=0, fail=False):
-    with halving_layers(at=3):
-        return train(
-            TAGGING | {"task": penalised}, out, {"train.ema": 0.7, **(layout or {})}, callbacks=[OnOneRank(rank, fail)]
-        )
+    settings = {"train.ema": 0.7, "sparsity.start_density": 0.8, "sparsity.distribution": "global"}
+    settings |= {"sparsity.prune_until": 0.75, **(layout or {})}  # cuts after steps 2, 4, 6 and 7
+    return train(TAGGING | {"task": penalised}, out, settings, callbacks=[OnOneRank(rank, fail)])
 
 
 @pytest.fixture(scope="module")
@@ -81,7 +80,7 @@ def outcomes(tmp_path_factory):
 
 
 def assert_same(result, alone):
-    keys = ("step", "stopped_by", "weights_sha256", "ema_sha256", "val", "nonzeros")
+    keys = ("step", "stopped_by", "weights_sha256", "ema_sha256", "val", "nonzeros", "flops")
     assert [result[key] for key in keys] == [alone[key] for key in keys]
     assert untimed(result["out"]) == untimed(alone["out"])
     assert regrow.compare(result["out"], alone["out"])["same"]

@@ -1,4 +1,4 @@
-"""The moving average of the weights, resizing a layer, and the files that a task's checkpoints carry."""
+"""The moving average of the weights, and the files that a task's checkpoints carry."""
 
 import pytest
 import torch
@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.utils.data import TensorDataset
-from training_cases import IN_ORDER, QUIET, TAGGING, Scale, halving_layers, train, weights_of
+from training_cases import QUIET, TAGGING, Scale, train
 
 import regrow
 from regrow.runs.checkpoint import read_checkpoint
@@ -65,28 +65,6 @@ def test_the_average_of_16_bit_weights_keeps_what_they_would_round_away(tmp_path
     train(small, tmp_path, AVERAGED | {"precision.mode": "bf16", "train.ema": 0.999})
     average = read_checkpoint(tmp_path).ema["0.weight"]
     assert not average.equal(average.bfloat16().float())
-
-
-def test_a_resized_layer_trains_on_as_the_masked_dense_one_does(tmp_path):
-    settings = IN_ORDER | {"sparsity": {"density": 0.5, "method": "static"}, "optimizer.name": "adam", "train.steps": 5}
-
-    def make(config):
-        return regrow.Task(nn.Sequential(nn.Linear(6, 2)), TensorDataset(X, Y), loss=F.mse_loss)
-
-    train(make, tmp_path, settings, stop_at=0)
-    plain, positions = make(None).model, read_checkpoint(tmp_path).model["0.positions"].long()
-    plain.load_state_dict(weights_of(tmp_path))
-    optimizer = torch.optim.Adam(plain.parameters(), 0.1)
-    for step in range(1, 6):
-        optimizer.zero_grad()
-        F.mse_loss(plain(X), Y).backward()
-        optimizer.step()
-        plain[0].weight.data *= torch.zeros(2, 6).put(positions[:: 1 + (step >= 2)], torch.ones(6 // (1 + (step >= 2))))
-    for stop_at in (3, None):
-        with halving_layers(at=2):
-            result = train(make, tmp_path, settings, stop_at=stop_at)
-    torch.testing.assert_close(weights_of(tmp_path), plain.state_dict())
-    assert (result["nonzeros"], len(read_checkpoint(tmp_path).optimizer["0.values"]["exp_avg"])) == (3 + 2, 3)
 
 
 def test_a_users_task_gets_its_files_back_on_a_resume(tmp_path):

@@ -1,8 +1,8 @@
 """The `sparsity` section."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, model_validator
 
 from regrow.base.names import suggest
 from regrow.config.lengths import Interval, Length
@@ -33,10 +33,14 @@ class SparsitySection(Section):
 
     density: Density | None = None
     """The share of weights kept. Without it, only the layers in `layers` and those already sparse are sparse."""
+    start_density: Density | None = None
+    """Prune gradually: start at this density, which may be 1, and fall to `density` on a cubic curve."""
+    prune_until: Annotated[float, Field(gt=0, le=1)] = 0.5
+    """The share of the run at which gradual pruning reaches `density`."""
     block: Literal[1, 4, 8, 16, 32, 64] = 1
     """Weights are kept in square blocks of this side."""
-    distribution: Literal["uniform", "erk"] = "uniform"
-    """How `density` is shared out: the same for every layer, or more for the small ones."""
+    distribution: Literal["uniform", "erk", "global"] = "uniform"
+    """How `density` is shared out: the same for every layer, more for the small ones, or by one threshold over all."""
     layers: dict[Name, Density] = Field(default_factory=dict)
     """Densities of their own for the layers whose names match these patterns."""
     exclude: Names = ()
@@ -46,7 +50,7 @@ class SparsitySection(Section):
     method: Annotated[str, BeforeValidator(_check_method)] = "rigl"
     """`rigl`, `set` (or `random`), `static`, or a `regrow.Rule` as `my_file.py:name`."""
     every: Interval = 100
-    """The time between regrowths: steps, epochs or a share of the run."""
+    """The time between regrowths, and between cuts: steps, epochs or a share of the run."""
     ratio: Annotated[float, Field(ge=0, le=1)] = 0.3
     """The share of a layer's blocks that moves when the schedule is at its peak."""
     until: Annotated[float, Field(gt=0, le=1)] = 1.0
@@ -59,3 +63,11 @@ class SparsitySection(Section):
     """How many periods of the cosine the schedule runs through."""
     pooling: Literal["sum", "avg", "max"] = "sum"
     """How the gradients in a block make its growth score."""
+
+    @model_validator(mode="after")
+    def _keys_agree(self) -> Self:
+        if self.start_density is not None and self.density is None and not self.layers:
+            raise ValueError("sparsity.start_density needs sparsity.density, at which the pruning ends")
+        if self.start_density is not None and self.start_density < (self.density or 0):
+            raise ValueError("sparsity.start_density is below sparsity.density, but pruning only removes weights")
+        return self

@@ -133,7 +133,7 @@ def _average_weights(checkpoints: Iterable[Checkpoint], parts: Sequence[float], 
     layers = [alias for name, layer in last.sparse.items() for alias in (name, *layer["aliases"])]
     positions_of = {f"{layer}.values".lstrip("."): f"{layer}.positions".lstrip(".") for layer in layers}
     for checkpoint, part in zip(checkpoints, parts, strict=True):
-        if _shapes(checkpoint) != _shapes(last) or checkpoint.sparse != last.sparse:
+        if _outline(checkpoint) != _outline(last):
             raise InputError(f"{checkpoint.path} and {last.path} hold different models; average one run's checkpoints")
         for name, total in sums.items():
             tensor = checkpoint.model[name]
@@ -143,5 +143,9 @@ def _average_weights(checkpoints: Iterable[Checkpoint], parts: Sequence[float], 
     return {name: sums[name].to(tensor.dtype) if name in sums else tensor for name, tensor in last.model.items()}
 
 
-def _shapes(checkpoint: Checkpoint) -> dict[str, torch.Size]:
-    return {name: tensor.shape for name, tensor in checkpoint.model.items()}
+def _outline(checkpoint: Checkpoint) -> tuple[object, object]:
+    """The model, but for its sparse layers' numbers of blocks, which gradual pruning changes."""
+    layers = [alias for name, layer in checkpoint.sparse.items() for alias in (name, *layer["aliases"])]
+    sized = {f"{layer}.{key}".lstrip(".") for layer in layers for key in ("values", "positions")}
+    shapes = {name: tensor.shape[name in sized :] for name, tensor in checkpoint.model.items()}
+    return shapes, {name: {**layer, "blocks": None} for name, layer in checkpoint.sparse.items()}

@@ -32,6 +32,8 @@ from regrow.model.placement import Feeder, host_embeddings, move, tensors_of, vi
 from regrow.model.profiling import Entangled, Measure, Visitor, call_chain, measure, try_loss, watching_state
 from regrow.optim.precision import Precision
 from regrow.optim.settings import ParameterSettings, parameter_settings
+from regrow.sparse.densities import choose_targets
+from regrow.sparse.pruning.schedule import Target
 from regrow.sparse.sparsify import pruned_layers, sparse_layers, sparsify
 from regrow.sparse.stored import Descriptions, describe, restore
 
@@ -58,11 +60,14 @@ class Network:
     """The description of each sparse layer at the start."""
     on_host: Collection[Tensor]
     """The embedding tables that never go to the device."""
+    targets: Mapping[str, Target]
+    """The layers that gradual pruning cuts."""
 
-    @property
-    def flops_per_sample(self) -> float:
-        """The FLOPs of forward and backward, as measured on the first micro-batch."""
-        return sum(measure.flops for measure in self.measures) / self.measured_rows
+    def flops(self, blocks: Mapping[str, int]) -> int:
+        """Of forward and backward on the first micro-batch, if sparse layers have these numbers of active blocks."""
+        cut = {name: self.sparse[name]["blocks"] - count for name, count in blocks.items()}
+        saved = (flops * cut.get(name, 0) for each in self.measures for name, flops in each.flops_per_block.items())
+        return sum(measure.flops for measure in self.measures) - sum(saved)
 
 
 def prepare(
@@ -83,12 +88,16 @@ def prepare(
     model = task.model
     if not isinstance(model, nn.Module):
         raise InputError(f"Task.model is a {type(model).__name__}; give an nn.Module")
+    sparsity = config.sparsity or SparsitySection()
+    if not (timeline and timeline.total_steps):  # no step would make the later cuts
+        sparsity = sparsity.model_copy(update={"start_density": None})
     if stored is not None:
         restore(model, stored)
         for name, layer in sparse_layers(model).items():  # zeros would hide from the trial what the loss depends on
             layer.values.data.normal_(std=0.02, generator=generator_at("trial", name))
     elif config.sparsity or timeline:
-        _make_sparse(config.sparsity or SparsitySection(), task, int(config.seed))
+        _make_sparse(sparsity, task, int(config.seed))
+    targets = _targets(sparsity, task)
     _check_state(model)
     trainable = parameter_settings(model, config.optimizer)
     blocks: Sequence[Block] = blocks_of(task)
@@ -134,6 +143,7 @@ def prepare(
         shapes={name: tensor.shape for name, tensor in model.state_dict().items()},
         sparse=describe(model),
         on_host=on_host,
+        targets=targets,
     )
 
 
@@ -158,7 +168,19 @@ def _make_sparse(section: SparsitySection, task: Task, seed: int) -> None:
             exclude=exclude,
             layers=section.layers,
             seed=seed,
+            start_density=section.start_density,
         )
+
+
+def _targets(section: SparsitySection, task: Task) -> dict[str, Target]:
+    if section.start_density is None:
+        return {}
+    exclude, sparse = [*section.exclude, *task.dense], sparse_layers(task.model)
+    targets = choose_targets(
+        task.model, section.density, section.start_density, section.block, section.distribution, exclude, section.layers
+    )
+    falls = any(target.start > target.final for target in targets.values())
+    return {name: target for name, target in targets.items() if falls and name in sparse}
 
 
 def _trial_batches(batches: Batches) -> list[MicroBatch]:

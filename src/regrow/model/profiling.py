@@ -1,6 +1,7 @@
 """The profiling pass before the first step: what each block costs, and whether the blocks are a chain."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -18,6 +19,8 @@ from regrow.model.denominators import Trial, WatchingLosses, graph_under
 from regrow.model.objective import Objective, count_of
 from regrow.model.stage import propagate
 from regrow.optim.precision import Precision
+from regrow.sparse.kernels.plan import Plan, plan_of
+from regrow.sparse.sparsify import sparse_layers
 
 _ATTENTION = re.compile(r"_scaled_dot_product_(flash|efficient|cudnn|fused)_attention\w*?(_backward)?")
 TRIAL = ("trial",)
@@ -32,6 +35,8 @@ class Measure:
     flops: int
     activation_bytes: int
     input_bytes: int
+    flops_per_block: Mapping[str, int]
+    """By sparse layer, the part of `flops` that each of its active blocks makes."""
 
 
 class Entangled(Exception):
@@ -50,7 +55,7 @@ def measure(
     """Each block's `backward` follows its forward at once, so this needs the memory of one block's activations."""
     model = objective.task.model
     elsewhere: dict[Tensor, str] = {weight: f"the parameter {name}" for name, weight in model.named_parameters()}
-    measures, value = [], batch.inputs
+    measures, value, layers = [], batch.inputs, sparse_layers(model)
     for block in blocks:
         value, inputs = cut(value)
         with visit(block.module), FlopMeter() as meter:
@@ -68,7 +73,8 @@ def measure(
                 propagate(outputs, [torch.ones_like(output) for output in outputs])
                 block.module.zero_grad()
         elsewhere |= dict.fromkeys(inputs, f"a result of block {block.name!r}")
-        measures.append(Measure(meter.flops, sum(saved.values()), sum(map(_bytes_of, inputs))))
+        per_block = {name: meter.per_block[x._planned] for name, x in layers.items() if x._planned in meter.per_block}
+        measures.append(Measure(meter.flops, sum(saved.values()), sum(map(_bytes_of, inputs)), per_block))
     return measures
 
 
@@ -132,6 +138,7 @@ class FlopMeter(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.flops = 0
+        self.per_block = Counter[Plan | None]()
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -146,7 +153,11 @@ class FlopMeter(TorchDispatchMode):
             products, (queries, keys) = (4, args[1:3]) if attention[2] else (2, args[:2])
             self.flops += 2 * products * queries.numel() * keys.shape[-2]
         elif operation in flop_registry:
-            self.flops += flop_registry[operation](*args, **(kwargs or {}), out_val=result)
+            flops = flop_registry[operation](*args, **(kwargs or {}), out_val=result)
+            self.flops += flops
+            if func.namespace == "regrow":
+                plan = plan_of(args[[each.name for each in func._schema.arguments].index("pattern_id")])
+                self.per_block[plan] += flops // len(plan.positions)
         return result
 
 

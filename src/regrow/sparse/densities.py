@@ -9,8 +9,11 @@ from torch import Tensor, nn
 from regrow.base.names import matches, matches_any
 from regrow.sparse.conversion import bare_matrices, has_sparse_form, module_names, obstacles, shape_of, weight_of
 from regrow.sparse.layer import SparseLayer
+from regrow.sparse.pattern import Grid
+from regrow.sparse.pruning.schedule import Target
 from regrow.sparse.zeros import LEAST_ZEROS, looks_pruned, scattered_zeros
 
+DISTRIBUTIONS = ("uniform", "erk", "global")
 KEEPING_ZEROS = ("nonzero", "pruned")  # the values of `init` that convert layers which were pruned before
 _CLEARLY_PRUNED = 0.2  # the share of scattered zeros in one layer that shows a model to be pruned
 
@@ -63,13 +66,39 @@ def choose_densities(
     return densities, reasons
 
 
+def choose_targets(
+    model: nn.Module,
+    density: float | None,
+    start_density: float | None,
+    block: int,
+    distribution: str,
+    exclude: list[str],
+    layers: Mapping[str, float],
+) -> dict[str, Target]:
+    """The layers that pruning cuts, by name. The answer is the same before and after they become sparse."""
+    final = start = choose_densities(model, density, distribution, exclude, layers, "magnitude")[0]
+    if start_density is not None:
+        own = {pattern: max(share, start_density) for pattern, share in layers.items()}
+        start = choose_densities(model, start_density, distribution, exclude, own, "magnitude")[0]
+    return {
+        aliases[0]: Target(
+            module._grid if isinstance(module, SparseLayer) else Grid.of(shape_of(module), block),
+            start.get(module, 1.0),
+            final[module],
+            pooled=distribution == "global" and not any(matches_any(name, layers) for name in aliases),
+        )
+        for module, aliases in module_names(model).items()
+        if module in final
+    }
+
+
 def share_density(shapes: Mapping[str, Sequence[int]], density: float, distribution: str) -> dict[str, float]:
     """A density for each of these weights, such that together they keep `density` of their entries.
 
     Under `erk` a weight keeps entries in proportion to the sum of its dimensions. One that would keep more than it has
     is dense, and the others share what is left.
     """
-    if distribution == "uniform" or density == 1:
+    if distribution != "erk" or density == 1:
         return dict.fromkeys(shapes, density)
     sizes = {name: math.prod(shape) for name, shape in shapes.items()}
     budget = density * sum(sizes.values())

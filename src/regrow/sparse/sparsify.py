@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from regrow.base.errors import InputError
+from regrow.base.group import Group
 from regrow.base.names import require_matches, suggest
 from regrow.base.optimizer_state import living_optimizers, per_weight_state
 from regrow.base.seeding import generator_at
@@ -23,15 +24,16 @@ from regrow.sparse.conversion import (
     revert,
     weight_of,
 )
-from regrow.sparse.densities import KEEPING_ZEROS, choose_densities
+from regrow.sparse.densities import DISTRIBUTIONS, KEEPING_ZEROS, choose_densities, choose_targets
 from regrow.sparse.layer import SparseLayer, fresh_bias, fresh_values
 from regrow.sparse.pattern import Grid, draw_positions, require_block, require_density
+from regrow.sparse.pruning.schedule import Target, pooled_weights
+from regrow.sparse.pruning.threshold import counts_above_threshold, magnitudes
 from regrow.sparse.selection import RunningBest, all_finite, best_positions
 from regrow.sparse.zeros import has_many_zeros
 
 log = logging.getLogger("regrow")
 
-_DISTRIBUTIONS = ("uniform", "erk")
 _INITS = ("magnitude", "fresh", *KEEPING_ZEROS)
 
 regrowers: WeakSet[Any] = WeakSet()
@@ -59,6 +61,7 @@ def sparsify(
     exclude: str | Iterable[str] | None = None,
     layers: Mapping[str, float] | None = None,
     seed: int | None = None,
+    start_density: float | None = None,
 ) -> None:
     """Make the model's linear layers and convolutions sparse, in place, before the optimiser or DDP sees them.
 
@@ -68,19 +71,25 @@ def sparsify(
         model: Any module. A layer that is already sparse keeps its largest blocks, if it has more than is asked.
         density: The share of weights kept. Without it, only the layers in `layers` become sparse.
         block: Weights are kept in square blocks of this side.
-        distribution: `uniform` gives every layer `density`; `erk` gives small layers more and large ones less.
+        distribution: `uniform` gives every layer `density`; `erk` gives small layers more and large ones less;
+            `global` keeps the largest weights of all layers together.
         init: `magnitude` keeps the largest blocks as they are; `fresh` draws new weights at random positions;
             `nonzero` is `magnitude`, and also converts the layers that have many zeros, with or without a density;
             `pruned` is `nonzero` for only those whose zeros are scattered, as pruning leaves them.
         exclude: Name patterns, such as `head` or `*.attention`, of layers that stay dense.
         layers: Densities of their own for the layers that match these patterns. The longest match counts.
         seed: Makes a layer's draws depend on this and its name alone. By default they come from the global generator.
+        start_density: Cut only this far for now, even if that is 1, and leave the rest to a `Regrower`.
     """
     exclude = [exclude] if isinstance(exclude, str) else list(exclude or ())
     layers = layers or {}
     names = _names_in(model, "sparsify")
     _check_settings(model, names, density, block, distribution, init, exclude, layers)
     densities, reasons = choose_densities(model, density, distribution, exclude, layers, init)
+    if start_density is not None or distribution == "global":
+        _check_start(density, start_density)
+        targets = choose_targets(model, density, start_density, block, distribution, exclude, layers)
+        densities |= _first_cut(model, targets, by_magnitude=init != "fresh")
 
     made, shrunk, emptier = [], [], []
     for module, share in densities.items():
@@ -198,8 +207,8 @@ def _check_settings(
     for pattern, own in layers.items():
         require_density(own, f"layers[{pattern!r}]")
     require_block(block)
-    if distribution not in _DISTRIBUTIONS:
-        raise InputError(f"distribution is {distribution!r}; {suggest(str(distribution).lower(), _DISTRIBUTIONS)}")
+    if distribution not in DISTRIBUTIONS:
+        raise InputError(f"distribution is {distribution!r}; {suggest(str(distribution).lower(), DISTRIBUTIONS)}")
     if init not in _INITS:
         raise InputError(f"init is {init!r}; choose from {', '.join(_INITS)}")
     modules = [name for aliases in names.values() for name in aliases if name]
@@ -208,12 +217,40 @@ def _check_settings(
     require_matches(layers, [name for module in eligible for name in names[module]], "layers")
 
 
+def _check_start(density: float | None, start_density: float | None) -> None:
+    if start_density is not None:
+        require_density(start_density, "start_density")
+        if start_density < (density or 0):
+            raise InputError(
+                f"start_density is {start_density}, below density, {density}; pruning only removes weights"
+            )
+
+
+def _first_cut(model: nn.Module, targets: Mapping[str, Target], *, by_magnitude: bool) -> dict[nn.Module, float]:
+    """The density at which each layer starts. Weights that are yet to be drawn have no threshold, and share evenly."""
+
+    def scores_of(name: str) -> Tensor:
+        module, grid = model.get_submodule(name), targets[name].grid
+        if isinstance(module, SparseLayer):
+            _require_magnitudes(module.values.detach(), name)
+            return magnitudes(grid.clip(module.values.detach(), module.positions))
+        _require_magnitudes(weight := weight_of(module), name)
+        tiles = (weight[rows.start * grid.block : rows.stop * grid.block] for rows in grid.tiles())
+        return torch.cat([magnitudes(grid.as_blocks(tile)) for tile in tiles])
+
+    shares = {name: target.start for name, target in targets.items()}
+    if by_magnitude and (areas := {name: each.grid.block**2 for name, each in targets.items() if each.pooled}):
+        counts = counts_above_threshold(scores_of, areas, pooled_weights(targets.values(), 1), Group())
+        shares |= {name: count / targets[name].grid.size for name, count in counts.items()}
+    return {model.get_submodule(name): share for name, share in shares.items()}
+
+
 def _largest_blocks(weight: Tensor, grid: Grid, count: int, generator: torch.Generator | None, name: str) -> Tensor:
     """At most `count` positions. A block of zeros was pruned before, and does not become a connection again."""
     _require_magnitudes(weight, name)
     best, nonzero = RunningBest(count), 0
     for rows in grid.tiles():
-        sizes = _magnitudes(grid.as_blocks(weight[rows.start * grid.block : rows.stop * grid.block]))
+        sizes = magnitudes(grid.as_blocks(weight[rows.start * grid.block : rows.stop * grid.block]))
         best.offer(rows.start * grid.columns, sizes)
         nonzero += int(sizes.count_nonzero())
     # In a layer that starts at zero all blocks tie, and the first ones would serve only its first outputs.
@@ -231,12 +268,8 @@ def _largest_values(layer: SparseLayer, count: int, block: int, name: str) -> Te
     values = layer._grid.clip(layer.values.detach(), layer.positions)
     _require_magnitudes(values, name)
     best = RunningBest(count)
-    best.offer(0, _magnitudes(values))
+    best.offer(0, magnitudes(values))
     return best_positions(best.held, count).to(values.device)
-
-
-def _magnitudes(blocks: Tensor) -> Tensor:
-    return blocks.abs().sum((-2, -1), dtype=torch.promote_types(blocks.dtype, torch.float32))
 
 
 def _require_magnitudes(weight: Tensor, name: str) -> None:

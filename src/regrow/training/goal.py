@@ -25,19 +25,21 @@ class Goal:
     metric: str
     target: float | None
     higher_is_better: bool
+    first_step: int = 0
+    """Earlier steps do not count, since gradual pruning has not yet reached its final density."""
 
     @classmethod
-    def of(cls, section: EvalSection, preferred: str | None, val: Mapping[str, float]) -> "Goal":
+    def of(cls, section: EvalSection, preferred: str | None, val: Mapping[str, float], first_step: int = 0) -> "Goal":
         """`val` is any evaluation's scores, which show what metrics the task has."""
         if section.metric and section.metric not in val:
             raise InputError(f"eval.metric is {section.metric!r}, which is not scored; {suggest(section.metric, val)}")
         metric = section.metric or preferred or ("accuracy" if "accuracy" in val else "loss")
         higher = metric.endswith(_HIGHER_IS_BETTER) or metric == "top5"
         if section.better or higher or metric.endswith(_LOWER_IS_BETTER):
-            return cls(metric, section.target, section.better == "higher" if section.better else higher)
+            return cls(metric, section.target, section.better == "higher" if section.better else higher, first_step)
         if section.target is not None:
             raise InputError(f"eval.target is a value of {metric!r}, which may be better either way; {_STATE_IT}")
-        return cls("loss", None, higher_is_better=False)
+        return cls("loss", None, higher_is_better=False, first_step=first_step)
 
     def notice(self, section: EvalSection) -> str | None:
         """What to tell someone whose `eval.metric` does not judge the run."""
@@ -46,8 +48,12 @@ class Goal:
         return f"{section.metric!r} may be better either way, so the loss decides which step is best; {_STATE_IT}"
 
     def best_of(self, evaluations: Sequence[Evaluation]) -> Evaluation:
-        """Of equals, the earliest."""
-        return max(sorted(evaluations, key=lambda evaluation: evaluation["step"]), key=self.merit)
+        """Of equals, the earliest. While no step counts, the latest."""
+        ordered = sorted(evaluations, key=lambda evaluation: evaluation["step"])
+        return max(filter(self.counts, ordered), key=self.merit, default=ordered[-1])
+
+    def counts(self, evaluation: Evaluation) -> bool:
+        return bool(evaluation["step"] >= self.first_step)
 
     def merit(self, evaluation: Evaluation) -> float:
         """Higher is better, and a score that is missing or NaN is the worst."""
@@ -55,7 +61,8 @@ class Goal:
         return -math.inf if math.isnan(value) else self._sign * value
 
     def is_reached(self, evaluation: Evaluation) -> bool:
-        return self.target is not None and self.merit(evaluation) >= self._sign * self.target
+        reached = self.target is not None and self.merit(evaluation) >= self._sign * self.target
+        return reached and self.counts(evaluation)
 
     def summary(self, evaluations: Sequence[Evaluation]) -> dict[str, Any]:
         """The best, and with a target the first that reaches it.

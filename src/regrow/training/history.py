@@ -23,6 +23,17 @@ class Regrown:
 
 
 @dataclass(frozen=True)
+class Cut:
+    density: float
+    """Of the layers that are being pruned, together."""
+    seconds: float
+    layers: dict[str, float]
+    """The density of each."""
+    flops: int
+    """What it saves on the first micro-batch."""
+
+
+@dataclass(frozen=True)
 class StepRecord:
     """The same on every process, but for the times. On a GPU its numbers stay there until they are read."""
 
@@ -37,6 +48,7 @@ class StepRecord:
     regrown: Regrown | None
     sample: dict[str, str] | None
     seconds: float
+    cut: Cut | None = None
 
     def metrics(self, task: Task) -> dict[str, float]:
         """The loss is NaN if nothing in the step had a label."""
@@ -54,6 +66,8 @@ class History:
     """Since the first step began, with evaluation and saving, but without compiling or the time between resumes."""
     samples: int = 0
     skipped: int = 0
+    flops_before_cuts: int = 0
+    """The sum of each cut's `flops` times the samples before it, which did not have that saving."""
     window: list[dict[str, Any]] = field(default_factory=list)
     """The `scores`, `items` and `seconds` of the last steps."""
     evaluations: list[dict[str, Any]] = field(default_factory=list)
@@ -99,6 +113,7 @@ class History:
         self.seconds += record.seconds
         self.samples += record.samples
         self.skipped += record.skipped
+        self.flops_before_cuts += record.cut.flops * self.samples if record.cut else 0
         self.window.append({"scores": scores(record.sums), "items": items(record.sums), "seconds": record.seconds})
         del self.window[: -self._window_size]
 

@@ -24,7 +24,7 @@ def train_steps(trainer: Trainer, end: int) -> Generator[StepRecord, None, None]
                 totals = trainer.forward_backward(step, batch)
                 accepted = trainer.accept(step, batch, totals)
                 with stopwatch("update"):
-                    regrown = trainer.update(step, totals) if accepted else None
+                    cut, regrown = trainer.update(step, totals) if accepted else (trainer.cut(step, {}), None)
                 totals.gradients.clear()  # or they would stay beside the next step's
             state.step = step + 1
             yield StepRecord(
@@ -35,6 +35,7 @@ def train_steps(trainer: Trainer, end: int) -> Generator[StepRecord, None, None]
                 loss_scale=totals.loss_scale,
                 gradient_norm=totals.gradient_norm,
                 skipped=not accepted,
+                cut=cut,
                 regrown=regrown,
                 sample=totals.sample,
                 seconds=time.perf_counter() - started,

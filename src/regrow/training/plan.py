@@ -13,6 +13,7 @@ from regrow.data.batches import Batches, training_batches
 from regrow.distributed.topology import Topology
 from regrow.model.network import Network, prepare
 from regrow.optim.schedules import rate_schedule
+from regrow.sparse.pruning.schedule import PruningSchedule
 from regrow.sparse.regrowth.schedule import RegrowthSchedule
 from regrow.sparse.stored import Descriptions
 from regrow.training.evaluation import validation_batches
@@ -31,11 +32,17 @@ class Plan:
     ownership: Ownership
     rate: Callable[[int], float]
     regrowth: RegrowthSchedule
+    pruning: PruningSchedule | None
+
+    @property
+    def last_cut(self) -> int:
+        """The number of steps after which the layers have their final sizes."""
+        return self.pruning.end if self.pruning else 0
 
     def goal(self, val: Mapping[str, float]) -> Goal:
         """The metric that judges the run. `val` is any evaluation's scores, even from before `eval.metric` was set."""
         section = self.config.eval
-        return Goal.of(section, self.network.task.score, {section.metric or "loss": math.nan, **val})
+        return Goal.of(section, self.network.task.score, {section.metric or "loss": math.nan, **val}, self.last_cut)
 
 
 def make_plan(
@@ -51,7 +58,8 @@ def make_plan(
     sparsity, total = config.sparsity or SparsitySection(), timeline.total_steps
     every, delay = timeline.steps(sparsity.every), timeline.steps(sparsity.delay)
     regrowth = RegrowthSchedule(total, every, sparsity.ratio, sparsity.until, delay, sparsity.phase, sparsity.period)
-    return Plan(config, batches, _val_batches(task, config), timeline, network, ownership, rate, regrowth)
+    pruning = PruningSchedule(network.targets, total, every, sparsity.prune_until) if network.targets else None
+    return Plan(config, batches, _val_batches(task, config), timeline, network, ownership, rate, regrowth, pruning)
 
 
 def _val_batches(task: Task, config: Config) -> Batches | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
+from fractions import Fraction
 from typing import Any, TypeVar
 
 import torch
@@ -75,28 +76,35 @@ class TrainState:
 
     def best_step(self) -> int | None:
         evaluations = self.history.evaluations
-        return self.plan.goal(evaluations[-1]["val"]).best_of(evaluations)["step"] if evaluations else None
+        if not evaluations or evaluations[-1]["step"] < self.plan.last_cut:
+            return None
+        return int(self.plan.goal(evaluations[-1]["val"]).best_of(evaluations)["step"])
 
     def per_weight(self, layer: str) -> dict[str, Tensor]:
         """All that this process keeps for each weight of a sparse layer, which must move when its connections do."""
         average = self.ema.averages.get(self.pipeline.layers[layer].values) if self.ema else None
         return self.optimizer.per_weight(values_name(layer)) | ({} if average is None else {"ema": average})
 
-    def resize(self, layer: str, kept: Tensor) -> None:
-        """Shrink a sparse layer to the blocks at these rising indices into its `values`, with all that goes with them.
+    def resize(self, kept: Mapping[str, Tensor]) -> None:
+        """Shrink sparse layers to the blocks at these rising indices into their `values`, with all that goes with them.
 
-        Every replica that holds the layer calls it, between two steps.
+        Every replica that holds the layers calls it, after a step's gradients have been used.
         """
-        module = self.pipeline.layers[layer]
-        module._shrink(kept)
-        self.optimizer.resize(values_name(layer), kept)
-        if self.ema and module.values in self.ema.averages:
-            self.ema.averages[module.values] = self.ema.averages[module.values][kept]
+        for name, indices in kept.items():
+            layer = self.pipeline.layers[name]
+            layer._shrink(indices)
+            self.optimizer.resize(values_name(name), indices)
+            if self.ema and layer.values in self.ema.averages:
+                self.ema.averages[layer.values] = self.ema.averages[layer.values][indices]
         self.gradients = GradientAccumulator(self.pipeline, exact=self.plan.config.compute.exact)
+
+    def block_counts(self) -> dict[str, int]:
+        """The active blocks of each sparse layer of the whole model."""
+        return self._from_stages({name: len(layer.positions) for name, layer in self.pipeline.layers.items()})
 
     def sparse_layers(self) -> dict[str, Any]:
         """The description of each sparse layer of the whole model, as it is now."""
-        counts = self._from_stages({name: len(layer.positions) for name, layer in self.pipeline.layers.items()})
+        counts = self.block_counts()
         return {name: {**described, "blocks": counts[name]} for name, described in self.plan.network.sparse.items()}
 
     def to_checkpoint(self, writer: Writer) -> Checkpoint:
@@ -119,6 +127,7 @@ class TrainState:
             "loss_scale": self.loss_scale.state_dict(),
             "journal": asdict(self.history),
             "best": self.best_step(),
+            "last_cut": self.plan.last_cut,
             "saved_as_best": self.saved_as_best,
             "stopped_by": self.stopped_by,
             "finished": self.finished,
@@ -141,6 +150,8 @@ class TrainState:
         if self.ema:
             self.ema.load_state_dict(_hand_out(writer, checkpoint.ema, self.pipeline.state()))
         self.step, saved = checkpoint.step, checkpoint.state
+        if not resumed:
+            self._require_final_sizes()
         self.loss_scale.load_state_dict(saved["loss_scale"])
         if resumed:
             self.history, self.saved_as_best = History(**saved["journal"]), saved.get("saved_as_best", [])
@@ -153,6 +164,7 @@ class TrainState:
         history.catch_up()
         sparse = {layer.values: layer.nonzeros for layer in pipeline.layers.values()}
         held = {name: p for name, p in network.task.model.named_parameters() if p not in pipeline.released}
+        flops = network.flops(self.block_counts()) * history.samples + history.flops_before_cuts
         result = {
             "step": self.step,
             "weights_sha256": self._checksum(pipeline.state()),
@@ -162,11 +174,21 @@ class TrainState:
             "seconds": history.seconds,
             "time_to_train": history.elapsed,
             "nonzeros": sum(self._from_stages({name: sparse.get(p, p.numel()) for name, p in held.items()}).values()),
-            "flops": round(network.flops_per_sample * history.samples),
+            "flops": round(Fraction(flops, network.measured_rows)),
             "stopped_by": self.stopped_by,
             **self.provenance.record(),
         }
         return {key: value for key, value in result.items() if value is not None}
+
+    def _require_final_sizes(self) -> None:
+        """Another run's checkpoint may be denser than the schedule, at a step after which no cut is left."""
+        if (pruning := self.plan.pruning) and self.step >= pruning.end:
+            kept = pruning.kept(self.pipeline.layers, self.step, self.topology.pipeline)
+            if self._from_stages(dict.fromkeys(kept)):
+                raise InputError(
+                    f"the checkpoint has not reached sparsity.density at step {self.step}, and this recipe's last cut "
+                    f"is at step {pruning.end}; raise sparsity.prune_until or train.steps"
+                )
 
     def _trained_tensors(self) -> dict[str, Tensor]:
         """This process's trainable parameters and batch norm statistics, under each of their names."""
@@ -205,7 +227,8 @@ def _custom_optimizer(make: Maker, plan: Plan, topology: Topology) -> CustomOpti
     config, network = plan.config, plan.network
     trainable = {name: p for name, p in network.task.model.named_parameters() if name in network.trainable}
     moves = config.sparsity is not None and config.sparsity.method != "static"
-    regrown = [name for name in map(values_name, network.sparse) if moves and name in trainable]
+    changing = network.sparse if moves else network.targets
+    regrown = [name for name in map(values_name, changing) if name in trainable]
     return CustomOptimizer(make, trainable, regrown, config, topology.device)
 
 

@@ -22,7 +22,7 @@ from regrow.optim.norms import clip_factor, gradient_norms, total_norm
 from regrow.sparse.regrowth.rules import Rule
 from regrow.sparse.regrowth.update import Regrowth
 from regrow.training.histograms import Histograms
-from regrow.training.history import Regrown
+from regrow.training.history import Cut, Regrown
 from regrow.training.pipeline import Learning, Pass
 from regrow.training.state import TrainState, merged, values_name
 
@@ -86,7 +86,8 @@ class Trainer:
             wants_sample=config.log.samples
             and state.plan.timeline.is_due(step + 1, config.log.every, config.log.start),
         )
-        with uncompiled() if config.compute.compile and regrowth.due(step) else nullcontext():
+        eager = regrowth.due(step) or step < state.plan.last_cut  # each cut would need new graphs
+        with uncompiled() if config.compute.compile and eager else nullcontext():
             work.run()
         stopwatch.wait_for_all()
         with stopwatch("communication" if topology.world.size > 1 else "backward"):
@@ -128,8 +129,8 @@ class Trainer:
             raise RunError(f"step {step + 1}: {what}, the last at loss scale {totals.loss_scale:g}; {where}")
         raise RunError(f"step {step + 1}: the run has met a NaN or an infinity; {where}")
 
-    def update(self, step: int, totals: Totals) -> Regrown | None:
-        """Move the weights, the batch norms' statistics, their average and, when it is due, the pattern."""
+    def update(self, step: int, totals: Totals) -> tuple[Cut | None, Regrown | None]:
+        """Move the weights, the batch norms' statistics and their average. Then cut and regrow, where those are due."""
         state, pipeline, gradients = self.state, self.state.pipeline, totals.gradients
         factor = clip_factor(totals.gradient_norm, state.plan.config.optimizer.clip_norm) / totals.loss_scale
         if gradients and isinstance(factor, Tensor):
@@ -148,10 +149,33 @@ class Trainer:
         pipeline.network.norms.apply(totals.sums)
         if state.ema:
             state.ema.update()
+        cut = self.cut(step, kept)  # first, or it would take the grown weights, which are 0
         if not due:
-            return None
+            return cut, None
         with pipeline.stopwatch("regrowth"), state.optimizer.on_device(map(values_name, pipeline.layers)):
-            return self._regrow(step, kept, totals.loss_scale)
+            return cut, self._regrow(step, kept, totals.loss_scale)
+
+    def cut(self, step: int, gradients: dict[str, Tensor]) -> Cut | None:
+        """Shrink the layers that are denser than the pruning schedule, and their entries in `gradients`."""
+        started, state, pruning = time.perf_counter(), self.state, self.state.plan.pruning
+        if not (pruning and pruning.due(step + 1)):
+            return None
+        with state.pipeline.stopwatch("regrowth"):
+            before = state.block_counts()
+            kept = pruning.kept(state.pipeline.layers, step + 1, state.topology.pipeline)
+            state.resize(kept)
+            gradients |= {name: gradients[name][kept[name]] for name in gradients.keys() & kept.keys()}
+            after = state.block_counts()
+        if after == before:
+            return None
+        grids, network = {name: target.grid for name, target in pruning.targets.items()}, state.plan.network
+        weights = sum(after[name] * grid.block**2 for name, grid in grids.items())
+        return Cut(
+            density=weights / sum(grid.size * grid.block**2 for grid in grids.values()),
+            layers={name: after[name] / grid.size for name, grid in grids.items()},
+            flops=network.flops(before) - network.flops(after),
+            seconds=time.perf_counter() - started,
+        )
 
     def _regrow(self, step: int, gradients: Mapping[str, Tensor], scale: float) -> Regrown | None:
         started, state, owners = time.perf_counter(), self.state, self.state.pipeline.ownership.owners

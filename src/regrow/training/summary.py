@@ -33,6 +33,8 @@ def announce(plan: Plan, topology: Topology) -> None:
         f"({timeline.steps_per_epoch:,} an epoch, {counted(micro_count, 'micro-batch', 'es')} each), "
         f"in {config.precision.mode}."
     )
+    if pruning := plan.pruning:
+        log.info(f"Pruning every {counted(pruning.every, 'step')}, to the final density at step {pruning.end:,}.")
     gpu = "" if topology.device == CPU else f" and one {device_name(config.compute)}"
     log.info(f"Layout: {topology.describe()}, with {counted(threads, 'thread')}{gpu} a process.")
     for stage, blocks in enumerate(plan.ownership.split if config.layout.stage_count > 1 else ()):

@@ -121,7 +121,7 @@ def _score_checkpoints(folders: Sequence[Path], request: Request, topology: Topo
             writer.broadcast(partial(require_fit, checkpoint, pipeline.network))
             load_weights(pipeline, writer, checkpoint)
             where = {"checkpoint": str(folder), "step": checkpoint.step, "epoch": checkpoint.state["epoch"]}
-            outcomes.append(_score(where, pipeline, batches, config))
+            outcomes.append(_score(where, pipeline, batches, config, checkpoint.state.get("last_cut", 0)))
     return outcomes
 
 
@@ -153,9 +153,9 @@ def _build(config: Config, task: Task, stored: Descriptions | None, topology: To
     return Pipeline(network, ownership, topology), validation_batches(task, config)
 
 
-def _score(where: dict[str, Any], pipeline: Pipeline, batches: Batches, config: Config) -> Outcome:
+def _score(where: dict[str, Any], pipeline: Pipeline, batches: Batches, config: Config, last_cut: int = 0) -> Outcome:
     val = evaluate(pipeline, batches, config)
-    return where | {"val": val}, Goal.of(config.eval, pipeline.network.task.score, val)
+    return where | {"val": val}, Goal.of(config.eval, pipeline.network.task.score, val, last_cut)
 
 
 def _summary(outcomes: Sequence[Outcome]) -> dict[str, Any]:

@@ -23,6 +23,8 @@ from regrow.training.machine import describe_machine
 
 _OTHER_RUN = "give another --out, and with it --from to go on from this run's weights"
 
+_FINAL_SIZES = ("density", "block", "distribution", "layers", "exclude")
+
 log = logging.getLogger("regrow")
 
 
@@ -63,9 +65,12 @@ class Start:
 
     def sparse_layers(self, config: Config) -> Descriptions | None:
         """The checkpoint's sparse layers, unless a new recipe says for itself which layers are sparse."""
-        if self.checkpoint and (self.resumed or not (config.sparsity or self.checkpoint.config.get("sparsity"))):
-            return self.checkpoint.sparse
-        return None
+        if not self.checkpoint:
+            return None
+        ours, theirs = config.plain().get("sparsity"), self.checkpoint.config.get("sparsity")
+        gradual = ours and theirs and ours.get("start_density") and theirs.get("start_density")
+        same_end = gradual and all(ours.get(key) == theirs.get(key) for key in _FINAL_SIZES)
+        return self.checkpoint.sparse if self.resumed or same_end or not (config.sparsity or theirs) else None
 
 
 def default_out(recipe: Recipe, source: Path | None) -> Path:

@@ -39,6 +39,9 @@ class MetricsLog(Callback):
         if record.sample:
             log.info("Step %d, target:     %r", event.step, record.sample["target"])
             log.info("Step %d, prediction: %r", event.step, record.sample["prediction"])
+        if cut := record.cut:
+            log.debug("Step %d: cut to a density of %.4g.", event.step, cut.density)
+            self._write({"cut": {"density": cut.density, "seconds": cut.seconds, "layers": cut.layers}})
         if record.regrown:
             log.debug("Step %d: %.1f%% of the connections moved.", event.step, 100 * record.regrown.moved)
             self._write({"regrowth": asdict(record.regrown)})
@@ -76,13 +79,17 @@ class MetricsLog(Callback):
 
 
 class PatternLog(Callback):
-    """Saves the sparse layers' positions at the start, and after every regrowth."""
+    """Saves the sparse layers' positions at the start, and after every regrowth or cut."""
 
     def __init__(self, state: TrainState, writer: Writer, folder: RunFolder) -> None:
         self._state, self._writer, self._folder = state, writer, folder
 
     def on_start(self, event: Event) -> None:
         if not self._state.history.samples:
+            self.on_regrowth(event)
+
+    def on_step(self, event: Event) -> None:
+        if (record := self._state.history.latest) and record.cut and not record.regrown:
             self.on_regrowth(event)
 
     def on_regrowth(self, event: Event) -> None:

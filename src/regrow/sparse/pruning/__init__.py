@@ -1,0 +1,1 @@
+"""Choosing the weights that a trained layer loses."""
