@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
 
 from regrow.base.names import suggest
 from regrow.config.lengths import Interval, Length
@@ -45,8 +45,10 @@ class SparsitySection(Section):
     """Densities of their own for the layers whose names match these patterns."""
     exclude: Names = ()
     """Name patterns of layers that stay dense."""
-    init: Literal["fresh", "magnitude", "nonzero"] | None = None
-    """Draw new weights, keep the largest, or keep those that are not zero. By default only an untrained model draws."""
+    init: Literal["fresh", "magnitude", "nonzero", "wanda", "sparsegpt"] | None = None
+    """Draw new weights, or keep the largest, the non-zeros, or the best on sample inputs. Untrained models draw."""
+    calibration: PositiveInt = 128
+    """How many training samples `wanda` and `sparsegpt` look at."""
     method: Annotated[str, BeforeValidator(_check_method)] = "rigl"
     """`rigl`, `set` (or `random`), `static`, or a `regrow.Rule` as `my_file.py:name`."""
     every: Interval = 100

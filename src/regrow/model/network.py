@@ -24,6 +24,7 @@ from regrow.config.sparsity import SparsitySection
 from regrow.data.batches import Batches, MicroBatch
 from regrow.model.batch_norm import BatchNorms
 from regrow.model.blocks import Block, blocks_of, one_block
+from regrow.model.calibration import calibration_of
 from regrow.model.chain_check import require_same_as_model
 from regrow.model.compiling import compiled
 from regrow.model.denominators import find_denominators
@@ -33,6 +34,7 @@ from regrow.model.profiling import Entangled, Measure, Visitor, call_chain, meas
 from regrow.optim.precision import Precision
 from regrow.optim.settings import ParameterSettings, parameter_settings
 from regrow.sparse.densities import choose_targets
+from regrow.sparse.pruning.one_shot import CALIBRATED
 from regrow.sparse.pruning.schedule import Target
 from regrow.sparse.sparsify import pruned_layers, sparse_layers, sparsify
 from regrow.sparse.stored import Descriptions, describe, restore
@@ -79,11 +81,13 @@ def prepare(
     stored: Descriptions | None = None,
     *,
     resumed: bool = False,
+    calibrate: bool = True,
 ) -> Network:
     """Changes the task's model in place. What would go wrong hours into the run is refused here.
 
     Without a timeline the network will only be scored, so it is profiled in eval mode. `stored` describes the sparse
     layers of a checkpoint that is about to be loaded, and then decides which layers are sparse, and their sizes.
+    Without `calibrate`, magnitudes stand in for Wanda and SparseGPT, which gives layers of the same sizes at once.
     """
     model = task.model
     if not isinstance(model, nn.Module):
@@ -96,7 +100,7 @@ def prepare(
         for name, layer in sparse_layers(model).items():  # zeros would hide from the trial what the loss depends on
             layer.values.data.normal_(std=0.02, generator=generator_at("trial", name))
     elif config.sparsity or timeline:
-        _make_sparse(sparsity, task, int(config.seed))
+        _make_sparse(sparsity, task, int(config.seed), calibrate=calibrate)
     targets = _targets(sparsity, task)
     _check_state(model)
     trainable = parameter_settings(model, config.optimizer)
@@ -147,7 +151,7 @@ def prepare(
     )
 
 
-def _make_sparse(section: SparsitySection, task: Task, seed: int) -> None:
+def _make_sparse(section: SparsitySection, task: Task, seed: int, *, calibrate: bool) -> None:
     """Layers that were pruned before keep their zeros, unless the section excludes them or asks for a dense model."""
     model, exclude = task.model, (*section.exclude, *task.dense)
     init: str | None = section.init or ("fresh" if task.from_scratch else None)
@@ -159,6 +163,8 @@ def _make_sparse(section: SparsitySection, task: Task, seed: int) -> None:
             listed([name or "the model" for name in pruned], 5),
         )
     if section.density is not None or section.layers or init in ("nonzero", "pruned"):
+        if init in CALIBRATED and not calibrate:
+            init = "magnitude"
         sparsify(
             model,
             section.density,
@@ -168,6 +174,7 @@ def _make_sparse(section: SparsitySection, task: Task, seed: int) -> None:
             exclude=exclude,
             layers=section.layers,
             seed=seed,
+            calibration=calibration_of(task, section.calibration, seed) if init in CALIBRATED else None,
             start_density=section.start_density,
         )
 

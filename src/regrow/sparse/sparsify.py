@@ -27,6 +27,8 @@ from regrow.sparse.conversion import (
 from regrow.sparse.densities import DISTRIBUTIONS, KEEPING_ZEROS, choose_densities, choose_targets
 from regrow.sparse.layer import SparseLayer, fresh_bias, fresh_values
 from regrow.sparse.pattern import Grid, draw_positions, require_block, require_density
+from regrow.sparse.pruning.calibration import Calibration, Cut, calibrated, calibration_for
+from regrow.sparse.pruning.one_shot import CALIBRATED
 from regrow.sparse.pruning.schedule import Target, pooled_weights
 from regrow.sparse.pruning.threshold import counts_above_threshold, magnitudes
 from regrow.sparse.selection import RunningBest, all_finite, best_positions
@@ -34,7 +36,7 @@ from regrow.sparse.zeros import has_many_zeros
 
 log = logging.getLogger("regrow")
 
-_INITS = ("magnitude", "fresh", *KEEPING_ZEROS)
+_INITS = ("magnitude", "fresh", *KEEPING_ZEROS, *CALIBRATED)
 
 regrowers: WeakSet[Any] = WeakSet()
 """Every living `Regrower`, to be told when a layer shrinks."""
@@ -61,6 +63,7 @@ def sparsify(
     exclude: str | Iterable[str] | None = None,
     layers: Mapping[str, float] | None = None,
     seed: int | None = None,
+    calibration: Iterable[Any] | Calibration | None = None,
     start_density: float | None = None,
 ) -> None:
     """Make the model's linear layers and convolutions sparse, in place, before the optimiser or DDP sees them.
@@ -75,16 +78,19 @@ def sparsify(
             `global` keeps the largest weights of all layers together.
         init: `magnitude` keeps the largest blocks as they are; `fresh` draws new weights at random positions;
             `nonzero` is `magnitude`, and also converts the layers that have many zeros, with or without a density;
-            `pruned` is `nonzero` for only those whose zeros are scattered, as pruning leaves them.
+            `pruned` is `nonzero` for only those whose zeros are scattered, as pruning leaves them;
+            `wanda` weighs each weight by the size of its input; `sparsegpt` also corrects the weights that it keeps.
         exclude: Name patterns, such as `head` or `*.attention`, of layers that stay dense.
         layers: Densities of their own for the layers that match these patterns. The longest match counts.
         seed: Makes a layer's draws depend on this and its name alone. By default they come from the global generator.
+        calibration: Batches for `wanda` and `sparsegpt`, each the model's argument or a mapping of its keywords.
         start_density: Cut only this far for now, even if that is 1, and leave the rest to a `Regrower`.
     """
     exclude = [exclude] if isinstance(exclude, str) else list(exclude or ())
     layers = layers or {}
     names = _names_in(model, "sparsify")
     _check_settings(model, names, density, block, distribution, init, exclude, layers)
+    samples = calibration_for(model, init, calibration)
     densities, reasons = choose_densities(model, density, distribution, exclude, layers, init)
     if start_density is not None or distribution == "global":
         _check_start(density, start_density)
@@ -113,8 +119,19 @@ def sparsify(
                 emptier.append(name)
         bias = fresh_bias(grid, generator, weight.dtype) if weight.is_meta else None
         made.append((module, name, grid, positions, values, bias))
+    corrected: dict[SparseLayer, Tensor] = {}
+    if samples:
+        cuts = {module: Cut(name, grid, positions, values) for module, name, grid, positions, values, _ in made}
+        for layer, kept in shrunk:
+            cuts[layer] = Cut(names[layer][0], layer._grid, layer.positions[kept], layer.values.detach()[kept])
+        cuts = calibrated(model, cuts, init, samples)
+        made = [(module, *cuts[module], None) for module, *_ in made]
+        shrunk = [(layer, torch.searchsorted(layer.positions, cuts[layer].positions)) for layer, _ in shrunk]
+        corrected = {layer: cuts[layer].values for layer, _ in shrunk}
     if shrunk:
         _shrink(shrunk)
+    for layer, values in corrected.items():
+        layer.values.detach().copy_(values)
     for parts in made:
         convert(*parts)
     keep_inputs_padded(model)

@@ -46,11 +46,17 @@ class Plan:
 
 
 def make_plan(
-    task: Task, config: Config, topology: Topology, stored: Descriptions | None = None, *, resumed: bool = False
+    task: Task,
+    config: Config,
+    topology: Topology,
+    stored: Descriptions | None = None,
+    *,
+    resumed: bool = False,
+    calibrate: bool = True,
 ) -> Plan:
     """Refuses what would go wrong later. `stored` describes the sparse layers of a checkpoint that will be loaded."""
     batches, timeline = training_batches(task, config)
-    network = prepare(task, config, batches, timeline, topology.device, stored, resumed=resumed)
+    network = prepare(task, config, batches, timeline, topology.device, stored, resumed=resumed, calibrate=calibrate)
     ownership = assign_ownership(network, config, topology.replicas.size, len(batches.micro_rows(0)))
     if not ownership.uses:
         raise InputError("the model has no parameter to train; check optimizer.freeze and `requires_grad`")

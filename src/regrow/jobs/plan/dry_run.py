@@ -42,7 +42,7 @@ def _plan(recipe: Recipe, start: Start, alone: Topology) -> dict[str, Any]:
     replicas = [Topology(replicas=Group(rank, count)) for rank in range(count)]
     config = start.settle(recipe.config, replicas[0])
     task = task_of(config, start.checkpoint, recipe.objects)
-    plan = make_plan(task, config, replicas[0], start.sparse_layers(config), resumed=start.resumed)
+    plan = make_plan(task, config, replicas[0], start.sparse_layers(config), resumed=start.resumed, calibrate=False)
     network, ownership, micro_count = plan.network, plan.ownership, len(plan.batches.micro_rows(0))
     shares = [replica.share(micro_count) for replica in replicas]
 

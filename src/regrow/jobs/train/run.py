@@ -82,7 +82,8 @@ def run(
             return start.result | {"out": str(folder.path), "finished": True}
 
         listeners = callbacks_of(config, recipe.objects, callbacks)
-        plan = make_plan(task, config, topology, start.sparse_layers(config), resumed=start.resumed)
+        stored = start.sparse_layers(config)
+        plan = make_plan(task, config, topology, stored, resumed=start.resumed, calibrate=not start.checkpoint)
         if world.size > 1:
             hint = "have the task draw only from the global generators, which are seeded, and load the same files"
             require_agreement(world, "starting weights", tensor_digests(task.model.state_dict()), hint)
@@ -123,7 +124,7 @@ def check_layout(recipe: Recipe, alone: Topology, *, source: Path | None, writes
             alone = stack.enter_context(computing(config, alone))
         task = task_of(config, start.checkpoint if start else None, recipe.objects)
         stored, resumed = (start.sparse_layers(config), start.resumed) if start else (None, False)
-        plan = make_plan(task, config, replace(alone, replicas=replicas), stored, resumed=resumed)
+        plan = make_plan(task, config, replace(alone, replicas=replicas), stored, resumed=resumed, calibrate=False)
         plan.network.norms.refuse_synchronised()
 
 
@@ -160,7 +161,7 @@ def compile_only(recipe: Recipe, topology: Topology) -> dict[str, Any]:
         torch.enable_grad(),
         computing(config, topology) as topology,
     ):
-        plan = make_plan(task_of(config, None, recipe.objects), config, topology)
+        plan = make_plan(task_of(config, None, recipe.objects), config, topology, calibrate=False)
         announce(plan, topology)
         trainer, batches = make_trainer(recipe, plan, topology), plan.batches
         with plan.network.norms.intercepted():

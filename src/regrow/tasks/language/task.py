@@ -54,7 +54,9 @@ def _task(config: LanguageConfig, files: Files, split: Split) -> Task:
 
 def _all_start_fresh(sparsity: SparsitySection | None) -> bool:
     """Whether every linear map in the layers is sure to become sparse without a look at its dense weights."""
-    if sparsity is None or sparsity.exclude or sparsity.init == "magnitude" or sparsity.distribution != "uniform":
+    if sparsity is None or sparsity.exclude or sparsity.distribution != "uniform":
+        return False
+    if sparsity.init in ("magnitude", "wanda", "sparsegpt"):
         return False
     return max([sparsity.density or 1, *sparsity.layers.values()]) < 1
 
