@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from regrow.base.pytree import map_tensors
@@ -42,6 +43,23 @@ class LazyLogits:
             self.cross_entropy(self.features.new_full(self.features.shape[:-1], IGNORED, dtype=torch.int64))
         assert self.likeliest is not None
         return self.likeliest
+
+
+@dataclass
+class WholeLogits:
+    """The logits of a model whose head is more than a linear layer, with the methods of `LazyLogits`."""
+
+    values: Tensor
+
+    def cross_entropy(self, targets: Tensor) -> Tensor:
+        total = F.cross_entropy(self.values.flatten(0, -2), targets.flatten(), ignore_index=IGNORED, reduction="sum")
+        return total / (targets != IGNORED).sum().clamp(min=1)
+
+    def argmax(self) -> Tensor:
+        return self.values.argmax(-1)
+
+
+Logits = LazyLogits | WholeLogits
 
 
 def product_dtype(features: Tensor) -> torch.dtype:

@@ -9,8 +9,10 @@ from regrow.config.section import Name, Section
 
 
 class TransformerSection(Section):
-    """A pre-norm causal transformer with rotary positions and a tied embedding."""
+    """A pretrained model, or a new pre-norm causal transformer with rotary positions and a tied embedding."""
 
+    pretrained: Name | None = None
+    """A causal model's hub name or folder, or a run or checkpoint of this task. It brings its sizes and tokenizer."""
     width: PositiveInt = 256
     """Features of each position between the layers."""
     depth: PositiveInt = 4

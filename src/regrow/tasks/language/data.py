@@ -105,13 +105,15 @@ def trained_bpe(source: Source, vocab_size: int) -> SubwordTokenizer:
 
 def _encode(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[dict[str, Integers]]:
     """Long runs of tokens and their sizes in bytes."""
-    boundary = np.array([tokenizer.boundary]), np.array([0])
+    between = np.array([tokenizer.boundary, *{tokenizer.start} - {tokenizer.boundary, None}])
+    opening = between[-1:]  # no document ends before the first
     dropped = 0  # the bytes of pieces that gave no token, which count towards the next one
     for batch in _batches(pieces):
         parts: list[tuple[Integers, Integers]] = []
         for piece, (tokens, sizes) in zip(batch, tokenizer.encode([piece.text for piece in batch]), strict=True):
             if piece.opens_document:
-                parts.append(boundary)
+                parts.append((opening, np.zeros_like(opening)))
+                opening = between
             if len(tokens):
                 sizes[0], dropped = min(int(sizes[0]) + dropped, _MOST_BYTES), 0
                 parts.append((tokens, sizes))

@@ -1,20 +1,28 @@
 """The transformer, as a chain of coarse blocks: the embedding, each layer, and the head."""
 
+import json
 from collections import OrderedDict
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from regrow.base.seeding import generator_at
+from regrow.model.hub.causal import CAUSAL
+from regrow.model.hub.origin import CONFIG
 from regrow.model.hub.weights import load_weights
 from regrow.model.logits import LazyLogits, product_dtype
 from regrow.runs.checkpoint import Checkpoint
+from regrow.tasks.encoder import longest_input, trained_encoder
 from regrow.tasks.language.attention import Attention, KeyValueCache
 from regrow.tasks.language.config import LanguageConfig, TransformerSection
-from regrow.tasks.language.tokenizer import stored_tokenizer
+from regrow.tasks.language.tokenizer import Tokenizer, stored_tokenizer
+from regrow.tasks.spec import Files
 
+SIZES = ("width", "depth", "heads", "ffn", "bias", "embedding")
+SIZES_FILE = "sizes.json"
 _EMBEDDING_STD = 0.02
 
 
@@ -89,17 +97,38 @@ def transformer(section: TransformerSection, vocab_size: int, *, deferred: bool 
     return nn.Sequential(OrderedDict(embedding=embedding, **layers, head=Head(section, embedding.tokens.weight)))
 
 
-def trained_model(checkpoint: Checkpoint, config: LanguageConfig) -> nn.Sequential:
+def chain_of(model: nn.Sequential, chunks: int | None) -> dict[str, nn.Module]:
+    return dict(model.named_children(), head=LazyHead(cast(Head, model.head), chunks))
+
+
+def sized(section: TransformerSection, files: Files) -> TransformerSection:
+    """A run that started from another has that one's sizes, which its checkpoints store."""
+    stored = json.loads(files.get(SIZES_FILE, "{}"))
+    return section.model_copy(update={key: stored[key] for key in SIZES if key in stored})
+
+
+def tokenizer_of(files: Files, vocab_size: int | None) -> Tokenizer:
+    """A checkpoint's tokenizer. That of generated data has only a size, which may also be the earlier run's."""
+    return stored_tokenizer(files, json.loads(files.get(SIZES_FILE, "{}")).get("vocab_size", vocab_size))
+
+
+def trained_model(checkpoint: Checkpoint, config: LanguageConfig) -> nn.Module:
     """In eval mode and fp32, with its sparse layers."""
-    vocab_size = stored_tokenizer(checkpoint.files, config.data.vocab_size).size
+    if CONFIG in checkpoint.files:
+        return trained_encoder(CAUSAL, checkpoint, config)
+    vocab_size = tokenizer_of(checkpoint.files, config.data.vocab_size).size
     with torch.device("meta"):
-        model = transformer(config.model, vocab_size)
+        model = transformer(sized(config.model, checkpoint.files), vocab_size)
     load_weights(model, checkpoint, assign=True)
     return model.float().eval()
 
 
-def example(checkpoint: Checkpoint, model: Any, rows: int) -> Tensor:
-    return torch.randint(model.embedding.tokens.num_embeddings, (rows, 16), generator=generator_at("export", rows))
+def example(checkpoint: Checkpoint, model: Any, rows: int) -> Any:
+    draw = partial(torch.randint, generator=generator_at("export", rows))
+    if CONFIG not in checkpoint.files:
+        return draw(model.embedding.tokens.num_embeddings, (rows, 16))
+    shape = rows, min(16, longest_input(model))
+    return {"input_ids": draw(model.get_input_embeddings().num_embeddings, shape), "use_cache": False}
 
 
 def _projection(in_features: int, out_features: int) -> nn.Module:

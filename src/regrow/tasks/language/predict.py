@@ -1,7 +1,7 @@
 """`regrow predict` for the language task: continuing prompts, one token at a time."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from regrow.base.errors import InputError
 from regrow.base.seeding import generator_at
 from regrow.data.formats.text import encodable
+from regrow.model.hub.causal import cached_reader
 from regrow.runs.checkpoint import Checkpoint
 from regrow.tasks.language.attention import KeyValueCache
 from regrow.tasks.language.config import LanguageConfig
@@ -42,12 +43,13 @@ def predict(
     tokenizer = stored_tokenizer(checkpoint.files, config.data.vocab_size)
     model = trained_model(checkpoint, config)
     place_to_serve(model, config)
+    opening = [] if tokenizer.start is None else [tokenizer.start]
     for index, prompt in enumerate(prompts):
         [(encoded, _)] = tokenizer.encode([encodable(prompt)])
         given = encoded.tolist()
         following = generate(
             model,
-            given or [tokenizer.boundary],  # a model of one long text has hardly met the boundary
+            opening + given or [tokenizer.boundary],  # a model of one long text has hardly met the boundary
             config.model.context,
             temperature=temperature,
             top_k=top_k,
@@ -80,8 +82,16 @@ def next_logits(model: nn.Sequential, tokens: Sequence[int], caches: Sequence[Ke
     return head(x[0, -1]).cpu()
 
 
+def _reader(model: nn.Module, context: int) -> Callable[[list[int]], Tensor]:
+    """A function from a growing text to the logits of its next token, with caches of its own."""
+    if not isinstance(model, nn.Sequential):
+        return cached_reader(model)
+    caches = [KeyValueCache(context) for _ in range(len(model) - 2)]
+    return lambda tokens: next_logits(model, tokens[caches[0].length :], caches)
+
+
 def generate(
-    model: nn.Sequential,
+    model: nn.Module,
     prompt: Sequence[int],
     context: int,
     *,
@@ -96,10 +106,9 @@ def generate(
     """
     seen = list(prompt[-context:])
     while True:
-        caches = [KeyValueCache(context) for _ in range(len(model) - 2)]
+        read = _reader(model, context)
         while len(seen) <= context:
-            logits = next_logits(model, seen[caches[0].length :], caches)
-            seen.append(sample(logits, temperature, top_k, generator))
+            seen.append(sample(read(seen), temperature, top_k, generator))
             yield seen[-1]
         seen = seen[-max(context // 2, 1) :]
 

@@ -2,7 +2,6 @@
 
 import math
 from functools import partial
-from typing import cast
 
 from torch import Tensor
 
@@ -12,13 +11,15 @@ from regrow.base.task import Task
 from regrow.config.sparsity import SparsitySection
 from regrow.data.corpus.source import Source
 from regrow.data.corpus.split import Split, files_with_split, held_out_of, sources_of, with_split
-from regrow.model.logits import LazyLogits
+from regrow.model.hub.origin import untrained_layers
+from regrow.model.logits import Logits
 from regrow.model.objective import IGNORED
 from regrow.tasks.language.config import SCHEMA, LanguageConfig, TextSection
 from regrow.tasks.language.data import Sequences, Targets, generated_corpus, text_corpus, trained_bpe
-from regrow.tasks.language.model import Head, LazyHead, example, trained_model, transformer
+from regrow.tasks.language.model import chain_of, example, trained_model, transformer
 from regrow.tasks.language.predict import predict, render
-from regrow.tasks.language.tokenizer import Tokenizer, holds_tokenizer, named_tokenizer, stored_tokenizer
+from regrow.tasks.language.pretrained import Pretrained, load_pretrained, source_run
+from regrow.tasks.language.tokenizer import ByteTokenizer, Tokenizer, holds_tokenizer, named_tokenizer, stored_tokenizer
 from regrow.tasks.spec import Files, Serving, TaskSpec
 
 _BPE_SIZE = 8192
@@ -27,12 +28,18 @@ _TOKENS_SHOWN = 80
 
 
 def make(config: LanguageConfig, files: Files) -> Task:
-    return with_split(partial(_task, config, files), files)
+    run = None if files else source_run(config)
+    pretrained = load_pretrained(config, files, run)
+    return with_split(partial(_task, config, files, pretrained), files_with_split(run) if run else files)
 
 
-def _task(config: LanguageConfig, files: Files, split: Split) -> Task:
-    tokenizer, train, val = _data(config, files, split)
-    model = transformer(config.model, tokenizer.size, deferred=_all_start_fresh(config.sparsity))
+def _task(config: LanguageConfig, files: Files, pretrained: Pretrained | None, split: Split) -> Task:
+    tokenizer, train, val = _data(config, files, split, pretrained.tokenizer if pretrained else None)
+    if pretrained:
+        model, blocks, dense = pretrained.model, pretrained.blocks, pretrained.dense
+    else:
+        model = transformer(config.model, tokenizer.size, deferred=_all_start_fresh(config.sparsity))
+        blocks, dense = chain_of(model, config.model.vocab_chunks), ("embedding", "head")
     return Task(
         model=model,
         train=train,
@@ -40,14 +47,15 @@ def _task(config: LanguageConfig, files: Files, split: Split) -> Task:
         loss=_loss,
         count=_count,
         metrics=_metrics,
-        blocks=dict(model.named_children(), head=LazyHead(cast(Head, model.head), config.model.vocab_chunks)),
-        from_scratch=True,
-        dense=("embedding", "head"),
+        blocks=blocks,
+        from_scratch=not pretrained,
+        untrained=untrained_layers(model),
+        dense=dense,
         unit="tokens",
         score="loss",
         derive=_report,
         decode=partial(_decode, tokenizer),
-        files=tokenizer.files,
+        files={**(pretrained.files if pretrained else {}), **tokenizer.files},
         check_blocks=False,  # the last block leaves the logits to the loss, which computes them in chunks
     )
 
@@ -61,19 +69,22 @@ def _all_start_fresh(sparsity: SparsitySection | None) -> bool:
     return max([sparsity.density or 1, *sparsity.layers.values()]) < 1
 
 
-def _data(config: LanguageConfig, files: Files, split: Split) -> tuple[Tokenizer, Sequences, Sequences | None]:
+def _data(
+    config: LanguageConfig, files: Files, split: Split, given: Tokenizer | None
+) -> tuple[Tokenizer, Sequences, Sequences | None]:
     data, context = config.data, config.model.context
     sequences = partial(Sequences, context=context, lead_in=data.lead_in)
     val = None
     if data.generated:
-        tokenizer = stored_tokenizer(files, data.vocab_size)
+        tokenizer = given or stored_tokenizer(files, data.vocab_size)
         label, corpus = "data.generated", generated_corpus(data.generated, tokenizer)
     else:
         sources = sources_of(data, data.text_key, data.holdout, split, progress=config.log.progress)
         # Nothing is learnt to make bytes, so their end can be held out once they are tokens.
-        if split is Split.APART and (data.tokenizer != "bytes" or holds_tokenizer(files)):
+        named = data.tokenizer != "bytes" or holds_tokenizer(files)
+        if split is Split.APART and (not isinstance(given, ByteTokenizer) if given else named):
             sources = sources.with_end_held_out(data.holdout)
-        label, tokenizer = sources.train.label, _tokenizer(data, sources.train, files)
+        label, tokenizer = sources.train.label, given or _tokenizer(data, sources.train, files)
         if sources.val:
             val_corpus = text_corpus(sources.val, tokenizer)
             val = sequences(val_corpus, range(1, len(val_corpus["tokens"])))
@@ -99,7 +110,7 @@ def _tokenizer(data: TextSection, source: Source, files: Files) -> Tokenizer:
     return named_tokenizer(data.tokenizer)
 
 
-def _loss(logits: LazyLogits, targets: Targets) -> Tensor:
+def _loss(logits: Logits, targets: Targets) -> Tensor:
     return logits.cross_entropy(targets.tokens)
 
 
@@ -107,7 +118,7 @@ def _count(targets: Targets) -> Tensor:
     return (targets.tokens != IGNORED).sum()
 
 
-def _metrics(logits: LazyLogits, targets: Targets) -> dict[str, tuple[Number, Number]]:
+def _metrics(logits: Logits, targets: Targets) -> dict[str, tuple[Number, Number]]:
     count = _count(targets)
     return {
         "accuracy": ((logits.argmax() == targets.tokens).sum(), count),
@@ -125,7 +136,7 @@ def _report(means: dict[str, float]) -> dict[str, float]:
     return report
 
 
-def _decode(tokenizer: Tokenizer, logits: LazyLogits, targets: Targets) -> dict[str, str]:
+def _decode(tokenizer: Tokenizer, logits: Logits, targets: Targets) -> dict[str, str]:
     """The end of the first sequence, where predictions have the most context."""
     counted = targets.tokens[0] != IGNORED
     rows = {"prediction": logits.argmax()[0], "target": targets.tokens[0]}

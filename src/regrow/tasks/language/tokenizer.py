@@ -1,8 +1,9 @@
 """Turning text into tokens and back: as bytes, or by any tokenizer of the `tokenizers` library."""
 
+import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from regrow.data.paths import existing
 from regrow.model.hub.origin import Origin
 
 _FILE = "tokenizer.json"
+_MARKS = "document-tokens.json"
 _BOUNDARIES = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
 
 
@@ -25,6 +27,7 @@ class ByteTokenizer:
     size: int = 256
     files: ClassVar[dict[str, bytes]] = {}
     boundary = 0xFF  # opens each document; UTF-8 has no use for this byte
+    start = None
 
     def encode(self, texts: Sequence[str]) -> Iterator[tuple[Integers, Integers]]:
         """Each text's tokens, and how many of its bytes each stands for."""
@@ -37,9 +40,13 @@ class ByteTokenizer:
 
 
 class SubwordTokenizer:
-    """A tokenizer of the `tokenizers` library, whose `tokenizer.json` is all that a checkpoint needs of it."""
+    """A tokenizer of the `tokenizers` library, from its `tokenizer.json`.
 
-    def __init__(self, definition: bytes, origin: str) -> None:
+    A pretrained model has `marks`, a JSON list of two tokens: the `boundary` that ends its documents, and the `start`
+    that it expects before every text, or null.
+    """
+
+    def __init__(self, definition: bytes, origin: str, marks: bytes | None = None) -> None:
         tokenizers = library("tokenizers")
         try:
             self._backend = tokenizers.Tokenizer.from_buffer(definition)
@@ -47,11 +54,16 @@ class SubwordTokenizer:
             raise InputError(f"{origin} is not a tokenizer.json of the tokenizers library: {error}") from None
         self._backend.no_truncation()
         self._backend.no_padding()
+        self.boundary: int
+        self.start: int | None
+        self.boundary, self.start = json.loads(marks) if marks else (self._usual_boundary(), None)
+        self.size: int = max(self._backend.get_vocab().values()) + 1
+        self.files = {_FILE: definition} | ({_MARKS: marks} if marks else {})
+
+    def _usual_boundary(self) -> int:
         boundary = next((name for name in _BOUNDARIES if self._backend.token_to_id(name) is not None), _BOUNDARIES[0])
         self._backend.add_special_tokens([boundary])
-        self.boundary: int = self._backend.token_to_id(boundary)
-        self.size: int = max(self._backend.get_vocab().values()) + 1
-        self.files = {_FILE: definition}
+        return self._backend.token_to_id(boundary)
 
     def encode(self, texts: Sequence[str]) -> Iterator[tuple[Integers, Integers]]:
         """Each text's tokens, and how many of its bytes each stands for, those that the tokenizer drops included."""
@@ -76,7 +88,7 @@ def holds_tokenizer(files: Mapping[str, bytes]) -> bool:
 def stored_tokenizer(files: Mapping[str, bytes], vocab_size: int | None) -> Tokenizer:
     """The tokenizer that a checkpoint's files hold. Bytes need no file."""
     if holds_tokenizer(files):
-        return SubwordTokenizer(files[_FILE], f"the checkpoint's {_FILE}")
+        return SubwordTokenizer(files[_FILE], f"the checkpoint's {_FILE}", files.get(_MARKS))
     return ByteTokenizer(vocab_size or 256)
 
 
@@ -93,6 +105,15 @@ def named_tokenizer(name: str) -> SubwordTokenizer:
     if not tokenizer.is_fast:
         raise InputError(f"{origin.label} has no tokenizer.json; {hint}")
     return SubwordTokenizer(tokenizer.backend_tokenizer.to_str().encode(), origin.label)
+
+
+def pretrained_tokenizer(tokenizer: Any, label: str) -> SubwordTokenizer:
+    """A transformers model's own, which marks documents with the tokens that the model was trained with."""
+    if not tokenizer.is_fast or tokenizer.eos_token_id is None:
+        raise InputError(f"{label} needs a tokenizer.json and an eos_token; save such a tokenizer in its folder")
+    definition = tokenizer.backend_tokenizer.to_str().encode()
+    start = tokenizer.bos_token_id if tokenizer("").input_ids[:1] == [tokenizer.bos_token_id] else None
+    return SubwordTokenizer(definition, label, json.dumps([tokenizer.eos_token_id, start]).encode())
 
 
 def train_bpe(texts: Iterable[str], vocab_size: int) -> bytes:
