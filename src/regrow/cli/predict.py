@@ -18,14 +18,22 @@ from regrow.cli.output import as_json
 @click.option(
     "--top-k",
     type=int,
-    help="image: the classes to list, by default 5. language: draw among this many of the likeliest tokens only.",
+    help="image, text: the classes to list, by default 5. language: draw among this many of the likeliest tokens only.",
+)
+@click.option(
+    "--confusion",
+    is_flag=True,
+    default=None,
+    help="text: count what each class is taken for, in tables with labels or else in the run's validation data.",
 )
 @click.option("--max-tokens", type=int, help="language: the longest continuation, by default 200.")
 @click.option("--temperature", type=float, help="language: 0 takes the likeliest token; by default 0.8.")
 @click.option("--seed", type=int, help="language: decides the draws.")
 @click.option("--context", metavar="TEXT|FILE", help="squad: what the questions are about.")
 @click.option("--no-answer-threshold", type=float, help="squad: in place of data.no_answer_threshold.")
-@click.option("--batch", type=int, help="squad, bert-pretrain: inputs in one request; by default 8, and 1 from stdin.")
+@click.option(
+    "--batch", type=int, help="text, squad, bert-pretrain: inputs in one request; by default 8, and 1 from stdin."
+)
 @click.option(
     "--output",
     type=click.Choice(["embedding", "encoder"]),
@@ -56,6 +64,7 @@ def predict(path: Path, inputs: tuple[str, ...], best: bool, json: bool, **optio
 
     \b
       image          an image file
+      text           a text to label, two with a tab between them, or a table
       language       a prompt to continue
       squad          a question about --context, or a file of questions
       bert-pretrain  a text to turn into vectors

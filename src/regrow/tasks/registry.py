@@ -15,6 +15,7 @@ BUILT_IN_TASKS = {
     "language": "language",
     "bert-pretrain": "bert_pretrain",
     "squad": "squad",
+    "text": "text",
 }
 """Each task's folder. Any other task is the user's own, which `custom` makes."""
 

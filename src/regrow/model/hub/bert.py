@@ -23,9 +23,19 @@ def origin_of(section: BertSection, files: Mapping[str, bytes]) -> Origin | None
 
 
 def load_model(
-    kind: str, section: BertSection, origin: Origin | None, tokenizer: Any, sparsity: SparsitySection | None = None
+    kind: str,
+    section: BertSection,
+    origin: Origin | None,
+    tokenizer: Any,
+    sparsity: SparsitySection | None = None,
+    **head: Any,
 ) -> Any:
-    """The model, by the name of an auto class. `tokenizer` may be None where the data is tokens already."""
+    """The model, by the name of an auto class. `tokenizer` may be None where the data is tokens already.
+
+    `head` has fields of the model's config that follow from the data, such as its classes.
+    """
+    if section.keep_layers and not origin:
+        raise InputError("model.keep_layers chooses among pretrained layers; give model.num_hidden_layers instead")
     activations = transformers().activations.ACT2FN
     if section.hidden_act and section.hidden_act not in activations:
         raise InputError(f"model.hidden_act is {section.hidden_act!r}; {suggest(section.hidden_act, activations)}")
@@ -42,7 +52,8 @@ def load_model(
             f"the tokenizer has {len(tokenizer):,} tokens, and the model only {config.vocab_size:,}; "
             "give the model's own tokenizer, or leave out model.vocab_size"
         )
-    return origin.model(kind, config, sparsity) if origin else untrained(kind, config)
+    config.update(head)
+    return origin.model(kind, config, sparsity, section.keep_layers) if origin else untrained(kind, config)
 
 
 def load_tokenizer(name: str | None, origin: Origin | None) -> Any:

@@ -1,10 +1,17 @@
-"""transformers' BERT as a chain of blocks: the embeddings, then each layer. A task adds its own head."""
+"""BERT, RoBERTa and DistilBERT as a chain of blocks: the embeddings, then each layer. A task adds its own head."""
 
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from regrow.model.hub.dropout import quick_dropout
+
+_STACKS = {
+    "bert": "encoder.layer",
+    "roberta": "encoder.layer",
+    "xlm-roberta": "encoder.layer",
+    "distilbert": "transformer.layer",
+}
 
 
 class Encoded(NamedTuple):
@@ -33,7 +40,8 @@ class Embeddings(nn.Module):
         position_ids: Tensor | None = None,
         **rest: Any,
     ) -> Encoded:
-        hidden = self.embeddings(input_ids=input_ids, token_type_ids=token_type_ids, position_ids=position_ids)
+        segments = {} if token_type_ids is None else {"token_type_ids": token_type_ids}  # DistilBERT takes none
+        hidden = self.embeddings(input_ids=input_ids, position_ids=position_ids, **segments)
         if attention_mask is None:
             return Encoded(hidden, None, rest)
         visible = attention_mask.bool()
@@ -50,13 +58,25 @@ class Layer(nn.Module):
             return value._replace(hidden=self.layer(value.hidden, value.visible))
 
 
-def is_bert(model: Any) -> bool:
+def has_blocks(model: Any) -> bool:
     """Whether `encoder_blocks` fits it. Any other model runs as one block."""
-    return model.config.model_type == "bert" and not model.config.is_decoder
+    return model.config.model_type in _STACKS and not getattr(model.config, "is_decoder", False)
+
+
+def is_bert(model: Any) -> bool:
+    return has_blocks(model) and model.config.model_type == "bert"
 
 
 def encoder_blocks(model: Any) -> dict[str, nn.Module]:
     model.set_attn_implementation("sdpa")  # the one that reads a mask of booleans
     bert = model.base_model
-    layers = {f"layer{index}": Layer(layer) for index, layer in enumerate(bert.encoder.layer)}
+    stack = bert.get_submodule(_STACKS[model.config.model_type])
+    layers = {f"layer{index}": Layer(layer) for index, layer in enumerate(stack)}
     return {"embeddings": Embeddings(bert.embeddings), **layers}
+
+
+def real_rows(output: Any) -> Tensor | None:
+    """`[tokens, hidden_size]`: what a block gives for the tokens that are no padding. None for a head."""
+    if not isinstance(output, Encoded):
+        return None
+    return output.hidden.flatten(0, 1) if output.visible is None else output.hidden[output.visible[:, 0].any(1)]

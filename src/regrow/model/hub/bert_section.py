@@ -7,6 +7,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from regrow.config.section import Name, Section
 
 _Dropout = Annotated[float, Field(ge=0, lt=1)]
+_NOT_IN_CONFIG = {"pretrained", "keep_layers"}
 
 
 class BertSection(Section):
@@ -14,6 +15,8 @@ class BertSection(Section):
 
     pretrained: Name | None = None
     """A hub name, a folder that `save_pretrained` wrote, or a run or checkpoint. Without it, the model is untrained."""
+    keep_layers: PositiveInt | None = None
+    """Keep only this many of the pretrained layers: the first, the last, and the rest evenly spaced."""
     vocab_size: PositiveInt | None = None
     """Rows of the embedding. An untrained model has its tokenizer's."""
     hidden_size: PositiveInt | None = None
@@ -48,4 +51,4 @@ class BertSection(Section):
     @property
     def changes(self) -> dict[str, Any]:
         """The fields of the transformers config that are set here."""
-        return self.model_dump(include=set(BertSection.model_fields) - {"pretrained"}, exclude_none=True)
+        return self.model_dump(include=set(BertSection.model_fields) - _NOT_IN_CONFIG, exclude_none=True)

@@ -12,6 +12,7 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from regrow.base.names import suggest
 from regrow.base.wording import listed
 from regrow.config.sparsity import SparsitySection
 from regrow.data.paths import existing
+from regrow.model.hub.depth import with_fewer_layers
 from regrow.model.hub.drawn import new_head, redraw_classifier
 from regrow.model.hub.weights import Pruned, prunes_anew
 from regrow.runs.checkpoint import Checkpoint, checkpoints_of, is_checkpoint, read_trained
@@ -128,7 +130,9 @@ class Origin:
             setattr(config, name, value)
         return config
 
-    def model(self, kind: str, config: Any, sparsity: SparsitySection | None = None) -> Any:
+    def model(
+        self, kind: str, config: Any, sparsity: SparsitySection | None = None, keep_layers: int | None = None
+    ) -> Any:
         """The model in fp32, by the name of an auto class such as `AutoModelForQuestionAnswering`.
 
         A head that the weights lack, or have in another size, is new. A checkpoint's sparse layers keep their pattern,
@@ -145,7 +149,7 @@ class Origin:
             restore(model, sparse)
             stored = self.checkpoint.model
             model.load_state_dict({key: stored[key] for key in stored if key.rpartition(".")[0] in sparse}, False)
-        return model
+        return with_fewer_layers(model, keep_layers, partial(untrained, kind), self.label) if keep_layers else model
 
     def _with_weights(self, kind: str, config: Any) -> Any:
         with torch.device("meta"):

@@ -1,0 +1,1 @@
+"""Text classification with a transformers encoder."""
