@@ -22,7 +22,7 @@ def test_addresses_that_read_alike_have_their_own_seeds():
 
 
 def test_the_global_generator_and_one_of_its_own_draw_as_manual_seed_does():
-    torch.manual_seed(derive_seed(7, "a"))
+    torch.default_generator.manual_seed(derive_seed(7, "a"))
     expected = torch.randn(5)
     seed_torch(7, "a")
     assert torch.equal(torch.randn(5), expected)

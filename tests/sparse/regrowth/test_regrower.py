@@ -14,7 +14,7 @@ from regrow import InputError, Regrower, Rule, SparseLinear, sparsify
 
 
 def network(tied=False, convolutional=False):
-    torch.manual_seed(0)
+    torch.default_generator.manual_seed(0)
     model = nn.Sequential(nn.Linear(12, 16), nn.Tanh(), nn.Linear(16, 6))
     if convolutional:
         model[2] = nn.Sequential(nn.Unflatten(1, (2, 2, 4)), nn.Conv2d(2, 3, (2, 3)), nn.Flatten())
@@ -102,7 +102,8 @@ def test_survivors_keep_their_state_and_grown_weights_start_afresh(name):
         assert len(state) > 1
         assert state == ({key: starts.get(key, 0) for key in state} if position in grown else before[position])
 
-    plain_step(model, optimizer, regrower, 3)
+    layer.values.grad = torch.ones_like(layer.values)  # from data, a unit that is switched off would get none
+    optimizer.step()
     assert all(abs(by_position()[position]["values"]) > 0 for position in grown)
     assert layer.values.isfinite().all()
 

@@ -25,12 +25,14 @@ def test_a_padded_crop_and_a_flip_reach_every_position_and_nothing_else(tmp_path
     windows = [padded[..., top : top + 6, left : left + 8] for top in range(3) for left in range(3)]
     hits = torch.stack([(found == each).flatten(1).all(1) for w in windows for each in (w, w.flip(3))])
     assert hits.sum(0).tolist() == [1] * 400
-    assert hits.sum(1).min() > 8
+    later = [task.train.fetch(EVERY, epoch)[0] for epoch in range(1, 5)]
+    counts = [sum((batch == each).flatten(1).all(1).sum() for batch in later) for w in windows for each in (w, w.flip(3))]
+    assert min(counts) > 45  # of the 89 that are expected, and so five standard deviations short
 
 
 def test_a_resized_crop_lies_in_the_image_with_the_area_and_proportions_asked_for():
-    augmenter = Augmenter(ImageDataSection(crop="resized", min_area=0.3), 400, 8, 8, seed=0, epoch=0)
-    left, top, right, bottom = np.array([augmenter.resized_crop(index, 500, 400) for index in range(400)]).T
+    augmenter = Augmenter(ImageDataSection(crop="resized", min_area=0.3), 4000, 8, 8, seed=0, epoch=0)
+    left, top, right, bottom = np.array([augmenter.resized_crop(index, 500, 400) for index in range(4000)]).T
     areas, ratios = (right - left) * (bottom - top) / 200_000, (right - left) / (bottom - top)
     assert (left.min(), top.min(), right.max(), bottom.max()) == (0, 0, 500, 400)
     np.testing.assert_allclose(
