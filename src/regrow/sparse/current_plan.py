@@ -11,6 +11,8 @@ A compiled graph asks for the plan through an operator, so that a new pattern ne
 import itertools
 import weakref
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple, Protocol
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
@@ -44,10 +46,24 @@ class _Stamp:
 
 # For each device, its layers in the order of their first calls, each with the answer that it has not used yet.
 _answers: dict[torch.device, WeakKeyDictionary[_Layer, _Stamp | None]] = defaultdict(WeakKeyDictionary)
+_trusted: list[WeakKeyDictionary[_Layer, _Stamp]] = []
+
+
+@contextmanager
+def trusting_versions() -> Iterator[None]:
+    """For a loop that writes to `positions` only in the ordinary way, as ours does. Its host then never waits."""
+    _trusted.append(WeakKeyDictionary())
+    try:
+        yield
+    finally:
+        _trusted.pop()
 
 
 def fits_plan(layer: _Layer) -> bool:
     """Whether the layer has a plan, and its positions are the plan's."""
+    if _trusted:  # the caller makes a new plan whenever the answer is no
+        stamp, _trusted[-1][layer] = _trusted[-1].get(layer), _Stamp(layer.positions)
+        return stamp is not None and stamp.fits(layer.positions) and _is_comparable(layer)
     answers = _answers[layer.positions.device]
     answer = answers.setdefault(layer, None)
     answers[layer] = None

@@ -21,6 +21,7 @@ from regrow.distributed.topology import Topology
 from regrow.model.compiling import compiler_set_up
 from regrow.model.placement import host_embeddings, move, tensors_of
 from regrow.optim.precision import Precision
+from regrow.sparse.current_plan import trusting_versions
 
 GPU = "cuda"
 
@@ -66,6 +67,7 @@ def computing(config: Config, topology: Topology) -> Iterator[Topology]:
     with ExitStack() as stack, _explaining_failures():
         if device != CPU:
             stack.enter_context(_gpus().device(device))
+            stack.enter_context(trusting_versions())
             _set_arithmetic(config, stack)
             for group in (topology.world, topology.replicas):
                 if group.size > 1:  # NCCL connects at a group's first operation, which all its members must join

@@ -26,7 +26,9 @@ def test_a_padded_crop_and_a_flip_reach_every_position_and_nothing_else(tmp_path
     hits = torch.stack([(found == each).flatten(1).all(1) for w in windows for each in (w, w.flip(3))])
     assert hits.sum(0).tolist() == [1] * 400
     later = [task.train.fetch(EVERY, epoch)[0] for epoch in range(1, 5)]
-    counts = [sum((batch == each).flatten(1).all(1).sum() for batch in later) for w in windows for each in (w, w.flip(3))]
+    counts = [
+        sum((batch == each).flatten(1).all(1).sum() for batch in later) for w in windows for each in (w, w.flip(3))
+    ]
     assert min(counts) > 45  # of the 89 that are expected, and so five standard deviations short
 
 
