@@ -53,6 +53,10 @@ class Task:
             dict of terms, each a mean over the micro-batch's rows. Terms of one name are added up.
         check_blocks: Compare the chain of `blocks` with the model before the first step. Turn it off only for a last
             block that returns something else on purpose, such as hidden states for a fused loss.
+        teacher_loss: For distillation, `teacher_loss(output, teacher_output, target, temperature)` is a mean over what
+            `count` counts. By default T^2 x KL on the logits of the labelled positions, or else the squared error.
+        features: `features(block_output)` is the hidden rows that are not padding, which distillation compares. By
+            default the output's first floating-point tensor.
         score: The validation metric that says which step is best. By default accuracy, or else the loss.
         unit: What the throughput is given in. Any unit but `samples` is what `count` counts.
         derive: Turns the means of the loss and the metrics into what is reported, such as a perplexity.
@@ -75,6 +79,8 @@ class Task:
     blocks: Mapping[str, nn.Module] | None = None
     block_losses: Mapping[str, BlockLoss] = field(default_factory=dict)
     check_blocks: bool = True
+    teacher_loss: Callable[[Any, Any, Any, float], Tensor] | None = None
+    features: Callable[[Any], Tensor] | None = None
     score: str | None = None
     unit: str = "samples"
     derive: Callable[[dict[str, float]], dict[str, float]] | None = None
@@ -85,4 +91,6 @@ class Task:
     files: Mapping[str, bytes] = field(default_factory=dict)
 
     def reported(self, means: dict[str, float]) -> dict[str, float]:
-        return self.derive(means) if self.derive and "loss" in means else means
+        """Nothing is derived from a loss that has a teacher's terms in it."""
+        own_loss = "loss" in means and not means.keys() & {"teacher_loss", "features_loss"}
+        return self.derive(means) if self.derive and own_loss else means

@@ -9,7 +9,19 @@ from typing import Any
 from regrow.config.entries import CODE_KEYS
 from regrow.config.schema import Config
 
-RECIPE_KEYS = ("task", "seed", "model", "data", "batch", "train", "optimizer", "schedule", "precision", "sparsity")
+RECIPE_KEYS = (
+    "task",
+    "seed",
+    "model",
+    "data",
+    "batch",
+    "train",
+    "optimizer",
+    "schedule",
+    "precision",
+    "sparsity",
+    "distill",
+)
 DATA_PLACES = ("path", "val_path", "class_map")
 
 _DEFAULT = object()

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from regrow.base.rounding import ceil
 from regrow.config.layout import ComputeSection, LayoutSection
@@ -54,8 +54,10 @@ class TrainSection(Section):
 
     epochs: PositiveFloat | None = None
     """Passes over the training data."""
-    steps: PositiveInt | None = None
-    """Updates."""
+    steps: NonNegativeInt | None = None
+    """Updates. With 0 the model is only made sparse, scored and saved."""
+    start_from: Path | None = None
+    """A run or a checkpoint of this model. The run begins with its weights, at step 0 and with a new optimiser."""
     ema: Annotated[float, Field(gt=0, lt=1)] | None = None
     """Keep a moving average of the weights with this decay, such as 0.999. It is what is scored and exported."""
 
@@ -66,7 +68,28 @@ class TrainSection(Section):
         return self
 
     def total_steps(self, steps_per_epoch: int) -> int:
-        return self.steps or ceil((self.epochs or 1) * steps_per_epoch)
+        return ceil((self.epochs or 1) * steps_per_epoch) if self.steps is None else self.steps
+
+
+class DistillSection(Section):
+    """Learning from a teacher. The loss is the sum of three terms, with these weights."""
+
+    teacher: str
+    """A run or a checkpoint of the same task, or a pretrained model. It is frozen, and never stored."""
+    temperature: PositiveFloat = 2.0
+    """Softens the teacher's and the student's probabilities."""
+    labels: NonNegativeFloat = 0.0
+    """The weight of the task's own loss."""
+    outputs: NonNegativeFloat = 1.0
+    """The weight of the distance to the teacher's outputs."""
+    blocks: NonNegativeFloat = 1.0
+    """The weight of each block's distance to the teacher's hidden states."""
+
+    @model_validator(mode="after")
+    def _has_a_term(self) -> Self:
+        if not (self.outputs or self.blocks):
+            raise ValueError("the teacher would teach nothing; give distill.outputs or distill.blocks a weight")
+        return self
 
 
 class Config(Section):
@@ -84,6 +107,7 @@ class Config(Section):
     schedule: ScheduleSection = ScheduleSection()
     precision: PrecisionSection = PrecisionSection()
     sparsity: SparsitySection | None = None
+    distill: DistillSection | None = None
 
     compute: ComputeSection = ComputeSection()
     layout: LayoutSection = LayoutSection()

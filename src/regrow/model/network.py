@@ -23,14 +23,15 @@ from regrow.config.schema import Config
 from regrow.config.sparsity import SparsitySection
 from regrow.data.batches import Batches, MicroBatch
 from regrow.model.batch_norm import BatchNorms
-from regrow.model.blocks import Block, blocks_of, one_block
+from regrow.model.blocks import Block, blocks_of, cut, one_block, widen
 from regrow.model.calibration import calibration_of
 from regrow.model.chain_check import require_same_as_model
 from regrow.model.compiling import compiled
 from regrow.model.denominators import find_denominators
 from regrow.model.objective import Objective, shifts_labels
 from regrow.model.placement import Feeder, host_embeddings, move, tensors_of, visiting
-from regrow.model.profiling import Entangled, Measure, Visitor, call_chain, measure, try_loss, watching_state
+from regrow.model.profiling import TRIAL, Entangled, Measure, Visitor, call_chain, measure, try_loss, watching_state
+from regrow.model.teacher import Teacher
 from regrow.optim.precision import Precision
 from regrow.optim.settings import ParameterSettings, parameter_settings
 from regrow.sparse.densities import choose_targets
@@ -64,6 +65,7 @@ class Network:
     """The embedding tables that never go to the device."""
     targets: Mapping[str, Target]
     """The layers that gradual pruning cuts."""
+    teacher: Teacher | None = None
 
     def flops(self, blocks: Mapping[str, int]) -> int:
         """Of forward and backward on the first micro-batch, if sparse layers have these numbers of active blocks."""
@@ -128,7 +130,7 @@ def prepare(
     with norms.intercepted(), watching_state(model) as stateful:
         objective = Objective(task, shifts_labels(task, first, partial(call_chain, blocks, precision, visit)))
         blocks, measures = _profile(blocks, objective, precision, first, visit, backward=timeline is not None)
-        if timeline and norms.modules and (lone := _lone_row(batches, timeline)):
+        if timeline and timeline.total_steps and norms.modules and (lone := _lone_row(batches, timeline)):
             call_chain(blocks, precision, visit, feed(lone.inputs))
         if task.count is None:
             tried = [try_loss(blocks, objective, precision, visit, feed(batch)) for batch in trials]
@@ -149,6 +151,25 @@ def prepare(
         on_host=on_host,
         targets=targets,
     )
+
+
+def with_teacher(network: Network, teacher_task: Task, config: Config, batches: Batches) -> Network:
+    """A teacher that does not fit the student is refused here, on a micro-batch."""
+    assert config.distill
+    precision, blocks, shifted = network.precision, network.blocks, network.objective.shifted
+    teacher = Teacher.of(teacher_task, network.task, len(blocks), config.distill, precision, shifted=shifted)
+    batch = Feeder(precision.device)(batches.fetch(0, 0))
+    value = taught = batch.inputs
+    with network.norms.intercepted(), watching_state(network.task.model):
+        for block in blocks:
+            with visiting(
+                nn.ModuleList([block.module, *teacher.modules(block.index)]), precision.device, network.on_host
+            ):
+                taught, (value, _) = teacher.call(block.index, taught), cut(block.call(value, precision, TRIAL))
+                teacher.block_terms(block, value, taught)
+                if block is blocks[-1]:
+                    teacher.weighted({}, widen(value), taught, batch.target)
+    return replace(network, teacher=teacher)
 
 
 def _make_sparse(section: SparsitySection, task: Task, seed: int, *, calibrate: bool) -> None:

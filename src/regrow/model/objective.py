@@ -17,6 +17,7 @@ from regrow.model.denominators import Denominator
 from regrow.model.metric_sums import MetricSums
 
 IGNORED = -100
+TEACHER = "teacher"
 _EVERY_TERM = ""
 
 Counts = dict[str, float]
@@ -82,6 +83,8 @@ def count_of(counts: Counts, term: str) -> float:
     if term not in counts:
         if _EVERY_TERM in counts:
             return counts[_EVERY_TERM]
+        if term == TEACHER:  # it covers what the task's first term does
+            return next(iter(counts.values()))
         raise InputError(f"Task.count gives counts for {', '.join(counts)}, but none for the loss's term {term!r}")
     return counts[term]
 

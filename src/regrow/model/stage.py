@@ -20,6 +20,7 @@ from regrow.base.pytree import tensors_in
 from regrow.base.seeding import keeping_generators, seed_all
 from regrow.model.blocks import Block, cut, standard_copy
 from regrow.model.non_finite import Inspector
+from regrow.model.teacher import Teacher
 from regrow.optim.precision import Precision
 
 Gradients = Sequence[Tensor | None]
@@ -56,18 +57,29 @@ class Stage:
     precision: Precision
 
     def forward(
-        self, value: Any, micro: int, address: Sequence[int | str], observers: Sequence[Observer]
+        self,
+        value: Any,
+        micro: int,
+        address: Sequence[int | str],
+        observers: Sequence[Observer],
+        teacher: Teacher | None = None,
     ) -> tuple[Any, dict[str, Tensor], list[Visit]]:
-        """The output and the blocks' terms of the loss. With `observers`, every block is a visit of its own."""
+        """The output and the blocks' terms of the loss. With `observers`, every block is a visit of its own.
+
+        With a `teacher`, the value and the output are pairs: the student's and the teacher's.
+        """
+        value, taught = value if teacher else (value, None)
         terms: dict[str, Tensor] = {}
         visits: list[Visit] = []
         for block in self.blocks:
-            if visits and block.index in self.joined and not observers and is_matrix(value):
+            if visits and block.index in self.joined and not (observers or teacher) and is_matrix(value):
                 with self.precision.autocast():
                     value = block.module(value)
                 visits[-1].blocks.append(block)
                 visits[-1].outputs = [value]
                 continue
+            if teacher:
+                taught = teacher.call(block.index, taught)
             value, inputs = cut(value)
             call: Callable[[], Any] = partial(block.call, value, self.precision, address)
             recomputed = block.index in self.recomputed and torch.is_grad_enabled()
@@ -75,12 +87,14 @@ class Stage:
                 call = keeping_generators()(call)
             value = checkpoint(call, use_reentrant=False) if recomputed else call()
             outputs, added = tensors_in(value), block.terms(value)
+            if teacher:
+                added |= teacher.block_terms(block, value, taught)
             terms |= added
             if torch.is_grad_enabled():
                 visits.append(Visit([block], address, inputs, outputs, [*added.values()]))
             for observe in observers:
                 observe(micro, block, outputs)
-        return value, terms, visits
+        return (value, taught) if teacher else value, terms, visits
 
     def backward(
         self,

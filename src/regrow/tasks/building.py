@@ -1,8 +1,11 @@
 """Making what a config describes in the same way in every job and every process."""
 
 import logging
+import os
 from collections.abc import Collection, Iterable
 from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,14 +17,18 @@ from regrow.base.task import Task
 from regrow.base.wording import listed
 from regrow.config.loader import code_named
 from regrow.config.schema import Config
+from regrow.data.batches import training_batches
+from regrow.data.fingerprint import batch_digest
 from regrow.model.hub.drawn import without_load_report
+from regrow.model.hub.weights import load_weights
 from regrow.optim.adapter import Maker
-from regrow.runs.checkpoint import Checkpoint
+from regrow.runs.checkpoint import Checkpoint, is_checkpoint, read_trained
 from regrow.runs.code import changed_code
+from regrow.runs.folder import is_run
 from regrow.sparse.regrowth.rules import Rule, find_rule
 from regrow.tasks.custom import task as custom
 from regrow.tasks.importing import import_named
-from regrow.tasks.recipes import NO_OBJECTS, Objects
+from regrow.tasks.recipes import NO_OBJECTS, Objects, stored_config
 from regrow.tasks.registry import spec_of
 from regrow.training.provenance import code_of
 
@@ -35,6 +42,8 @@ def with_fixed_seed(config: Config) -> Config:
 
 def task_of(config: Config, checkpoint: Checkpoint | None, objects: Objects = NO_OBJECTS) -> Task:
     """`config` has its seed and threads settled. `checkpoint` is the one whose weights will be loaded."""
+    if checkpoint is None and config.train.start_from:
+        return _with_weights_of(read_trained(config.train.start_from), config, objects, "train.start_from")
     # Whatever a file draws or sets when it is first run must come before the seed.
     function = _find(config.task, objects) if ":" in config.task else None
     torch.set_num_threads(config.compute.threads or torch.get_num_threads())
@@ -42,6 +51,51 @@ def task_of(config: Config, checkpoint: Checkpoint | None, objects: Objects = NO
     with without_load_report() if checkpoint else nullcontext():
         files = spec_of(checkpoint.config["task"]).files(checkpoint) if checkpoint else {}
         return custom.make(config, files, function) if function else spec_of(config.task).make(config, files)
+
+
+def teacher_of(config: Config, student: Task, objects: Objects) -> Task | None:
+    """The recipe's own task, with the teacher's `model` section and weights. So it runs no code that a file names."""
+    if not config.distill:
+        return None
+    name = config.distill.teacher
+    plain = config.model_copy(update={"sparsity": None, "train": config.train.model_copy(update={"start_from": None})})
+    if is_saved(name):
+        checkpoint = read_trained(name)
+        stored = stored_config(checkpoint.config, trust_code=True)
+        if type(stored) is not type(config):
+            raise InputError(f"distill.teacher: {name} is a run of the task {stored.task}; give one of {config.task}")
+        teacher = _with_weights_of(
+            checkpoint, plain.model_copy(update={"model": stored.model}), objects, "distill.teacher"
+        )
+    elif not getattr(config.model, "pretrained", None):  # or the task might ignore the name, and draw a teacher
+        raise InputError(f"distill.teacher: {name} is no run or checkpoint, and the student has no model.pretrained")
+    else:
+        whole = {"pretrained": name} | ({"keep_layers": None} if hasattr(config.model, "keep_layers") else {})
+        teacher = task_of(plain.model_copy(update={"model": config.model.model_copy(update=whole)}), None, objects)
+        if teacher.untrained or teacher.from_scratch:
+            raise InputError(
+                f"distill.teacher: {name} has no trained weights for {listed(teacher.untrained) or 'this task'}; "
+                "train it on this data first, and give that run"
+            )
+    ours, theirs = (training_batches(task, config)[0].fetch(0, 0) for task in (student, teacher))
+    if batch_digest(0, ours) != batch_digest(0, theirs):
+        raise InputError(
+            f"distill.teacher: {name} has another tokenizer, preprocessing, split or classes than the student; "
+            "start the student from it, or from the model that it was trained from"
+        )
+    return teacher
+
+
+def is_saved(path: str | os.PathLike[str]) -> bool:
+    """Whether it is a run or a checkpoint, and not the name or folder of a pretrained model."""
+    folder = Path(os.path.expanduser(path))  # noqa: PTH111
+    return os.path.isdir(folder) and (is_run(folder) or is_checkpoint(folder))  # noqa: PTH112
+
+
+def _with_weights_of(checkpoint: Checkpoint, config: Config, objects: Objects, setting: str) -> Task:
+    task = task_of(config, checkpoint, objects)
+    load_weights(task.model, checkpoint, f"give {setting} a run of this recipe's model")
+    return replace(task, from_scratch=False, untrained=())
 
 
 def task_of_checkpoint(checkpoint: Checkpoint, config: Config) -> Task:

@@ -6,7 +6,7 @@
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
@@ -17,6 +17,12 @@ from regrow.runs.checkpoint import Checkpoint
 
 Files = Mapping[str, bytes]
 Result = dict[str, Any]
+
+_FINE_TUNING = {
+    "batch": {"size": 8},
+    "optimizer": {"name": "adamw", "lr": 1e-4, "clip_norm": 1.0},
+    "schedule": {"name": "polynomial", "warmup": "5%"},
+}
 
 
 @dataclass(frozen=True)
@@ -50,6 +56,7 @@ class TaskSpec:
         make: `make(config, files)` builds the task. `files` are empty unless a checkpoint's weights are loaded next.
         serving: None if only the user's own function can build the model.
         files: A checkpoint's files for `make`, with any that an older version did not store.
+        fine_tuning: The recipe that `regrow prune` trains a pretrained model with, which has no run's recipe to go by.
         pixel_layer: The layer whose inputs are an image's pixels, if a run with these dotted settings has one.
     """
 
@@ -57,4 +64,5 @@ class TaskSpec:
     make: Callable[[Any, Files], Task]
     serving: Serving | None = None
     files: Callable[[Checkpoint], Files] = lambda checkpoint: checkpoint.files
+    fine_tuning: Mapping[str, Any] = field(default_factory=lambda: _FINE_TUNING)
     pixel_layer: Callable[[Mapping[str, Any]], str | None] = lambda settings: None

@@ -42,6 +42,7 @@ class Pipeline:
         self.released = release_others(network, ownership, topology.pipeline.rank)
         held = tensors_of(network.task.model, *(block.module for block in network.blocks))
         move((t for t in held if t not in self.released and t not in network.on_host), topology.device)
+        _place_teacher(network, ownership, topology)
         self.link, self.feed = Mailbox(topology.pipeline, topology.gpu), Feeder(topology.device)
         self.last = len(ownership.split) - 1
         self.stopwatch = Stopwatch(topology)
@@ -90,6 +91,18 @@ class Pipeline:
         """Wait for what a neighbouring stage has sent."""
         with self.stopwatch("idle"):
             return self.link.receive(self.topology.stage_processes[op.stage], op)
+
+
+def _place_teacher(network: Network, ownership: Ownership, topology: Topology) -> None:
+    """Move the teacher's blocks that run in this process to its device, and free the others."""
+    mine: set[Tensor] = set()
+    others: set[Tensor] = set()
+    for index, process in enumerate(ownership.block_processes if network.teacher else ()):
+        assert network.teacher
+        (mine if process == topology.pipeline.rank else others).update(tensors_of(*network.teacher.modules(index)))
+    move(mine, topology.device)
+    for tensor in others - mine:
+        tensor.data = tensor.new_empty(0)
 
 
 @dataclass(frozen=True)
@@ -152,24 +165,31 @@ class Pass:
         if self.inspector and stage == 0:
             self.inspector.data(micro, tensors_in(value))
         observers = [*self.observers, self.inspector.output] if self.inspector else self.observers
+        teacher = pipeline.network.teacher if self.learning else None
+        value = (value, value) if teacher and stage == 0 else value
         with pipeline.network.norms.recording(self.sums[micro]):
-            value, terms, visits = pipeline.stages[stage].forward(value, micro, (*self.address, micro), observers)
+            value, terms, visits = pipeline.stages[stage].forward(
+                value, micro, (*self.address, micro), observers, teacher
+            )
         rows = self.rows[micro]
         self.sums[micro] |= {("loss", name): (number(term) * rows, rows) for name, term in terms.items()}
         if self.learning:
             self._visits[stage, micro] = visits
         if stage == pipeline.last:
-            self._score(value, micro)
+            self._score(micro, *(value if teacher else [value]))
         else:
             self._results[op] = value
 
-    def _score(self, output: Any, micro: int) -> None:
+    def _score(self, micro: int, output: Any, taught: Any = None) -> None:
         network, batch, counts = self.pipeline.network, self.batches[micro], self.counts[micro]
         target = self.pipeline.feed(batch.target)
         if network.precision.compute.itemsize == 2:
             output = widen(output)
         seed_all(*self.address, micro, "loss")
-        terms = network.objective.terms(output, target)
+        teacher = network.teacher if self.learning else None
+        terms = {} if teacher and not teacher.section.labels else network.objective.terms(output, target)
+        if teacher:
+            terms = teacher.weighted(terms, output, taught, target)
         self.sums[micro] |= network.objective.loss_sums(batch, terms, counts)
         if self.wants_metrics:
             self.sums[micro] |= network.objective.metrics(output, target)

@@ -11,7 +11,7 @@ from regrow.config.schema import Config
 from regrow.config.sparsity import SparsitySection
 from regrow.data.batches import Batches, training_batches
 from regrow.distributed.topology import Topology
-from regrow.model.network import Network, prepare
+from regrow.model.network import Network, prepare, with_teacher
 from regrow.optim.schedules import rate_schedule
 from regrow.sparse.pruning.schedule import PruningSchedule
 from regrow.sparse.regrowth.schedule import RegrowthSchedule
@@ -53,16 +53,19 @@ def make_plan(
     *,
     resumed: bool = False,
     calibrate: bool = True,
+    teacher: Task | None = None,
 ) -> Plan:
     """Refuses what would go wrong later. `stored` describes the sparse layers of a checkpoint that will be loaded."""
     batches, timeline = training_batches(task, config)
     network = prepare(task, config, batches, timeline, topology.device, stored, resumed=resumed, calibrate=calibrate)
+    if teacher:
+        network = with_teacher(network, teacher, config, batches)
     ownership = assign_ownership(network, config, topology.replicas.size, len(batches.micro_rows(0)))
     if not ownership.uses:
         raise InputError("the model has no parameter to train; check optimizer.freeze and `requires_grad`")
     rate = rate_schedule(config.schedule, config.optimizer, timeline, config.batch.size)
-    sparsity, total = config.sparsity or SparsitySection(), timeline.total_steps
-    every, delay = timeline.steps(sparsity.every), timeline.steps(sparsity.delay)
+    sparsity, total = config.sparsity or SparsitySection(), max(timeline.total_steps, 1)
+    every, delay = max(timeline.steps(sparsity.every), 1), timeline.steps(sparsity.delay)
     regrowth = RegrowthSchedule(total, every, sparsity.ratio, sparsity.until, delay, sparsity.phase, sparsity.period)
     pruning = PruningSchedule(network.targets, total, every, sparsity.prune_until) if network.targets else None
     return Plan(config, batches, _val_batches(task, config), timeline, network, ownership, rate, regrowth, pruning)

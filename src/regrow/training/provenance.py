@@ -14,7 +14,7 @@ from regrow.config.schema import Config
 from regrow.data.batches import Batches, MicroBatch, training_batches
 from regrow.data.fingerprint import Fingerprint, batch_digest, fingerprint
 from regrow.data.loading import Loader
-from regrow.distributed.topology import Topology
+from regrow.distributed.topology import Topology, require_agreement
 from regrow.runs.code import VALUE_OF, changed_code, code_digests
 
 _PARTS = {"train": "training", "val": "validation"}
@@ -38,6 +38,7 @@ class Provenance:
         differing = {name for each in everyone for name in mine if each.get(name) != mine[name]}
         own = {name for name in differing if name.startswith(VALUE_OF)}
         self.code = {name: digest for name, digest in mine.items() if name not in own}
+        self._teacher: str | None = None
         self._accepted: list[dict[str, Any]] = []
         self._watched, self._my_sum = range(0), 0
         self._unwatched: dict[str, str] = {}
@@ -77,6 +78,15 @@ class Provenance:
             )
         self._accepted.append({"step": step, "changes": changes})
 
+    def note_teacher(self, checksum: str, recorded: Mapping[str, Any] | None, *, accept_changes: bool) -> None:
+        require_agreement(self._topology.world, "teacher", {"weights": checksum}, "give every host the same files")
+        if recorded and recorded.get("teacher") != checksum and not accept_changes:
+            raise InputError(
+                "the teacher's weights have changed since the run began; put them back, give another --out, or give "
+                "--accept-changes"
+            )
+        self._teacher = checksum
+
     def note(self, step: int, batch: Sequence[MicroBatch]) -> None:
         """Add this replica's micro-batches to the sum. Only the first stage does, since the last has them too."""
         if step in self._watched and self._topology.stage_processes[0] == self._topology.pipeline.rank:
@@ -87,7 +97,7 @@ class Provenance:
         record: dict[str, Any] = {"data": self.data, "code": self.code}
         if self._watched or self._unwatched:
             record["read"] = {"start": self._watched.start, "steps": self._total(self._my_sum), **self._unwatched}
-        optional = {"from": self._origin, "accepted_changes": self._accepted}
+        optional = {"from": self._origin, "teacher": self._teacher, "accepted_changes": self._accepted}
         return record | {key: value for key, value in optional.items() if value}
 
     def _watch_from(self, step: int) -> None:

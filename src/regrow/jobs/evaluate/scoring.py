@@ -127,7 +127,7 @@ def _score_checkpoints(folders: Sequence[Path], request: Request, topology: Topo
 
 def _score_pretrained(recipe: Recipe, topology: Topology) -> Outcome:
     config = with_fixed_seed(recipe.config)
-    pretrained = getattr(config.model, "pretrained", None)
+    pretrained = config.train.start_from or getattr(config.model, "pretrained", None)
     if not pretrained and spec_of(config.task).serving:
         raise InputError(f"the recipe {recipe.name} has no trained weights; give its run, or model.pretrained")
     where = {"checkpoint": str(pretrained or config.task), "step": 0, "epoch": 0.0}

@@ -22,7 +22,7 @@ from regrow.model.compiling import compiler_cache
 from regrow.runs.digests import tensor_digests
 from regrow.runs.folder import RunFolder, newest_step
 from regrow.runs.trackers import require_installed
-from regrow.tasks.building import callbacks_of, optimizer_of, rule_of, task_of, user_code, with_fixed_seed
+from regrow.tasks.building import callbacks_of, optimizer_of, rule_of, task_of, teacher_of, user_code, with_fixed_seed
 from regrow.tasks.recipes import Recipe
 from regrow.training.callbacks import mlperf
 from regrow.training.callbacks.dispatch import Callbacks
@@ -82,8 +82,18 @@ def run(
             return start.result | {"out": str(folder.path), "finished": True}
 
         listeners = callbacks_of(config, recipe.objects, callbacks)
-        stored = start.sparse_layers(config)
-        plan = make_plan(task, config, topology, stored, resumed=start.resumed, calibrate=not start.checkpoint)
+        teacher = teacher_of(config, task, recipe.objects)
+        plan = make_plan(
+            task,
+            config,
+            topology,
+            start.sparse_layers(config),
+            resumed=start.resumed,
+            calibrate=not start.checkpoint,
+            teacher=teacher,
+        )
+        if plan.network.teacher:
+            provenance.note_teacher(plan.network.teacher.checksum, recorded, accept_changes=accept_changes)
         if world.size > 1:
             hint = "have the task draw only from the global generators, which are seeded, and load the same files"
             require_agreement(world, "starting weights", tensor_digests(task.model.state_dict()), hint)
@@ -161,7 +171,8 @@ def compile_only(recipe: Recipe, topology: Topology) -> dict[str, Any]:
         torch.enable_grad(),
         computing(config, topology) as topology,
     ):
-        plan = make_plan(task_of(config, None, recipe.objects), config, topology, calibrate=False)
+        task = task_of(config, None, recipe.objects)
+        plan = make_plan(task, config, topology, calibrate=False, teacher=teacher_of(config, task, recipe.objects))
         announce(plan, topology)
         trainer, batches = make_trainer(recipe, plan, topology), plan.batches
         with plan.network.norms.intercepted():
