@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from regrow.jobs.export import export as export
     from regrow.jobs.plan import plan as plan
     from regrow.jobs.predict import predict as predict
+    from regrow.jobs.prune import prune as prune
     from regrow.jobs.report import report as report
     from regrow.jobs.sweep import sweep as sweep
     from regrow.jobs.train import train as train
@@ -51,6 +52,7 @@ _HOMES = {
     "load": "serving.loading",
     "plan": "jobs.plan",
     "predict": "jobs.predict",
+    "prune": "jobs.prune",
     "report": "jobs.report",
     "sparsify": "sparse.sparsify",
     "sweep": "jobs.sweep",

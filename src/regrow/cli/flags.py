@@ -42,6 +42,23 @@ class SettingsCommand(click.Command):
                     formatter.write_dl([(f"--{row.key}", row.sentences()) for row in chapter.rows])
 
 
+class PruneCommand(SettingsCommand):
+    """Reads `--density A B` and `--density A,B` as `--density A --density B`."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        spread: list[str] = []
+        for word in args:
+            is_value = spread[-1:] == ["--density"]
+            if (is_value or spread[-2:-1] == ["--density"]) and re.fullmatch(
+                r"[\d.][\d.eE-]*(,[\d.]*\.[\d.eE-]*)*,?", word
+            ):
+                spread = spread[: -1 if is_value else None]
+                spread += [part for value in word.strip(",").split(",") for part in ("--density", value)]
+            else:
+                spread.append(word)
+        return super().parse_args(ctx, spread)
+
+
 def split_flags(args: list[str], own: Collection[str]) -> tuple[list[str], dict[str, Any]]:
     """The arguments that are the command's own, and the settings among the rest. A flag with no value is a switch."""
     others: list[str] = []

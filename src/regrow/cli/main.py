@@ -8,8 +8,8 @@ import click
 from regrow.base.errors import RegrowError, RunError
 from regrow.base.wording import as_csv, as_table, counted, printable
 from regrow.cli.common import BEST, JSON, PATH, TRUST, show
-from regrow.cli.flags import SettingsCommand, read_vary
-from regrow.cli.output import as_json, comparison, score_rows, sweep_rows
+from regrow.cli.flags import PruneCommand, SettingsCommand, read_vary
+from regrow.cli.output import as_json, comparison, prune_rows, score_rows, sweep_rows
 from regrow.cli.predict import predict
 
 CSV = click.option("--csv", is_flag=True, help="Print the result as CSV.")
@@ -68,6 +68,26 @@ def train(recipe: str, overrides: dict[str, Any], **options: Any) -> None:
     from regrow.jobs.train import train
 
     show(as_json(train(recipe, overrides, **options)))
+
+
+@main.command(cls=PruneCommand)
+@click.argument("path")
+@click.option(
+    "--density", type=float, multiple=True, required=True, metavar="D [D ...]", help="The share of weights to keep."
+)
+@JSON
+@BEST
+@TRUST
+def prune(path: str, density: tuple[float, ...], json: bool, overrides: dict[str, Any], **options: Any) -> None:
+    """Prune a trained model, or resume its pruning.
+
+    PATH is a run, a checkpoint, or a transformers model, which needs --task and --data.path. Prints each model's
+    scores, size and latency, the unpruned one first.
+    """
+    from regrow.jobs.prune import prune
+
+    result = prune(path, density, overrides, **options)
+    show(as_json(result) if json else f"{as_table(prune_rows(result))}\nThe plot is in {result['plot']}.")
 
 
 @main.command(cls=SettingsCommand)

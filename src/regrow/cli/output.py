@@ -30,6 +30,23 @@ def score_rows(sweep: Mapping[str, Any]) -> Rows:
     return [["checkpoint", "step", *names, "note"], *rows]
 
 
+def prune_rows(pruned: Mapping[str, Any]) -> Rows:
+    results = pruned["results"]
+    names = list({name: None for each in results for name, score in each["val"].items() if isinstance(score, float)})
+    rows = [
+        [
+            each["density"],
+            *(each["val"].get(name, "") for name in names),
+            each["nonzeros"],
+            each["bytes"] / 1e6,
+            each["latency_ms"],
+            each["out"],
+        ]
+        for each in results
+    ]
+    return [["density", *names, "weights", "MB", "ms", "out"], *rows]
+
+
 def sweep_rows(sweep: Mapping[str, Any], *, every_digit: bool) -> Rows:
     """A header, then a row for each combination. With `every_digit`, a mean and its spread have a column each."""
     results = sweep["results"]

@@ -1,0 +1,124 @@
+"""`regrow prune`."""
+
+import json
+import shutil
+from xml.etree import ElementTree
+
+import pytest
+import torch
+from click.testing import CliRunner
+from training_cases import QUIET, TAGGING, files_of, on_processes, tagging, train
+
+import regrow
+from regrow.cli.main import main
+from regrow.runs.checkpoint import read_checkpoint
+
+SHORT = QUIET | {"train.steps": 12}
+
+
+@pytest.fixture(scope="module")
+def dense(tmp_path_factory):
+    settings = {"sparsity": None, "model.hidden": [40, 25], "train.steps": 100}
+    return train({"base": "digits-rigl"}, tmp_path_factory.mktemp("dense"), settings)
+
+
+def kept(run):
+    return sum(layer["blocks"] for layer in read_checkpoint(run).sparse.values())
+
+
+def test_several_densities_each_start_from_the_one_above_and_learn_from_the_unpruned_model(dense, tmp_path):
+    pruned = regrow.prune(dense["out"], [0.1, 0.25], SHORT | {"out": tmp_path})
+    whole, quarter, tenth = pruned["results"]
+    assert (whole["density"], whole["val"], whole["nonzeros"]) == (1, dense["val"], dense["nonzeros"])
+    assert whole["bytes"] >= 4 * dense["nonzeros"]
+    weights = 64 * 40 + 40 * 25
+    assert [kept(each["out"]) for each in (quarter, tenth)] == [weights // 4, weights // 10]
+    assert tenth["nonzeros"] == dense["nonzeros"] - weights + weights // 10
+    assert whole["bytes"] > quarter["bytes"] > tenth["bytes"]
+    assert min(each["latency_ms"] for each in pruned["results"]) > 0
+
+    first, second = (read_checkpoint(each["out"]) for each in (quarter, tenth))
+    assert first.state["teacher"] == second.state["teacher"] == dense["weights_sha256"]
+    for name in first.sparse:
+        assert torch.isin(second.model[f"{name}.positions"], first.model[f"{name}.positions"]).all()
+    assert regrow.evaluate(tenth["out"])["results"][-1]["val"] == tenth["val"]
+    assert {"1", "0.25", "0.1", "accuracy"} <= {node.text for node in ElementTree.parse(pruned["plot"]).iter()}
+
+    before = files_of(tenth["out"])
+    assert regrow.prune(dense["out"], [0.25, 0.1], SHORT | {"out": tmp_path})["results"][2]["val"] == tenth["val"]
+    assert files_of(tenth["out"]) == before
+
+
+def test_the_command_cuts_once_without_training_and_its_out_is_the_run(dense, tmp_path):
+    arguments = ["prune", dense["out"], "--density", "0.5", "--train.steps", "0", "--out", str(tmp_path), "--json"]
+    result = json.loads(CliRunner().invoke(main, arguments, catch_exceptions=False).stdout)["results"][1]
+    assert (result["out"], read_checkpoint(tmp_path).step, kept(tmp_path)) == (
+        str(tmp_path),
+        0,
+        (64 * 40 + 40 * 25) // 2,
+    )
+    assert result["val"]["accuracy"] > dense["val"]["accuracy"] - 0.1
+
+
+@pytest.mark.parametrize("densities", [["0.5", "0.2"], ["0.5,0.2"], ["0.5", "--density", "0.2"]])
+def test_the_command_takes_a_list_of_densities_before_or_after_the_path(densities, monkeypatch):
+    def job(path, density, overrides, **_):
+        raise regrow.InputError(f"{path} {list(density)}")
+
+    monkeypatch.setattr("regrow.jobs.prune.prune", job)
+    for arguments in (["run", "--density", *densities], ["--density", *densities, "run"]):
+        assert "run [0.5, 0.2]" in CliRunner().invoke(main, ["prune", *arguments]).stderr
+
+
+@pytest.mark.parametrize(
+    ("density", "settings", "message"),
+    [
+        (90, {}, "give a fraction below 1"),
+        ([], {}, "from 1 to 50 densities"),
+        (0.1, {"sparsity.density": 0.2}, "is what --density gives"),
+        ([0.2, 0.1], {"sparsity.blok": 4}, "sparsity.block"),
+    ],
+)
+def test_mistakes_are_refused_before_anything_is_written(dense, tmp_path, density, settings, message):
+    with pytest.raises(regrow.InputError, match=message):
+        regrow.prune(dense["out"], density, settings | {"out": tmp_path / "out"})
+    assert not (tmp_path / "out").exists()
+
+
+def test_the_run_that_is_pruned_is_never_its_own_out(dense):
+    before = files_of(dense["out"])
+    for densities in ([0.1], [0.2, 0.1]):
+        with pytest.raises(regrow.InputError, match="give another --out"):
+            regrow.prune(dense["out"], densities, SHORT | {"out": dense["out"]})
+    assert files_of(dense["out"]) == before
+
+
+def test_a_users_task_needs_trust_or_the_function_itself(tmp_path):
+    run = train(TAGGING, tmp_path / "dense", {"sparsity": None})["out"]
+    settings = QUIET | {"sparsity.exclude": ["head"], "train.steps": 4}
+    with pytest.raises(regrow.InputError, match="--trust-code"):
+        regrow.prune(run, 0.2, settings)
+    trusted = regrow.prune(run, 0.2, settings | {"out": tmp_path / "a"}, trust_code=True)
+    given = regrow.prune(run, 0.2, settings | {"out": tmp_path / "b", "task": tagging})
+    assert trusted["results"][1]["val"] == given["results"][1]["val"]
+
+
+@pytest.mark.slow
+def test_replicas_stages_and_a_kill_in_mid_schedule_give_the_same_bits(dense, tmp_path):
+    def pruned(name, **layout):
+        regrow.prune(
+            dense["out"],
+            0.1,
+            SHORT | {"out": tmp_path / name, "layout": layout, "checkpoint": {"every": 3, "keep": None}},
+        )
+
+    pruned("alone")
+    on_processes(2, {"replicas": lambda: pruned("replicas", replicas=2), "stages": lambda: pruned("stages", stages=2)})
+    shutil.copytree(
+        tmp_path / "stages", tmp_path / "killed", ignore=shutil.ignore_patterns("result.json", "step-*[269]")
+    )
+    pruned("killed")
+    assert all(
+        regrow.compare(tmp_path / "alone", tmp_path / name)["same_at"] == 12
+        for name in ("replicas", "stages", "killed")
+    )
