@@ -80,7 +80,7 @@ class Task:
     block_losses: Mapping[str, BlockLoss] = field(default_factory=dict)
     check_blocks: bool = True
     teacher_loss: Callable[[Any, Any, Any, float], Tensor] | None = None
-    features: Callable[[Any], Tensor] | None = None
+    features: Callable[[Any], Tensor | None] | None = None
     score: str | None = None
     unit: str = "samples"
     derive: Callable[[dict[str, float]], dict[str, float]] | None = None

@@ -1,17 +1,21 @@
 """The vocabulary projection and its loss, a chunk of positions at a time, so that the full logits are never held."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from regrow.base.errors import InputError
 from regrow.base.pytree import map_tensors
 from regrow.model.objective import IGNORED
 
 _LOGITS_IN_A_CHUNK = 2**24
 _ERROR_SCALE = 2**14  # an error is at most 1, so fp16 holds it scaled, and the small ones keep their digits
+
+_Taught = Callable[[slice], Tensor]
 
 
 @dataclass
@@ -28,14 +32,38 @@ class LazyLogits:
 
     def cross_entropy(self, targets: Tensor) -> Tensor:
         """The mean over the targets that are not `IGNORED`, in fp32 or wider."""
+        loss, likeliest = self._chunked(targets, None)
+        self.likeliest = likeliest.view(targets.shape)
+        return loss
+
+    def divergence(self, teacher: "Logits", targets: Tensor, temperature: float) -> Tensor:
+        """T^2 x KL(teacher || these), as a mean over the targets that are not `IGNORED`."""
+        _require_same_vocabulary(self, teacher)
+        loss, _ = self.over(temperature)._chunked(targets, teacher.over(temperature).log_chances)
+        return temperature**2 * loss
+
+    def over(self, temperature: float) -> "LazyLogits":
+        """These logits divided by a temperature."""
+        features, bias = map_tensors(lambda tensor: tensor / temperature, (self.features, self.bias))
+        return replace(self, features=features, bias=bias)
+
+    @torch.no_grad()
+    def log_chances(self, rows: slice) -> Tensor:
+        """The log-softmax at these of all the positions."""
+        features = self.features.flatten(0, -2)[rows].to(self.dtype)
+        return _scores(features, self.weight.to(self.dtype), self.bias).log_softmax(1)
+
+    @property
+    def vocabulary(self) -> int:
+        return len(self.weight)
+
+    def _chunked(self, targets: Tensor, taught: _Taught | None) -> tuple[Tensor, Tensor]:
         features, weight, bias = self.features.flatten(0, -2).to(self.dtype), self.weight, self.bias
         if not torch.is_grad_enabled():
             features, weight, bias = map_tensors(Tensor.detach, (features, weight, bias))
         chunks = self.chunks or -(-len(features) * len(weight) // _LOGITS_IN_A_CHUNK) or 1
         with torch.autocast(features.device.type, enabled=False):
-            loss, likeliest = _ChunkedCrossEntropy.apply(features, weight, bias, targets.flatten(), chunks)
-        self.likeliest = likeliest.view(targets.shape)
-        return loss
+            return _ChunkedLoss.apply(features, weight, bias, targets.flatten(), chunks, taught)
 
     @torch.no_grad()
     def argmax(self) -> Tensor:
@@ -55,6 +83,23 @@ class WholeLogits:
         total = F.cross_entropy(self.values.flatten(0, -2), targets.flatten(), ignore_index=IGNORED, reduction="sum")
         return total / (targets != IGNORED).sum().clamp(min=1)
 
+    def divergence(self, teacher: "Logits", targets: Tensor, temperature: float) -> Tensor:
+        _require_same_vocabulary(self, teacher)
+        ours, theirs = (each.over(temperature) for each in (self, teacher))
+        losses = _divergences(ours.log_chances(slice(None)), theirs.log_chances(slice(None)).detach())
+        counted = targets.flatten() != IGNORED
+        return temperature**2 * losses.where(counted, 0).sum() / counted.sum().clamp(min=1)
+
+    def over(self, temperature: float) -> "WholeLogits":
+        return WholeLogits(self.values / temperature)
+
+    def log_chances(self, rows: slice) -> Tensor:
+        return self.values.flatten(0, -2)[rows].log_softmax(1)
+
+    @property
+    def vocabulary(self) -> int:
+        return self.values.shape[-1]
+
     def argmax(self) -> Tensor:
         return self.values.argmax(-1)
 
@@ -66,6 +111,25 @@ def product_dtype(features: Tensor) -> torch.dtype:
     """The type in which a linear layer would multiply `features` here."""
     device = features.device.type
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else features.dtype
+
+
+def _require_same_vocabulary(ours: Logits, theirs: Logits) -> None:
+    if ours.vocabulary != theirs.vocabulary:
+        raise InputError(
+            f"the model has {ours.vocabulary:,} tokens, and its teacher {theirs.vocabulary:,}; "
+            "give a teacher with the same vocabulary"
+        )
+
+
+def _scores(features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """The logits, in fp32 or wider."""
+    scores = (features @ weight.T).to(torch.promote_types(features.dtype, torch.float32))
+    return scores if bias is None else scores.add_(bias)
+
+
+def _divergences(ours: Tensor, theirs: Tensor) -> Tensor:
+    """KL(theirs || ours) for each row of log-probabilities. A token that the teacher rules out adds nothing."""
+    return (theirs.exp() * (theirs - ours).masked_fill_(theirs.isneginf(), 0)).sum(1)
 
 
 def _add_product(total: Tensor, errors: Tensor, features: Tensor) -> None:
@@ -83,15 +147,22 @@ def _has_tensor_cores(device: torch.device) -> bool:
     return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
-class _ChunkedCrossEntropy(torch.autograd.Function):
-    """Takes each chunk's gradients while its logits are at hand, so no chunk is computed twice.
+class _ChunkedLoss(torch.autograd.Function):
+    """The cross-entropy with the targets, or the divergence from the log-probabilities that `taught(rows)` gives.
 
+    It takes each chunk's gradients while its logits are at hand, so no chunk is computed twice.
     They are the gradients of the summed loss, whose size suits 16 bits. Backward applies the mean and the loss scale.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, features: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, chunks: int
+        ctx: Any,
+        features: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        chunks: int,
+        taught: _Taught | None,
     ) -> tuple[Tensor, Tensor]:
         wide = torch.promote_types(features.dtype, torch.float32)
         to_features = torch.empty_like(features) if ctx.needs_input_grad[0] else None
@@ -106,15 +177,18 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         size = -(-len(features) // chunks) or 1
         for start in range(0, len(features), size):
             rows = slice(start, start + size)
-            scores = (features[rows] @ weight.T).to(wide)
-            if bias is not None:
-                scores += bias
+            scores = _scores(features[rows], weight, bias)
             likeliest[rows] = scores.argmax(1, keepdim=True)
             scores = scores.log_softmax(1)
-            losses[rows] = -scores.gather(1, targets[rows])
+            theirs = taught(rows) if taught else None
+            losses[rows] = -scores.gather(1, targets[rows]) if theirs is None else _divergences(scores, theirs)[:, None]
             if not any(ctx.needs_input_grad):
                 continue
-            scores.exp_().scatter_add_(1, targets[rows], scores.new_full((len(scores), 1), -1)).mul_(counted[rows])
+            if theirs is None:
+                scores.exp_().scatter_add_(1, targets[rows], scores.new_full((len(scores), 1), -1))
+            else:
+                scores.exp_().sub_(theirs.exp_())
+            scores.mul_(counted[rows])
             if to_features is not None:
                 torch.mm(scores.to(weight.dtype), weight, out=to_features[rows])
             if to_weight is not None:
@@ -132,4 +206,5 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         *gradients, count = ctx.saved_tensors
         scale = upstream / count
-        return *(None if gradient is None else gradient.to(scale.dtype) * scale for gradient in gradients), None, None
+        scaled = (None if gradient is None else gradient.to(scale.dtype) * scale for gradient in gradients)
+        return *scaled, None, None, None

@@ -222,3 +222,22 @@ def test_the_large_recipes_chain_as_they_say(corpus, tmp_path, monkeypatch, size
     first = {"data.tokenizer": str(corpus / "vocab.txt"), "out": f"runs/bert-{size}-128"}
     regrow.train(f"bert-{size}-128", small | first, stop_at=1)
     assert regrow.train(f"bert-{size}-512", small, stop_at=1)["step"] == 1
+
+
+def test_the_teacher_loss_is_the_divergence_at_the_masked_positions(corpus):
+    student, teacher = (tiny_task(corpus, NO_DROPOUT | {"seed": seed}) for seed in (0, 1))
+    inputs, targets = student.train.fetch(torch.arange(4), 0)
+    logs = []
+    for task in (student, teacher):
+        output, labels = in_transformers(task.model, inputs, targets)
+        logs.append((output.prediction_logits[labels != -100] / 2).log_softmax(1))
+    found = student.teacher_loss(through_blocks(student, inputs), through_blocks(teacher, inputs), targets, 2)
+    torch.testing.assert_close(found, 4 * F.kl_div(*logs, log_target=True, reduction="batchmean"), atol=1e-5, rtol=1e-4)
+
+
+def test_a_sparse_student_trains_on_its_teacher_alone(train, tmp_path):
+    train("teacher")
+    start = {"train.start_from": str(tmp_path / "teacher"), "distill.teacher": str(tmp_path / "teacher")}
+    before, after = (train(str(steps), SPARSE | start | {"train.steps": steps}) for steps in (0, 2))
+    assert math.isfinite(after["val"]["loss"])
+    assert after["val"]["loss"] != before["val"]["loss"]

@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 from language_cases import everything, prose, tiny_recipe
 from tokenizers import Tokenizer, processors
@@ -40,7 +41,7 @@ def text(tmp_path):
 def saved(tmp_path):
     """Saves a random model with a tokenizer. Llama's starts every text with <s>."""
 
-    def saved(kind):
+    def saved(kind, **changes):
         backend = Tokenizer.from_str(train_bpe([prose()], 280).decode())
         backend.add_special_tokens(["<s>"])
         if kind == "llama":
@@ -48,7 +49,7 @@ def saved(tmp_path):
         marks = {"bos_token": "<s>", "eos_token": "<|endoftext|>"}
         transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **marks).save_pretrained(tmp_path / kind)
         torch.manual_seed(0)
-        config = transformers.AutoConfig.for_model(kind, **SIZES, **MODELS[kind])
+        config = transformers.AutoConfig.for_model(kind, **SIZES | changes, **MODELS[kind])
         transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / kind)
         return tmp_path / kind
 
@@ -129,6 +130,39 @@ def test_a_pruned_run_needs_only_its_checkpoint_to_load_sample_and_export(saved,
         assert regrow.evaluate(source)["results"][-1]["val"]["loss"] == pytest.approx(trained["val"]["loss"])
 
 
+def test_a_pruned_student_of_fewer_layers_learns_from_the_whole_model(saved, text, tmp_path):
+    folder, run = saved("qwen2", num_hidden_layers=4), tmp_path / "run"
+    task, model = task_of(text, folder, {"model.keep_layers": 2}), theirs(folder)[0]
+    assert list(task.blocks) == LAYERS
+    assert task.model.model.layers[1].mlp.up_proj.weight.equal(model.model.layers[3].mlp.up_proj.weight)
+
+    def distance(steps):
+        given = {"model.keep_layers": 2, "sparsity.init": "sparsegpt", "sparsity.calibration": 4, "train.steps": steps}
+        regrow.train(
+            recipe(text, folder, distill={"teacher": str(folder), "blocks": 0}), given | {"out": f"{run}{steps}"}
+        )
+        tokens = everything(task.val)[0]
+        logs = [each(tokens).logits.log_softmax(-1) for each in (regrow.load(f"{run}{steps}"), model)]
+        return F.kl_div(*logs, log_target=True, reduction="sum").item()
+
+    assert distance(15) < 0.9 * distance(0)
+
+
+@pytest.mark.parametrize("fewer", [False, True])
+def test_a_run_of_the_built_in_model_is_pruned_with_itself_as_teacher(text, tmp_path, fewer):
+    source, out = str(tmp_path / "dense"), str(tmp_path / "pruned")
+    regrow.train(tiny_recipe(text, sparsity=None, out=source))
+    start = {"model.pretrained": source, "model.keep_layers": 1} if fewer else {"train.start_from": source}
+    given = tiny_recipe(text, sparsity={"density": 0.5, "method": "static"}, distill={"teacher": source}, out=out)
+    regrow.train(given, start | {"optimizer.lr": 1e-6})
+    dense, pruned = regrow.load(source), regrow.load(out)
+    regrow.densify(pruned)
+    assert len(pruned) == (3 if fewer else 4)
+    weight = pruned.layer0.ffn_in.weight
+    assert (weight != 0).sum() == weight.numel() // 2
+    torch.testing.assert_close(weight, dense.layer0.ffn_in.weight * (weight != 0), atol=1e-4, rtol=0)
+
+
 def test_sampling_reads_each_token_once(saved):
     model, read = theirs(saved("llama"))[0], []
     model.get_input_embeddings().register_forward_pre_hook(lambda _, given: read.append(given[0].shape[1]))
@@ -142,6 +176,8 @@ def test_sampling_reads_each_token_once(saved):
 @pytest.mark.parametrize("kind", ["gpt2", "qwen2"])
 def test_two_stages_and_a_resume_end_on_the_same_bits(saved, text, tmp_path, kind):
     given = recipe(text, saved(kind), checkpoint={"every": 3, "keep": 9})
+    if kind == "qwen2":
+        given["distill"] = {"teacher": str(shutil.copytree(tmp_path / kind, tmp_path / "teacher")), "labels": 1}
     alone = regrow.train(given, {"out": str(tmp_path / "alone")})
     staged = regrow.train(given, {"out": str(tmp_path / "staged"), "layout.stages": 2})
     assert (staged["weights_sha256"], staged["val"]) == (alone["weights_sha256"], alone["val"])

@@ -12,7 +12,7 @@ from regrow.base.task import Task
 from regrow.data.corpus.source import Source
 from regrow.data.corpus.split import Sources, Split, files_with_split, sources_of, with_split
 from regrow.model.hub.bert import dense_layers, load_model, load_tokenizer, origin_of
-from regrow.model.hub.bert_blocks import encoder_blocks, is_bert
+from regrow.model.hub.bert_blocks import encoder_blocks, is_bert, real_rows
 from regrow.model.hub.origin import Origin, files_of, untrained_layers
 from regrow.tasks.bert_pretrain.config import SCHEMA, PretrainConfig
 from regrow.tasks.bert_pretrain.data import Targets, data_sets, holds_text
@@ -43,6 +43,8 @@ def _task(config: PretrainConfig, files: Files, split: Split) -> Task:
         train=train,
         val=val,
         loss=_loss,
+        teacher_loss=_teacher_loss,
+        features=real_rows,
         count=_count,
         metrics=_metrics,
         blocks=encoder_blocks(model) | {"head": Heads(model, config.model.vocab_chunks)},
@@ -90,6 +92,11 @@ def _loss(predictions: Predictions, targets: Targets) -> dict[str, Tensor]:
         "mlm": predictions.tokens.cross_entropy(targets.tokens),
         "nsp": F.cross_entropy(predictions.unrelated, targets.unrelated),
     }
+
+
+def _teacher_loss(predictions: Predictions, taught: Predictions, targets: Targets, temperature: float) -> Tensor:
+    """At the masked positions. The second head learns from its labels alone."""
+    return predictions.tokens.divergence(taught.tokens, targets.tokens, temperature)
 
 
 def _count(targets: Targets) -> dict[str, Number]:

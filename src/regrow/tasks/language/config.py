@@ -13,6 +13,8 @@ class TransformerSection(Section):
 
     pretrained: Name | None = None
     """A causal model's hub name or folder, or a run or checkpoint of this task. It brings its sizes and tokenizer."""
+    keep_layers: PositiveInt | None = None
+    """Keep only this many of the pretrained layers: the first, the last, and the rest evenly spaced."""
     width: PositiveInt = 256
     """Features of each position between the layers."""
     depth: PositiveInt = 4
@@ -31,6 +33,12 @@ class TransformerSection(Section):
     """Features of the embedding, which is projected in and out if this is not `width`."""
     vocab_chunks: PositiveInt | None = None
     """Pieces in which a micro-batch's logits are computed. By default as many as keep each within 64 MiB."""
+
+    @model_validator(mode="after")
+    def _has_layers_to_keep(self) -> Self:
+        if self.keep_layers and not self.pretrained:
+            raise ValueError("keep_layers chooses among pretrained layers; give model.depth instead")
+        return self
 
     @model_validator(mode="after")
     def _heads_fit(self) -> Self:

@@ -1,6 +1,7 @@
 """The model that `model.pretrained` names: one of transformers, or the built-in one of another run."""
 
 import json
+from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +20,7 @@ from regrow.model.hub.causal import (
     require_no_look_ahead,
     sees_whole_context,
 )
+from regrow.model.hub.depth import kept_layers
 from regrow.model.hub.origin import CONFIG, Origin, files_of
 from regrow.model.hub.weights import load_weights, prunes_anew
 from regrow.runs.checkpoint import Checkpoint, checkpoints_of, is_checkpoint, read_trained
@@ -66,8 +68,10 @@ def load_pretrained(config: LanguageConfig, files: Files, run: Checkpoint | None
         return _from_transformers(config, origin)
     if (task := run.config.get("task")) != "language":
         raise InputError(f"{label} was trained on the task {task!r}; give a run of the task 'language'")
-    theirs = sized(TransformerSection(**run.config["model"]), run.files)
-    _require_unused(config.model, dict(theirs), SIZES, label)
+    theirs = sized(recipe := TransformerSection(**run.config["model"]), run.files)
+    # The run's own recipe passes, although its depth is not the model's if it kept fewer layers.
+    changed = [key for key in SIZES if getattr(config.model, key) != getattr(recipe, key)]
+    _require_unused(config.model, dict(theirs), changed, label)
     return _built_in(config, config.model.model_copy(update=theirs.model_dump(include=set(SIZES))), run.files, run)
 
 
@@ -89,9 +93,19 @@ def _built_in(config: LanguageConfig, section: TransformerSection, files: Files,
         model.load_state_dict(densify(run.model, run.sparse))
     else:
         load_weights(model, run)
-    sizes = section.model_dump(include=set(SIZES)) | {"vocab_size": tokenizer.size}
+    if run and section.keep_layers:
+        model = _with_fewer_layers(model, section.keep_layers)
+    sizes = section.model_dump(include=set(SIZES)) | {"depth": len(model) - 2, "vocab_size": tokenizer.size}
     own = {SIZES_FILE: json.dumps(sizes).encode(), _SPARSE: json.dumps(describe(model)).encode()}
     return Pretrained(model, chain_of(model, section.vocab_chunks), ("embedding", "head"), tokenizer, own)
+
+
+def _with_fewer_layers(model: nn.Sequential, count: int) -> nn.Sequential:
+    embedding, *layers, head = model
+    if count > len(layers):
+        raise InputError(f"model.keep_layers is {count}, and model.pretrained has only {len(layers)}; give no more")
+    kept = {f"layer{new}": layers[old] for new, old in enumerate(kept_layers(len(layers), count))}
+    return nn.Sequential(OrderedDict(embedding=embedding, **kept, head=head))
 
 
 def _from_transformers(config: LanguageConfig, origin: Origin) -> Pretrained:
@@ -107,7 +121,7 @@ def _from_transformers(config: LanguageConfig, origin: Origin) -> Pretrained:
         model = origin.model(CAUSAL, settings)
     else:
         theirs = origin.tokenizer("save the model's own in its folder")
-        model = origin.model(CAUSAL, settings, config.sparsity)
+        model = origin.model(CAUSAL, settings, config.sparsity, section.keep_layers)
         require_no_look_ahead(model, origin.label)
         # The cut is stored, since a resumed run has no weights yet to try it with, and must compute as before.
         files = files_of(model, theirs) | {_CUT: finest_cut(model).encode()}

@@ -38,13 +38,15 @@ def _task(config: LanguageConfig, files: Files, pretrained: Pretrained | None, s
     if pretrained:
         model, blocks, dense = pretrained.model, pretrained.blocks, pretrained.dense
     else:
-        model = transformer(config.model, tokenizer.size, deferred=_all_start_fresh(config.sparsity))
+        deferred = _all_start_fresh(config.sparsity) and not config.train.start_from
+        model = transformer(config.model, tokenizer.size, deferred=deferred)
         blocks, dense = chain_of(model, config.model.vocab_chunks), ("embedding", "head")
     return Task(
         model=model,
         train=train,
         val=val,
         loss=_loss,
+        teacher_loss=_teacher_loss,
         count=_count,
         metrics=_metrics,
         blocks=blocks,
@@ -112,6 +114,10 @@ def _tokenizer(data: TextSection, source: Source, files: Files) -> Tokenizer:
 
 def _loss(logits: Logits, targets: Targets) -> Tensor:
     return logits.cross_entropy(targets.tokens)
+
+
+def _teacher_loss(logits: Logits, taught: Logits, targets: Targets, temperature: float) -> Tensor:
+    return logits.divergence(taught, targets.tokens, temperature)
 
 
 def _count(targets: Targets) -> Tensor:
