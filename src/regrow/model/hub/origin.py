@@ -139,6 +139,11 @@ class Origin:
         unless `sparsity` asks for a density. Then they arrive dense with zeros, as any other pruned layer does.
         """
         if self.is_stored:
+            if keep_layers and keep_layers != config.num_hidden_layers:
+                raise InputError(
+                    f"model.keep_layers is {keep_layers}, and the checkpoint has {config.num_hidden_layers}; "
+                    "to keep some of them, give it as model.pretrained"
+                )
             model = untrained(kind, config)
             restore(model, json.loads(self.files.get(_SPARSE, b"{}")))
             return model

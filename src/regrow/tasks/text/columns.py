@@ -1,6 +1,6 @@
 """Finding the texts and the labels among a table's columns."""
 
-from collections import Counter
+import logging
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +17,8 @@ _USUAL_TEXTS = (*map(str.split, _PAIRS), *([name] for name in _SINGLES))
 _USUAL_LABELS = ("label", "labels", "category", "class", "intent", "sentiment", "target", "score")
 _FLAGS = {"1": True, "1.0": True, "true": True, "yes": True, "0": False, "0.0": False, "false": False, "no": False}
 _NAME_THEM = "give data.text_key and data.label_key, as names or as numbers from 1"
+
+log = logging.getLogger("regrow")
 
 
 class Example(NamedTuple):
@@ -67,25 +69,23 @@ def _names_and_rows(
     if section.header is False:
         return numbers, rows
     given = {_plain(key) for key in section.text_key + section.label_key if not key.isdecimal()}
-    for at, row in enumerate(rows[: LONGEST_TITLE + 1]):
-        cells = {*map(_plain, row)}
-        is_title = len(row) > 1 and sum(map(bool, row)) == 1
-        if not is_title and (cells & given or any(cells >= {*usual} for usual in _USUAL_TEXTS)):
-            if at and all(rows[0]):  # a whole row is no title, so this is a text or a class with a column's name
-                break
-            return row, [each for each in rows[at + 1 :] if each != row]  # files that were joined repeat the header
-    if section.header or given:
-        return rows[0], rows[1:]
-    if len(numbers) == 1:
+    at = next((at for at, row in enumerate(rows[: LONGEST_TITLE + 1]) if sum(map(bool, row)) > 1), 0)  # under any title
+    first = rows[at]
+    rest = [row for row in rows[at + 1 :] if row != first]  # files that were joined repeat the header
+    cells = {*map(_plain, first)}
+    names_text, names_label = any(cells >= {*usual} for usual in _USUAL_TEXTS), bool(cells & {*_USUAL_LABELS})
+    if section.header or given or (names_text and names_label):
+        return first, rest
+    is_example = any(  # a column's name would not occur among its values
+        cell.strip() in classes or any(row[column] == cell for row in rest) for column, cell in enumerate(first) if cell
+    )
+    if not is_example and (names_text or names_label):
+        return first, rest
+    if is_example or len(numbers) == 1:
+        log.info("%s seems to have no header, so its first row is an example; see data.header.", path)
         return numbers, rows
-    if any(
-        cell.strip() in classes or any(row[at] == cell for row in rows[1:]) for at, cell in enumerate(rows[0]) if cell
-    ):
-        return numbers, rows  # a column's name would not occur among its values
-    if {*map(_plain, rows[0])} & {*_USUAL_LABELS}:
-        return rows[0], rows[1:]
     raise InputError(
-        f"the first row of {path} ({_shown(rows[0])}) may be a header or an example; "
+        f"the first row of {path} ({_shown(first)}) may be a header or an example; "
         "name the columns with data.text_key and data.label_key, or set data.header to true or false"
     )
 
@@ -110,7 +110,7 @@ def _text_columns(names: Sequence[str], rows: Sequence[tuple[Any, ...]], labels:
     if len(others) == 1:
         return others
     if len(names) == len(others) == 2:  # texts are longer than labels, and repeat less
-        sizes = [sum(map(len, Counter(str(row[at]) for row in rows))) for at in others]
+        sizes = [sum(map(len, {str(row[at]) for row in rows})) for at in others]
         if max(sizes) > 2 * min(sizes):
             return [sizes.index(max(sizes))]
     raise InputError(f"cannot tell which column of {path} has the text ({_shown(names)}); {_NAME_THEM}")

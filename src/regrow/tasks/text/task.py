@@ -26,6 +26,8 @@ def make(config: TextConfig, files: Files) -> Task:
     if origin and origin.is_stored:
         tokenizer = load_tokenizer(None, origin)
         model = load_model(CLASSIFYING, config.model, origin, tokenizer)
+        if not hasattr(model.config, "texts_per_input"):
+            raise InputError("the checkpoint is of another task than text; give it as model.pretrained")
     else:
         examples = tables.all_of_path if data.path else tables.val()  # before the model, which may take long
         tokenizer = load_tokenizer(data.tokenizer, origin)
