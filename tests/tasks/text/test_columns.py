@@ -55,6 +55,7 @@ def test_a_pair_and_several_labels(read):
         ("title,body,label\na,b,c\n", {}, "which column of .* has the text"),
         ("text,label,label\na,b,c\n", {"label_key": "label"}, "2 columns named 'label'"),
         (f"text,label\n{BODY}hello, you,NA\n{BODY}", {}, "rows differ in their number of fields"),
+        ("text,label\n,x\n,y\n", {}, "every text of .* is empty"),
         ("text,label\n", {}, "has no rows"),
         ("text,label\na,x\nb,y\nc,x|y\n", {}, "give data.label_separator '|'"),
         ("text,label\na,1.5\nb,2\n", {}, "'1.5', may be classes or amounts"),

@@ -57,7 +57,9 @@ def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("trained")
     settings = recipe(model_folder(folder / "bert"), table(folder / "train.csv"), out=str(folder / "run"))
     val = table(folder / "val.csv", [*ROWS, ("lima", "oslo"), ("lima in", "oslo"), ("new", "lima")])
-    result = regrow.train(settings, {"data.val_path": val, "train.steps": 50, "sparsity.density": 0.5})
+    settings["model"] |= {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
+    settings |= {"batch": {"size": 18}, "train": {"steps": 80}, "schedule": {"name": "polynomial", "warmup": 10}}
+    result = regrow.train(settings, {"data.val_path": val, "eval.micro": 4, "sparsity.density": 0.5})
     shutil.rmtree(folder / "bert")
     (folder / "train.csv").unlink()
     return result
@@ -203,3 +205,10 @@ def test_the_distance_to_a_teacher_suits_the_problem():
         teacher = {"logits": torch.tensor(theirs)}
         student = {"logits": torch.zeros_like(teacher["logits"])}
         assert float(scores.teacher_loss(problem, student, teacher, None, 2)) == pytest.approx(expected, 1e-3)
+
+
+def test_a_student_of_one_layer_learns_from_its_teachers_blocks_and_is_scored(trained, tmp_path):
+    settings = recipe(trained["out"], table(tmp_path / "t.csv"), distill={"teacher": trained["out"]})
+    result = regrow.train(settings, {"model.keep_layers": 1, "out": str(tmp_path / "run")})
+    assert min(result["train"]["teacher_loss"], result["train"]["features_loss"]) > 0
+    assert list(result["val"]) == ["count", "loss", "accuracy", "macro_f1"]

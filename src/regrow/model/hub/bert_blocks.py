@@ -75,8 +75,6 @@ def encoder_blocks(model: Any) -> dict[str, nn.Module]:
     return {"embeddings": Embeddings(bert.embeddings), **layers}
 
 
-def real_rows(output: Any) -> Tensor | None:
-    """`[tokens, hidden_size]`: what a block gives for the tokens that are no padding. None for a head."""
-    if not isinstance(output, Encoded):
-        return None
+def real_rows(output: Encoded) -> Tensor:
+    """`[tokens, hidden_size]`: what a block gives for the tokens that are no padding."""
     return output.hidden.flatten(0, 1) if output.visible is None else output.hidden[output.visible[:, 0].any(1)]

@@ -9,7 +9,7 @@ import yaml
 from torch import Tensor, nn
 
 from regrow.model.hub.bert import ANSWERING
-from regrow.model.hub.bert_blocks import Encoded, encoder_blocks, is_bert
+from regrow.model.hub.bert_blocks import Encoded, encoder_blocks, has_blocks, is_bert
 from regrow.model.hub.origin import Origin, untrained_layers
 from regrow.runs.checkpoint import Checkpoint
 from regrow.tasks.encoder import trained_encoder
@@ -32,8 +32,13 @@ class SpanHead(nn.Module):
         return dict(zip(SIDES, self.outputs(value.hidden).unbind(-1), strict=True))
 
 
-def blocks_of(model: Any) -> dict[str, nn.Module] | None:
-    return encoder_blocks(model) | {"head": SpanHead(model.qa_outputs)} if is_bert(model) else None
+def blocks_of(model: Any, *, distils: bool) -> dict[str, nn.Module] | None:
+    """Dropout is seeded block by block. To keep stored runs' bits, any model but BERT is cut only for a teacher."""
+    if not (has_blocks if distils else is_bert)(model):
+        return None
+    drops = model.config.model_type == "distilbert"
+    head = SpanHead(nn.Sequential(model.dropout, model.qa_outputs) if drops else model.qa_outputs)
+    return encoder_blocks(model) | {"head": head}
 
 
 def trained_model(checkpoint: Checkpoint, config: object) -> nn.Module:

@@ -12,7 +12,9 @@ from regrow.base.errors import InputError
 from regrow.base.numbers import Number
 from regrow.base.task import Task
 from regrow.model.hub.bert import ANSWERING, dense_layers, load_model, load_tokenizer, origin_of
+from regrow.model.hub.bert_blocks import real_rows
 from regrow.model.hub.origin import files_of, untrained_layers
+from regrow.model.teacher import soft_loss
 from regrow.tasks.encoder import example
 from regrow.tasks.spec import Files, Serving, TaskSpec
 from regrow.tasks.squad.answers import Decoder, decoder_for, exact_match_and_f1
@@ -52,7 +54,9 @@ def make(config: SquadConfig, files: Files) -> Task:
         loss=_loss,
         count=_count,
         metrics=partial(_metrics, decoder, version_2=scored_as_2),
-        blocks=blocks_of(model),
+        blocks=blocks_of(model, distils=config.distill is not None),
+        teacher_loss=_teacher_loss,
+        features=real_rows,
         from_scratch=not config.model.pretrained,
         untrained=untrained_layers(model),
         dense=dense_layers(model),
@@ -71,6 +75,12 @@ def _loss(logits: Logits, targets: Targets) -> Tensor:
     """Padding is no candidate, so a window's loss does not depend on the others in its micro-batch."""
     starts, ends = (logits[side].masked_fill(targets.padding, -math.inf) for side in SIDES)
     return (F.cross_entropy(starts, targets.spans[:, 0]) + F.cross_entropy(ends, targets.spans[:, 1])) / 2
+
+
+def _teacher_loss(logits: Logits, teacher: Logits, targets: Targets, temperature: float) -> Tensor:
+    pairs = ([each[side].masked_fill(targets.padding, -math.inf) for each in (logits, teacher)] for side in SIDES)
+    starts, ends = (soft_loss(ours, theirs, temperature) for ours, theirs in pairs)
+    return (starts + ends) / 2
 
 
 def _count(targets: Targets) -> int:
@@ -101,4 +111,5 @@ def _sample(decoder: Callable[[], Decoder], logits: Logits, targets: Targets) ->
     return {"prediction": decoder().answer(windows, *rows).text, "target": target}
 
 
-SPEC = TaskSpec(SCHEMA, make, Serving(trained_model, example, predict, render, takes_pretrained))
+_SERVING = Serving(trained_model, example, predict, render, takes_pretrained)
+SPEC = TaskSpec(SCHEMA, make, _SERVING, fine_tuning={"base": "squad-base"})

@@ -55,6 +55,8 @@ def read_examples(
         example = Example(tuple(row[column].strip() for column in texts), "", path, number)
         cells = [(names[column], row[column]) for column in labels]
         examples.append(example._replace(label=_label(cells, section.label_separator, example)) if cells else example)
+    if not any(any(example.texts) for example in examples):
+        raise InputError(f"every text of {path} is empty; give the right column as data.text_key")
     return examples
 
 

@@ -7,6 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from regrow.base.errors import InputError
 from regrow.base.wording import as_table, printable
 from regrow.data.formats.tables import TABLE_SUFFIXES
@@ -88,6 +90,7 @@ def _confusion_table(table: Mapping[str, Mapping[str, int]]) -> str:
     return as_table(rows)
 
 
+@torch.no_grad()
 def _results(model: Any, encoder: Encoder, labels: Labels, top_k: int, inputs: list[Input]) -> list[Result]:
     results = []
     for texts, logits in zip(inputs, run(model, model, encoder.padded(encoder.tokens(inputs))).logits, strict=True):

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from regrow.base.numbers import Number
+from regrow.model.teacher import soft_loss
 from regrow.tasks.text.config import Problem
 from regrow.tasks.text.data import Targets
 from regrow.tasks.text.model import Output
@@ -28,8 +29,7 @@ def teacher_loss(problem: Problem, output: Output, teacher: Output, targets: Tar
         return F.mse_loss(ours, theirs)
     if problem == "multi_label":
         ours, theirs = (F.pad(logits.reshape(-1, 1), (0, 1)) for logits in (ours, theirs))
-    ours, theirs = ((logits / temperature).log_softmax(1) for logits in (ours, theirs))
-    return temperature**2 * F.kl_div(ours, theirs, reduction="batchmean", log_target=True)
+    return soft_loss(ours, theirs, temperature)
 
 
 def count(targets: Targets) -> int:

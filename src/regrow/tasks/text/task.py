@@ -5,6 +5,7 @@ from functools import partial
 from regrow.base.errors import InputError
 from regrow.base.task import Task
 from regrow.model.hub.bert import dense_layers, load_model, load_tokenizer, origin_of
+from regrow.model.hub.bert_blocks import real_rows
 from regrow.model.hub.origin import files_of, untrained_layers
 from regrow.tasks.encoder import example
 from regrow.tasks.spec import Files, Serving, TaskSpec
@@ -46,6 +47,8 @@ def make(config: TextConfig, files: Files) -> Task:
         metrics=partial(scores.metrics, problem),
         derive=partial(scores.derive, problem),
         blocks=blocks_of(model),
+        teacher_loss=partial(scores.teacher_loss, problem),
+        features=real_rows,
         from_scratch=not config.model.pretrained,
         untrained=untrained_layers(model),
         dense=dense_layers(model),
@@ -64,4 +67,4 @@ def _sample(labels: Labels, output: Output, targets: Targets) -> dict[str, str]:
     return {"prediction": prediction, "target": target}
 
 
-SPEC = TaskSpec(SCHEMA, make, Serving(trained_model, example, predict, render))
+SPEC = TaskSpec(SCHEMA, make, Serving(trained_model, example, predict, render), fine_tuning={"base": "text-classifier"})
