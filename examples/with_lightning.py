@@ -26,14 +26,6 @@ class Classifier(lightning.LightningModule):
     def configure_optimizers(self):
         return torch.optim.AdamW(self.parameters(), lr=0.01)
 
-    def on_train_start(self):
-        self.regrower = regrow.Regrower(self, self.optimizers(), self.trainer.estimated_stepping_batches, every=20)
-        self.regrower.load_state_dict({"step": self.global_step})  # which is not 0 after a resume
-
-    def optimizer_step(self, *args, **kwargs):
-        super().optimizer_step(*args, **kwargs)
-        self.regrower.step()
-
 
 if __name__ == "__main__":
     torch.manual_seed(0)
@@ -42,7 +34,8 @@ if __name__ == "__main__":
     model = Classifier()
     first_pattern = model.net[0].mask()
 
-    trainer = lightning.Trainer(max_epochs=8, devices=1, logger=False, enable_progress_bar=False)
+    regrowth = regrow.LightningCallback(method="rigl", every=20)
+    trainer = lightning.Trainer(max_epochs=8, callbacks=[regrowth], devices=1, logger=False, enable_progress_bar=False)
     trainer.fit(model, DataLoader(train, batch_size=64, shuffle=True))
 
     pixels, labels = val[:]

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from regrow.base.task import BatchedData as BatchedData
     from regrow.base.task import Task as Task
     from regrow.config.schema import Config as Config
+    from regrow.integrations.lightning_callback import LightningCallback as LightningCallback
+    from regrow.integrations.transformers_callback import TransformersCallback as TransformersCallback
     from regrow.jobs.average import average as average
     from regrow.jobs.compare import compare as compare
     from regrow.jobs.evaluate import evaluate as evaluate
@@ -59,6 +61,11 @@ _HOMES = {
     "train": "jobs.train",
 }
 __all__ = list(_HOMES)
+# These need a library that may not be installed, so `import *` leaves them out.
+_HOMES |= {
+    "LightningCallback": "integrations.lightning_callback",
+    "TransformersCallback": "integrations.transformers_callback",
+}
 
 
 def __getattr__(name: str) -> object:

@@ -111,3 +111,20 @@ def test_other_jobs_take_checkpoints_of_different_sizes(tmp_path):
     assert train(task, tmp_path / "on", settings, from_checkpoint=early)["weights_sha256"] == result["weights_sha256"]
     with pytest.raises(regrow.InputError, match="last cut is at step 2"):
         train(task, tmp_path / "late", settings | {"sparsity.prune_until": 0.2}, from_checkpoint=early)
+
+
+@pytest.mark.parametrize("init", ["fresh", "wanda", "sparsegpt"])
+@pytest.mark.parametrize("start", [1, 0.5])
+def test_any_first_cut_begins_the_fall_under_one_threshold(tmp_path, init, start):
+    settings = GRADUAL | {"sparsity": FALL | {"init": init, "start_density": start, "distribution": "global"}}
+    assert train(two_layers, tmp_path, settings, stop_at=0)["nonzeros"] == 280 * start + 24
+    assert train(two_layers, tmp_path, settings)["nonzeros"] == 56 + 24
+
+
+@pytest.mark.slow
+def test_a_compiled_run_resumes_to_the_same_bits(tmp_path):
+    settings = GRADUAL | {"compute.compile": True, "eval.every": 3}
+    whole = train(two_layers, tmp_path / "whole", settings)
+    for stop_at in (3, None):
+        resumed = train(two_layers, tmp_path / "resumed", settings, stop_at=stop_at)
+    assert (resumed["weights_sha256"], resumed["nonzeros"]) == (whole["weights_sha256"], 56 + 24)

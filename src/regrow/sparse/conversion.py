@@ -144,6 +144,7 @@ def revert(layer: SparseLayer) -> None:
     del layer.values, layer.positions
     for key in ("block", "_grid", "_key", "_planned", "_recorder", "_transposed", "_dense_class", "_name"):
         vars(dense).pop(key, None)
+    vars(dense).pop("_resizable", None)
     dense.__class__ = kind or (nn.Conv2d if isinstance(layer, SparseConv2d) else nn.Linear)
     weight = weight.T.contiguous() if is_transposed(dense) else weight
     dense._parameters = {"weight": nn.Parameter(weight, trains), **dense._parameters}

@@ -1,7 +1,7 @@
 """What all sparse layers share: a pattern, its weights, and the kernels' form of it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Self, cast
 
 import torch
@@ -34,6 +34,7 @@ class SparseLayer(nn.Module):
     _transposed = False  # whether the dense layer that this one replaced stored its weight as [in, out]
     _dense_class: type[nn.Module] | None = None  # of that layer, for `densify`
     _name = ""  # in the model that was made sparse, for messages
+    _resizable = False  # whether it loads a state with another number of blocks, as gradual pruning needs
     _recorder: Recorder | None = None
     _planned: Plan | None = None
     _is_hf_initialized = True  # or transformers would draw a `weight` for it
@@ -184,18 +185,23 @@ class SparseLayer(nn.Module):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         if f"{prefix}weight" in state_dict and f"{prefix}values" not in state_dict:
             self._take_dense_weight(state_dict, prefix)
+        count, values = len(self.values), state_dict.get(f"{prefix}values")
+        if self._resizable and isinstance(values, Tensor) and values.ndim and f"{prefix}positions" in state_dict:
+            count = len(values) or count
         # PyTorch copies what it can before it reports a fault, which would leave values in another pattern's places.
         if f"{prefix}positions" in state_dict:
-            self._grid.check(state_dict[f"{prefix}positions"], len(self.values), f"{prefix}positions")
+            self._grid.check(state_dict[f"{prefix}positions"], count, f"{prefix}positions")
         if f"{prefix}values" in state_dict:
-            check_values(state_dict[f"{prefix}values"], len(self.values), self.block, f"{prefix}values")
+            check_values(values, count, self.block, f"{prefix}values")
+        if count != len(self.values):
+            self._shrink(torch.zeros(count, dtype=torch.int64, device=self.positions.device))
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def _take_dense_weight(self, state_dict: dict[str, Any], prefix: str) -> None:
         """Put `values` and `positions` in the place of a dense weight that has as many blocks as this layer."""
         weight = state_dict[f"{prefix}weight"]
         weight = weight.t() if self._transposed else weight
-        if (positions := pattern_in(weight, self._grid, len(self.values))) is None:
+        if (positions := pattern_in(weight, self._grid, len(self.values), or_fewer=self._resizable)) is None:
             raise InputError(
                 f"{prefix}weight is dense or has another number of blocks, so a sparse layer cannot load it; "
                 "load the weights first, and then sparsify"
@@ -225,6 +231,12 @@ class SparseLayer(nn.Module):
             super().__setattr__(name, value)
         elif not (isinstance(value, DenseWeight) and value._layer is self):  # peft assigns it to itself
             refuse(self._name)
+
+
+def allow_resizing(layers: Iterable[SparseLayer]) -> None:
+    """Let these layers take their sizes from the state that they load, which may be from the middle of a pruning."""
+    for layer in layers:
+        layer._resizable = True
 
 
 def fresh_values(grid: Grid, positions: Tensor, generator: torch.Generator | None, dtype: torch.dtype) -> Tensor:

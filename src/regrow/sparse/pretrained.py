@@ -65,10 +65,10 @@ def _with_dense_weights(state: Mapping[str, Tensor], model: nn.Module) -> dict[s
     return dense
 
 
-def pattern_in(weight: Tensor, grid: Grid, count: int) -> Tensor | None:
+def pattern_in(weight: Tensor, grid: Grid, count: int, *, or_fewer: bool = False) -> Tensor | None:
     """The positions of a dense weight's blocks, if it has just `count`. `Trainer` resumes from such weights."""
     if weight.shape != grid.shape or weight.is_meta:
         return None
     if len(positions := occupied(grid, weight != 0)) < count:
         positions = occupied(grid, (weight != 0) | torch.signbit(weight))
-    return positions if len(positions) == count else None
+    return positions if len(positions) == count or (or_fewer and 0 < len(positions) < count) else None

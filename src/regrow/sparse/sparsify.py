@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterable, Mapping
 from typing import Any
-from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +10,6 @@ from torch import Tensor, nn
 from regrow.base.errors import InputError
 from regrow.base.group import Group
 from regrow.base.names import require_matches, suggest
-from regrow.base.optimizer_state import living_optimizers, per_weight_state
 from regrow.base.seeding import generator_at
 from regrow.sparse.conversion import (
     bare_matrices,
@@ -25,11 +23,12 @@ from regrow.sparse.conversion import (
     weight_of,
 )
 from regrow.sparse.densities import DISTRIBUTIONS, KEEPING_ZEROS, choose_densities, choose_targets
-from regrow.sparse.layer import SparseLayer, fresh_bias, fresh_values
+from regrow.sparse.layer import SparseLayer, allow_resizing, fresh_bias, fresh_values
 from regrow.sparse.pattern import Grid, draw_positions, require_block, require_density
 from regrow.sparse.pruning.calibration import Calibration, Cut, calibrated, calibration_for
 from regrow.sparse.pruning.one_shot import CALIBRATED
 from regrow.sparse.pruning.schedule import Target, pooled_weights
+from regrow.sparse.pruning.shrinking import shrink
 from regrow.sparse.pruning.threshold import counts_above_threshold, magnitudes
 from regrow.sparse.selection import RunningBest, all_finite, best_positions
 from regrow.sparse.zeros import has_many_zeros
@@ -37,9 +36,6 @@ from regrow.sparse.zeros import has_many_zeros
 log = logging.getLogger("regrow")
 
 _INITS = ("magnitude", "fresh", *KEEPING_ZEROS, *CALIBRATED)
-
-regrowers: WeakSet[Any] = WeakSet()
-"""Every living `Regrower`, to be told when a layer shrinks."""
 
 
 def sparse_layers(model: nn.Module) -> dict[str, SparseLayer]:
@@ -129,12 +125,14 @@ def sparsify(
         shrunk = [(layer, torch.searchsorted(layer.positions, cuts[layer].positions)) for layer, _ in shrunk]
         corrected = {layer: cuts[layer].values for layer, _ in shrunk}
     if shrunk:
-        _shrink(shrunk)
+        shrink(dict(shrunk))
     for layer, values in corrected.items():
         layer.values.detach().copy_(values)
     for parts in made:
         convert(*parts)
     keep_inputs_padded(model)
+    if start_density is not None:
+        allow_resizing(sparse_layers(model).values())
 
     for reason, dense in reasons.items():
         log.warning("Left dense: %s (%s).", _listed(dense), reason)
@@ -172,24 +170,6 @@ def densify(model: nn.Module) -> None:
 
 def _listed(names: list[str]) -> str:
     return ", ".join(name or "the model" for name in names)
-
-
-def _shrink(shrunk: list[tuple[SparseLayer, Tensor]]) -> None:
-    """Keep these indices of each layer's blocks, in its optimiser's state and its `Regrower` too."""
-    optimizers = living_optimizers()
-    states = [  # first, since this refuses state that cannot shrink
-        (optimizer.state[layer.values], {key: tensor[kept.to(tensor.device)] for key, tensor in state.items()})
-        for layer, kept in shrunk
-        for optimizer in optimizers
-        if (state := per_weight_state(optimizer, layer.values))
-    ]
-    before = {layer: layer.positions.clone() for layer, _ in shrunk}
-    for layer, kept in shrunk:
-        layer._shrink(kept)
-    for state, smaller in states:
-        state.update(smaller)
-    for regrower in regrowers:
-        regrower._pruned(before)
 
 
 def _names_in(model: nn.Module, action: str) -> dict[nn.Module, list[str]]:

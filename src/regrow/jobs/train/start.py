@@ -67,8 +67,8 @@ class Start:
         """The checkpoint's sparse layers, unless a new recipe says for itself which layers are sparse."""
         if not self.checkpoint:
             return None
-        ours, theirs = config.plain().get("sparsity"), self.checkpoint.config.get("sparsity")
-        gradual = ours and theirs and ours.get("start_density") and theirs.get("start_density")
+        ours, theirs = config.plain().get("sparsity") or {}, self.checkpoint.config.get("sparsity") or {}
+        gradual = ours.get("start_density") and theirs.get("start_density")
         same_end = gradual and all(ours.get(key) == theirs.get(key) for key in _FINAL_SIZES)
         return self.checkpoint.sparse if self.resumed or same_end or not (config.sparsity or theirs) else None
 

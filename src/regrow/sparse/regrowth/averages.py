@@ -53,7 +53,7 @@ class Copies:
                     "give a copy of the model that was made after sparsify"
                 )
         for name, follower in zip(own, followers.values(), strict=True):
-            self._followers[follower] = name
+            self._followers[follower], follower._resizable = name, self._layers[name]._resizable
             _move(follower, self._layers[name].positions)
 
     def follow_tensors(self, tensors: Sequence[Tensor], parameters: Sequence[Tensor]) -> None:

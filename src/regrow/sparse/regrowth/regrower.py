@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, cast
 
 import torch
@@ -13,12 +14,16 @@ from torch.optim import Optimizer
 from regrow.base.errors import InputError
 from regrow.base.group import Group
 from regrow.base.optimizer_state import holds, per_weight_state, require_movable_state, start_grown
-from regrow.sparse.pattern import is_whole
+from regrow.sparse.densities import DISTRIBUTIONS, share_density
+from regrow.sparse.layer import SparseLayer, allow_resizing
+from regrow.sparse.pattern import is_whole, require_density
+from regrow.sparse.pruning.schedule import PruningSchedule, Target
+from regrow.sparse.pruning.shrinking import rebuild_ddp, regrowers, shrink
 from regrow.sparse.regrowth.averages import Copies, realigned
 from regrow.sparse.regrowth.rules import Rule, find_rule
 from regrow.sparse.regrowth.schedule import RegrowthSchedule
 from regrow.sparse.regrowth.update import Regrowth
-from regrow.sparse.sparsify import regrowers, sparse_layers
+from regrow.sparse.sparsify import sparse_layers
 
 log = logging.getLogger("regrow")
 
@@ -27,20 +32,23 @@ _OPTIMIZER_WRAPPERS = ("AcceleratedOptimizer", "LightningOptimizer")
 
 
 class Regrower:
-    """Moves the connections of a model's sparse layers. Call `step()` once after each `optimizer.step()`.
+    """Moves and prunes the connections of sparse layers. Call `step()` once after each `optimizer.step()`.
 
     Args:
         model: The model, bare or in `DistributedDataParallel`.
         optimizer: The optimiser, or a list of them. The state of the sparse layers' weights follows those weights.
         total_steps: The optimiser steps in the whole run.
         method: `rigl`, `set` (or `random`), `static`, or a `Rule`.
-        every: Steps between regrowths.
+        every: Steps between regrowths, and between cuts.
         ratio: The share of a layer's blocks that moves when the schedule is at its peak.
         until: The share of the run after which the pattern stays fixed.
         delay: Steps before the first regrowth.
         phase: Where the schedule's cosine starts, in radians.
         period: How many periods of the cosine the schedule runs through.
         pooling: How the gradients in a block make its growth score: `sum`, `avg` or `max`.
+        final_density: Prune gradually, from the density that the layers have now to this one.
+        prune_until: The share of the run at which it is reached.
+        distribution: How it is shared out among the layers: `uniform`, `erk` or `global`.
         seed: Decides the rule's random draws. It must be the same on every rank.
         scaler: Your `GradScaler`, for a rule that needs the true size of the dense gradient. RigL and SET do not.
         process_group: The ranks that train one model. By default those of the DDP wrapper, or else all of them.
@@ -60,6 +68,9 @@ class Regrower:
         phase: float = 0.0,
         period: float = 0.5,
         pooling: str = "sum",
+        final_density: float | None = None,
+        prune_until: float = 0.5,
+        distribution: str = "uniform",
         seed: int = 0,
         scaler: "torch.amp.GradScaler | None" = None,
         process_group: "dist.ProcessGroup | None" = None,
@@ -82,10 +93,15 @@ class Regrower:
         self._regrowth = Regrowth(self._layers, self._rule, schedule, pooling=pooling, seed=seed, group=self._group)
         if self._rule is not None and not schedule.last_step:
             log.warning("No connection will ever move under %s.", schedule)
+        self._pruning: PruningSchedule | None = None
+        if final_density is not None:
+            targets = _targets(self._layers, final_density, distribution)
+            self._pruning = PruningSchedule(targets, total_steps, every, prune_until)
+            allow_resizing(self._layers.values())
         # An optimiser that holds no sparse layer may keep any state.
         holders = [each for each in self._optimizers if any(holds(each, x.values) for x in self._layers.values())]
         for each in holders or self._optimizers:
-            if self._rule is not None:
+            if self._rule is not None or self._pruning:
                 require_movable_state(each)
         self._check_optimizer()
         for each in self._optimizers:
@@ -96,11 +112,12 @@ class Regrower:
     def step(self) -> dict[str, int]:
         """End a step, and return how many blocks moved in each layer: nothing, unless a regrowth was due.
 
-        A step that `GradScaler` skipped counts, but its regrowth is skipped too. Under DDP, every rank calls this.
+        A step that `GradScaler` skipped counts, and still cuts, but does not regrow. Under DDP, every rank calls this.
         """
         due = self._regrowth.due(self._step)
         if due or self._step == 0:
             self._check_optimizer()
+        self._cut()  # first, or it would take the grown weights, which are 0
         moved = self._regrow() if due else {}
         self._begin(self._step + 1)
         return moved
@@ -121,14 +138,34 @@ class Regrower:
                 "or its list of tensors"
             )
 
-    def state_dict(self) -> dict[str, int]:
-        """The steps taken. The pattern is in the model's state, and all else follows from the arguments."""
-        return {"step": self._step}
+    @property
+    def last_cut(self) -> int:
+        """The number of steps after which the layers have their final sizes."""
+        return self._pruning.end if self._pruning else 0
 
-    def load_state_dict(self, state: Mapping[str, int]) -> None:
+    def state_dict(self) -> dict[str, Any]:
+        """The steps taken, and the densities from which pruning began. The pattern is in the model's state."""
+        if not self._pruning:
+            return {"step": self._step}
+        return {"step": self._step, "start": {name: target.start for name, target in self._pruning.targets.items()}}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Call it after the model's own, which may have changed the layers' sizes."""
         if not is_whole(state.get("step"), least=0):
             raise InputError(f"a Regrower's state is {{'step': steps taken}}, not {state!r:.200}")
+        if pruning := self._pruning:
+            starts = state.get("start") or self.state_dict()["start"]
+            for name in pruning.targets:
+                require_density(starts.get(name), f"in the Regrower's state, the start density of layer {name!r}")
+            targets = {name: replace(target, start=starts[name]) for name, target in pruning.targets.items()}
+            self._pruning = replace(pruning, targets=targets)
+            rebuild_ddp(self._layers.values())
         self._begin(state["step"])
+
+    def _cut(self) -> None:
+        pruning, t = self._pruning, self._step + 1
+        if pruning and pruning.due(t) and (kept := pruning.kept(self._layers, t, Group())):
+            shrink({self._layers[name]: indices for name, indices in kept.items()})
 
     def _begin(self, step: int) -> None:
         self._step = step
@@ -166,7 +203,7 @@ class Regrower:
         return {name: move.moved for name, move in moves.items()}
 
     def _pruned(self, patterns: Mapping[nn.Module, Tensor]) -> None:
-        """`sparsify` has shrunk the layers that had these patterns."""
+        """`sparsify` or a cut has shrunk the layers that had these patterns."""
         before = {name: patterns[layer] for name, layer in self._layers.items() if layer in patterns}
         self._copies.regrown(before)
         gradients = self._gradients or {}
@@ -187,8 +224,25 @@ class Regrower:
                 )
             if holders > 1:
                 raise InputError(f"{holders} optimisers hold the values of sparse layer {name!r}; give them to one")
-            if self._rule is not None:
+            if self._rule is not None or self._pruning:
                 self._state(name)
+
+
+def densities_of(layers: Mapping[str, SparseLayer]) -> dict[str, float]:
+    return {name: len(layer.positions) / layer._grid.size for name, layer in layers.items()}
+
+
+def _targets(layers: Mapping[str, SparseLayer], density: float, distribution: str) -> dict[str, Target]:
+    """Layers that are frozen while other sparse ones train are not cut."""
+    require_density(density, "final_density")
+    if distribution not in DISTRIBUTIONS:
+        raise InputError(f"distribution is {distribution!r}; choose from {', '.join(DISTRIBUTIONS)}")
+    layers = {name: layer for name, layer in layers.items() if layer.values.requires_grad} or layers
+    finals = share_density({name: layer._grid.shape for name, layer in layers.items()}, density, distribution)
+    return {
+        name: Target(layers[name]._grid, start, finals[name], pooled=distribution == "global")
+        for name, start in densities_of(layers).items()
+    }
 
 
 def _unwrapped(optimizer: Optimizer) -> Optimizer:
