@@ -161,7 +161,7 @@ def blocks_sharing_a_graph(blocks: Sequence[Block], recomputed: Collection[int])
         module = block.module
         return (
             type(module) in _PLAIN
-            and not (block.foreign or block.compiled or getattr(module, "inplace", False))
+            and not (block.foreign or block.compiled is not None or getattr(module, "inplace", False))
             and block.index not in recomputed
             and all(uses[name] == 1 and type(weight) is nn.Parameter for name, weight in block.parameters.items())
             # The loss may return its gradient in any strides, which an activation function would pass on.
