@@ -92,7 +92,7 @@ def _confusion_table(table: Mapping[str, Mapping[str, int]]) -> str:
 
 @torch.no_grad()
 def _results(model: Any, encoder: Encoder, labels: Labels, top_k: int, inputs: list[Input]) -> list[Result]:
-    results = []
+    results: list[Result] = []
     for texts, logits in zip(inputs, run(model, model, encoder.padded(encoder.tokens(inputs))).logits, strict=True):
         given = texts[0] if len(texts) == 1 else list(texts)
         if labels.problem == "regression":
