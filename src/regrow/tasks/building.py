@@ -80,8 +80,8 @@ def teacher_of(config: Config, student: Task, objects: Objects) -> Task | None:
     ours, theirs = (training_batches(task, config)[0].fetch(0, 0) for task in (student, teacher))
     if batch_digest(0, ours) != batch_digest(0, theirs):
         raise InputError(
-            f"distill.teacher: {name} has another tokenizer, preprocessing, split or classes than the student; "
-            "start the student from it, or from the model that it was trained from"
+            f"distill.teacher: {name} has another tokenizer, context, preprocessing, split or classes than the "
+            "student; start the student from it, or from the model that it was trained from"
         )
     return teacher
 

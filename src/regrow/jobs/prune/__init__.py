@@ -1,7 +1,7 @@
 """From a trained model to sparse ones: `regrow prune` and `regrow.prune`."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
@@ -31,7 +31,7 @@ def prune(
         `results`, the unpruned model first, each with its `density`, `out`, `val`, `nonzeros`, `bytes` and
         `latency_ms`; the `out` folder; and the `plot` of the scores against size and latency.
     """
-    densities = [density] if isinstance(density, Real | str) else list(density)
+    densities = list(density) if isinstance(density, Iterable) and not isinstance(density, str) else [density]
     for each in densities:
         if isinstance(each, bool) or not isinstance(each, Real) or not 0 < float(each) < 1:
             raise InputError(f"--density is {each!r}; give a fraction below 1, such as 0.1 for 90% sparse")

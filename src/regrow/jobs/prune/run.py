@@ -28,7 +28,7 @@ _ONCE = {"method": "static", "init": "sparsegpt"}
 def prune_to(
     path: str | os.PathLike[str], densities: Sequence[float], overrides: dict[str, Any], *, best: bool, trust_code: bool
 ) -> dict[str, Any]:
-    """`densities` fall."""
+    """What `regrow.prune` returns, for densities that are checked and sorted from high to low."""
     source, base = _source(path, overrides, best=best, trust_code=trust_code)
     given = resolve(base, overrides).config
     if given.sparsity and given.sparsity.density:
@@ -41,7 +41,8 @@ def prune_to(
     if len(densities) > 1 and (is_run(folder) or is_part_of_a_run(folder)):
         raise InputError(f"{folder} belongs to a run, and several densities need a folder; give another --out")
 
-    steps, recipes = [], []
+    steps: list[dict[str, Any]] = []
+    recipes = []
     for density, before in zip(densities, [None, *densities], strict=False):
         out = folder / f"density-{density:.12g}" if len(densities) > 1 else folder
         after = {"train.start_from": steps[-1]["out"]} if steps else {}
@@ -76,7 +77,7 @@ def _source(
             )
         task = overrides["task"]
         return os.fspath(path), {"task": task, **(spec_of(task).fine_tuning if isinstance(task, str) else {})}
-    checkpoint = read_trained(path, best=best)
+    checkpoint = read_trained(Path(path), best=best)
     left_out = ("sparsity", "distill", "checkpoint", "callbacks")
     base = {key: value for key, value in for_another_job(checkpoint.config).items() if key not in left_out}
     base["train"] = {**base["train"], "start_from": None}
