@@ -27,12 +27,12 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from harness import machine_line, markdown_table
-from regrow.optim.builtin import BuiltinOptimizer
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import TensorDataset
 
 import regrow
+from regrow.optim.builtin import BuiltinOptimizer
 from regrow.runs.metrics import read_records
 
 VOCABULARY, CONTEXT, DEPTH = 256, 128, 8

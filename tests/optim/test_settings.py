@@ -1,11 +1,11 @@
 import pytest
 import torch
-from regrow.optim.builtin import BuiltinOptimizer
 from torch import nn
 
 from regrow.base.errors import InputError
 from regrow.config.optimizer import OptimizerSection
 from regrow.config.precision import PrecisionSection
+from regrow.optim.builtin import BuiltinOptimizer
 from regrow.optim.settings import parameter_settings
 from regrow.sparse.linear import SparseLinear
 

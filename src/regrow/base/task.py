@@ -57,6 +57,8 @@ class Task:
             `count` counts. By default T^2 x KL on the logits of the labelled positions, or else the squared error.
         features: `features(block_output)` is the hidden rows that are not padding, which distillation compares. By
             default the output's first floating-point tensor.
+        separate: `separate(inputs)` is a list of each sample's inputs, as a batch of one. Give it if a sample is the
+            same in every epoch: a teacher's results for it are then computed once, and joined along dimension 0.
         score: The validation metric that says which step is best. By default accuracy, or else the loss.
         unit: What the throughput is given in. Any unit but `samples` is what `count` counts.
         derive: Turns the means of the loss and the metrics into what is reported, such as a perplexity.
@@ -81,6 +83,7 @@ class Task:
     check_blocks: bool = True
     teacher_loss: Callable[[Any, Any, Any, float], Tensor] | None = None
     features: Callable[[Any], Tensor | None] | None = None
+    separate: Callable[[Any], list[Any]] | None = None
     score: str | None = None
     unit: str = "samples"
     derive: Callable[[dict[str, float]], dict[str, float]] | None = None

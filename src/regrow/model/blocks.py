@@ -143,10 +143,10 @@ def is_foreign(code: Callable[..., Any]) -> bool:
     """Whether calling it, or going backward through it, may run anything but PyTorch's layers and ours."""
     if not isinstance(code, nn.Module):
         return not str(getattr(code, "__module__", "")).startswith(_KNOWN_CODE)
-    return any(not type(part).__module__.startswith(_KNOWN_CODE) or _is_hooked(part) for part in code.modules())
+    return any(not type(part).__module__.startswith(_KNOWN_CODE) or is_hooked(part) for part in code.modules())
 
 
-def _is_hooked(module: nn.Module) -> bool:
+def is_hooked(module: nn.Module) -> bool:
     hooks = [module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks]
     for weight in module.parameters(recurse=False):
         hooks += [weight._backward_hooks or {}, weight._post_accumulate_grad_hooks or {}]

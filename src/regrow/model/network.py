@@ -28,9 +28,20 @@ from regrow.model.calibration import calibration_of
 from regrow.model.chain_check import require_same_as_model
 from regrow.model.compiling import compiled
 from regrow.model.denominators import find_denominators
+from regrow.model.lessons import Lessons, is_worth_keeping
 from regrow.model.objective import Objective, shifts_labels
 from regrow.model.placement import Feeder, host_embeddings, move, tensors_of, visiting
-from regrow.model.profiling import TRIAL, Entangled, Measure, Visitor, call_chain, measure, try_loss, watching_state
+from regrow.model.profiling import (
+    TRIAL,
+    Entangled,
+    FlopMeter,
+    Measure,
+    Visitor,
+    call_chain,
+    measure,
+    try_loss,
+    watching_state,
+)
 from regrow.model.teacher import Teacher
 from regrow.optim.precision import Precision
 from regrow.optim.settings import ParameterSettings, parameter_settings
@@ -153,23 +164,32 @@ def prepare(
     )
 
 
-def with_teacher(network: Network, teacher_task: Task, config: Config, batches: Batches) -> Network:
-    """A teacher that does not fit the student is refused here, on a micro-batch."""
+def with_teacher(network: Network, teacher_task: Task, config: Config, batches: Batches, epochs: float) -> Network:
+    """A teacher that does not fit the student is refused here, on a micro-batch. That also shows what it costs."""
     assert config.distill
     precision, blocks, shifted = network.precision, network.blocks, network.objective.shifted
     teacher = Teacher.of(teacher_task, network.task, len(blocks), config.distill, precision, shifted=shifted)
     batch = Feeder(precision.device)(batches.fetch(0, 0))
     value = taught = batch.inputs
+    flops, sizes = [], []
     with network.norms.intercepted(), watching_state(network.task.model):
         for block in blocks:
             with visiting(
                 nn.ModuleList([block.module, *teacher.modules(block.index)]), precision.device, network.on_host
             ):
-                taught, (value, _) = teacher.call(block.index, taught), cut(block.call(value, precision, TRIAL))
+                with FlopMeter() as meter:
+                    taught = teacher.call(block.index, taught)
+                flops.append(meter.flops)
+                sizes.append(teacher.feature_bytes(block, taught) * batches.samples // batch.rows)
+                value, _ = cut(block.call(value, precision, TRIAL))
                 teacher.block_terms(block, value, taught)
                 if block is blocks[-1]:
                     teacher.weighted({}, widen(value), taught, batch.target)
-    return replace(network, teacher=teacher)
+    separate = network.task.separate
+    if not (separate and precision.device == CPU and is_worth_keeping(epochs, sum(sizes))):
+        return replace(network, teacher=replace(teacher, flops=flops, kept_bytes=[0] * len(sizes)))
+    flops = [round(each / epochs) for each in flops]
+    return replace(network, teacher=replace(teacher, lessons=Lessons(separate), flops=flops, kept_bytes=sizes))
 
 
 def _make_sparse(section: SparsitySection, task: Task, seed: int, *, calibrate: bool) -> None:

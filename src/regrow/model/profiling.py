@@ -152,6 +152,8 @@ class FlopMeter(TorchDispatchMode):
         if attention := _ATTENTION.fullmatch(operation.__name__):
             products, (queries, keys) = (4, args[1:3]) if attention[2] else (2, args[:2])
             self.flops += 2 * products * queries.numel() * keys.shape[-2]
+        elif operation.__name__ == "_linear_pointwise":
+            self.flops += 2 * len(args[0]) * args[1].numel()
         elif operation in flop_registry:
             flops = flop_registry[operation](*args, **(kwargs or {}), out_val=result)
             self.flops += flops

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any, Self
 
@@ -14,7 +15,9 @@ from regrow.base.pytree import tensors_in
 from regrow.base.task import Task
 from regrow.config.schema import DistillSection
 from regrow.model.blocks import Block, blocks_of, widen
+from regrow.model.lessons import Lessons, joined
 from regrow.model.objective import IGNORED, TEACHER, is_labels
+from regrow.model.placement import tensors_of
 from regrow.optim.precision import Precision
 from regrow.runs.digests import tensor_digests, weights_sha256
 
@@ -31,6 +34,12 @@ class Teacher:
     precision: Precision
     shifted: bool
     checksum: str
+    lessons: Lessons | None = None
+    """If the results are kept. What passes from block to block is then a list, with an entry for each sample."""
+    flops: Sequence[int] = ()
+    """For each of the student's blocks, of the teacher's work on a micro-batch, as a mean over the run."""
+    kept_bytes: Sequence[int] = ()
+    """For each of the student's blocks, about how much is kept."""
 
     @classmethod
     def of(
@@ -52,18 +61,37 @@ class Teacher:
         """Those that run with one of the student's blocks."""
         return [block.module for block in self.spans[index]]
 
+    def tensors(self, index: int) -> set[Tensor]:
+        return set(tensors_of(*self.modules(index)))
+
+    def bytes_with(self, index: int) -> int:
+        """The weights and the kept results that lie with one of the student's blocks."""
+        return sum(tensor.nbytes for tensor in self.tensors(index)) + self.kept_bytes[index]
+
     @torch.no_grad()
     def call(self, index: int, value: Any) -> Any:
+        if self.lessons is None:
+            return self._compute(index, value)
+        samples = value if index else self.lessons.samples_of(value)
+        return self.lessons.through(index, samples, partial(self._compute, index))
+
+    def _compute(self, index: int, value: Any) -> Any:
         for block in self.spans[index]:
             value = block.call(value, self.precision, ("teacher",))
         return value
 
+    def feature_bytes(self, block: Block, taught: Any) -> int:
+        """The size of a block's output for a micro-batch, without its padding."""
+        features = self.student.features if self._has_features(block) else None
+        return sum(tensor.nbytes for tensor in tensors_in(features(taught) if features else taught))
+
     def block_terms(self, block: Block, output: Any, taught: Any) -> dict[str, Tensor]:
         """SquareHead: the squared distance between the hidden states, over the teacher's mean square."""
-        if not (self.section.blocks and self.spans[block.index] and block.index < len(self.spans) - 1):
+        if not (self.section.blocks and self._has_features(block)):
             return {}
         features = self.student.features or _first_float
-        ours, theirs = features(widen(output)), features(widen(taught))
+        ours, parts = features(widen(output)), [features(widen(each)) for each in self._outputs(taught)]
+        theirs = joined(parts)
         if ours is None or theirs is None or not ours.numel():
             return {}
         if ours.shape != theirs.shape:
@@ -79,8 +107,15 @@ class Teacher:
         section, distance = self.section, self.student.teacher_loss or self._distance
         terms = {name: section.labels * term for name, term in own.items()}
         if section.outputs:
-            terms[TEACHER] = section.outputs * distance(output, widen(taught), target, section.temperature)
+            theirs = widen(joined(self._outputs(taught)))
+            terms[TEACHER] = section.outputs * distance(output, theirs, target, section.temperature)
         return terms
+
+    def _has_features(self, block: Block) -> bool:
+        return bool(self.spans[block.index]) and block.index < len(self.spans) - 1
+
+    def _outputs(self, taught: Any) -> list[Any]:
+        return [output for _, output in taught] if self.lessons else [taught]
 
     def _distance(self, output: Any, taught: Any, target: Any, temperature: float) -> Tensor:
         ours, theirs = (getattr(each, "logits", each) for each in (output, taught))

@@ -21,6 +21,7 @@ _CPU_INFO = Path("/proc/cpuinfo")
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # as in malloc.h
 _NEVER = -1
 _LARGEST = 32 << 20  # that glibc takes from its heap. Left alone, it arrives there too, and trims at twice that.
+_EMBEDDING = 128 << 20  # holds the gradient of BERT's vocabulary. Glibc before 2.35 refuses so high a threshold.
 _VARIABLES = {"MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_", "GLIBC_TUNABLES"}
 
 
@@ -62,9 +63,11 @@ def keeping_freed_memory() -> Iterator[None]:
         return
     libc = ctypes.CDLL(None)
     libc.mallopt(_MMAP_THRESHOLD, _LARGEST)
+    libc.mallopt(_MMAP_THRESHOLD, _EMBEDDING)
     libc.mallopt(_TRIM_THRESHOLD, _NEVER)
     try:
         yield
     finally:
+        libc.mallopt(_MMAP_THRESHOLD, _LARGEST)
         libc.mallopt(_TRIM_THRESHOLD, 2 * _LARGEST)
         libc.malloc_trim(0)

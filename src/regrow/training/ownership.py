@@ -95,11 +95,13 @@ def block_costs(network: Network, config: Config, replicas: int = 1, share: int 
         training_bytes = copies * max(parameter.element_size(), 4) + state_bytes
         return parameter.nbytes + round((name in network.trainable) * parameter.numel() * training_bytes)
 
+    teacher = network.teacher
     return [
         BlockCost(
             name=block.name,
-            work=measure.flops,
-            parameters={name: memory(name, parameter) for name, parameter in block.parameters.items()},
+            work=measure.flops + (teacher.flops[block.index] if teacher else 0),
+            parameters={name: memory(name, parameter) for name, parameter in block.parameters.items()}
+            | ({f"teacher of {block.name}": teacher.bytes_with(block.index)} if teacher else {}),
             activation_bytes=measure.activation_bytes,
             input_bytes=measure.input_bytes,
             recomputed=block.index in recomputed,

@@ -99,7 +99,7 @@ def _place_teacher(network: Network, ownership: Ownership, topology: Topology) -
     others: set[Tensor] = set()
     for index, process in enumerate(ownership.block_processes if network.teacher else ()):
         assert network.teacher
-        (mine if process == topology.pipeline.rank else others).update(tensors_of(*network.teacher.modules(index)))
+        (mine if process == topology.pipeline.rank else others).update(network.teacher.tensors(index))
     move(mine, topology.device)
     for tensor in others - mine:
         tensor.data = tensor.new_empty(0)

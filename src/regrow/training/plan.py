@@ -59,7 +59,7 @@ def make_plan(
     batches, timeline = training_batches(task, config)
     network = prepare(task, config, batches, timeline, topology.device, stored, resumed=resumed, calibrate=calibrate)
     if teacher:
-        network = with_teacher(network, teacher, config, batches)
+        network = with_teacher(network, teacher, config, batches, timeline.total_steps / timeline.steps_per_epoch)
     ownership = assign_ownership(network, config, topology.replicas.size, len(batches.micro_rows(0)))
     if not ownership.uses:
         raise InputError("the model has no parameter to train; check optimizer.freeze and `requires_grad`")

@@ -18,7 +18,7 @@ from regrow.training.ownership import Ownership, block_costs
 
 @dataclass(frozen=True)
 class Footprint:
-    """In bytes. `weights` includes buffers, such as a sparse layer's positions."""
+    """In bytes. `weights` includes buffers, such as a sparse layer's positions, and a teacher with its results."""
 
     weights: int
     gradients: int
@@ -43,6 +43,7 @@ def footprints(network: Network, config: Config, ownership: Ownership, shares: S
     for process in sorted(set(layout.stage_processes)):
         blocks = [block for block in network.blocks if ownership.block_processes[block.index] == process]
         weight_bytes = sum(tensor.nbytes for tensor in tensors_of(*(block.module for block in blocks)))
+        weight_bytes += sum(network.teacher.bytes_with(block.index) for block in blocks) if network.teacher else 0
         # A tied weight has a gradient for each of its blocks, and one state.
         uses = [(name, p) for block in blocks for name, p in block.parameters.items() if name in ownership.uses]
         gradient_bytes = sum(_wide_bytes(parameter) for _, parameter in uses)

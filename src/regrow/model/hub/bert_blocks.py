@@ -1,10 +1,13 @@
 """BERT, RoBERTa and DistilBERT as a chain of blocks: the embeddings, then each layer. A task adds its own head."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from regrow.model.hub.dropout import quick_dropout
+from regrow.model.hub.unpadded import run_unpadded
 
 _STACKS = {
     "bert": "encoder.layer",
@@ -58,6 +61,20 @@ class Layer(nn.Module):
             return value._replace(hidden=self.layer(value.hidden, value.visible))
 
 
+class UnpaddedLayer(Layer):
+    """The same layer to rounding, and quicker on a CPU. Its mask marks tokens, and is not a whole 4-D one."""
+
+    def __init__(self, layer: nn.Module, *, skips_padding: bool) -> None:
+        super().__init__(layer)
+        self.skips_padding = skips_padding
+
+    def forward(self, value: Encoded) -> Encoded:
+        if not value.hidden.is_cpu or torch.compiler.is_compiling():
+            return super().forward(value)
+        real = None if value.visible is None else value.visible[:, 0, 0]
+        return value._replace(hidden=run_unpadded(self.layer, value.hidden, real, skips_padding=self.skips_padding))
+
+
 def has_blocks(model: Any) -> bool:
     """Whether `encoder_blocks` fits it. Any other model runs as one block."""
     return model.config.model_type in _STACKS and not getattr(model.config, "is_decoder", False)
@@ -67,14 +84,21 @@ def is_bert(model: Any) -> bool:
     return has_blocks(model) and model.config.model_type == "bert"
 
 
-def encoder_blocks(model: Any) -> dict[str, nn.Module]:
+def encoder_blocks(model: Any, wrap: Callable[[nn.Module], Layer] = Layer) -> dict[str, nn.Module]:
     model.set_attn_implementation("sdpa")  # the one that reads a mask of booleans
     bert = model.base_model
     stack = bert.get_submodule(_STACKS[model.config.model_type])
-    layers = {f"layer{index}": Layer(layer) for index, layer in enumerate(stack)}
+    layers = {f"layer{index}": wrap(layer) for index, layer in enumerate(stack)}
     return {"embeddings": Embeddings(bert.embeddings), **layers}
 
 
 def real_rows(output: Encoded) -> Tensor:
     """`[tokens, hidden_size]`: what a block gives for the tokens that are no padding."""
     return output.hidden.flatten(0, 1) if output.visible is None else output.hidden[output.visible[:, 0].any(1)]
+
+
+def each_text(inputs: dict[str, Tensor]) -> list[dict[str, Tensor]]:
+    """The rows of a micro-batch, each without the padding at its end."""
+    mask = inputs["attention_mask"]
+    ends = (mask.shape[1] - mask.flip(1).argmax(1)).tolist()
+    return [{name: part[row : row + 1, :end] for name, part in inputs.items()} for row, end in enumerate(ends)]

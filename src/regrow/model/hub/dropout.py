@@ -32,6 +32,17 @@ class _QuickDropout(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+def drop(x: Tensor, share: float) -> Tensor:
+    """`F.dropout` in training."""
+    return _drop(x, share) if _fits_levels(share) else F.dropout(x, share)
+
+
+def attend(*heads: Tensor, dropout_p: float, attn_mask: Tensor | None) -> Tensor:
+    """`F.scaled_dot_product_attention` with a mask of booleans."""
+    attention: Callable[..., Tensor] = _attend if _fits_levels(dropout_p) else F.scaled_dot_product_attention
+    return attention(*heads, dropout_p=dropout_p, attn_mask=attn_mask)
+
+
 def _fits_levels(share: float) -> bool:
     """Whether 16 random bits give both the dropped share and the kept share to within 1%."""
     return min(share, 1 - share) * _LEVELS >= 50

@@ -3,13 +3,14 @@
 import json
 import re
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import yaml
 from torch import Tensor, nn
 
 from regrow.model.hub.bert import ANSWERING
-from regrow.model.hub.bert_blocks import Encoded, encoder_blocks, has_blocks, is_bert
+from regrow.model.hub.bert_blocks import Encoded, Layer, UnpaddedLayer, encoder_blocks, has_blocks, is_bert
 from regrow.model.hub.origin import Origin, untrained_layers
 from regrow.runs.checkpoint import Checkpoint
 from regrow.tasks.encoder import trained_encoder
@@ -38,7 +39,7 @@ def blocks_of(model: Any, *, distils: bool) -> dict[str, nn.Module] | None:
         return None
     drops = model.config.model_type == "distilbert"
     head = SpanHead(nn.Sequential(model.dropout, model.qa_outputs) if drops else model.qa_outputs)
-    return encoder_blocks(model) | {"head": head}
+    return encoder_blocks(model, partial(UnpaddedLayer, skips_padding=False) if distils else Layer) | {"head": head}
 
 
 def trained_model(checkpoint: Checkpoint, config: object) -> nn.Module:

@@ -5,7 +5,7 @@ from functools import partial
 from regrow.base.errors import InputError
 from regrow.base.task import Task
 from regrow.model.hub.bert import dense_layers, load_model, load_tokenizer, origin_of
-from regrow.model.hub.bert_blocks import real_rows
+from regrow.model.hub.bert_blocks import each_text, real_rows
 from regrow.model.hub.origin import files_of, untrained_layers
 from regrow.tasks.encoder import example
 from regrow.tasks.spec import Files, Serving, TaskSpec
@@ -49,6 +49,7 @@ def make(config: TextConfig, files: Files) -> Task:
         blocks=blocks_of(model),
         teacher_loss=partial(scores.teacher_loss, problem),
         features=real_rows,
+        separate=each_text,
         from_scratch=not config.model.pretrained,
         untrained=untrained_layers(model),
         dense=dense_layers(model),
