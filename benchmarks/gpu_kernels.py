@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from regrow import SparseLinear
 from regrow.sparse.kernels import Plan, gpu
 from regrow.sparse.kernels.gpu import table
-from regrow.sparse.pattern import BLOCKS, Grid
+from regrow.sparse.pattern import SQUARES, Grid
 
 DEVICE = "cuda"
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "tf32": torch.float32, "fp32": torch.float32}
@@ -122,7 +122,7 @@ def main() -> None:
     parser.add_argument("--features", type=int, default=4096)
     parser.add_argument("--density", type=float, default=0.1)
     parser.add_argument("--dtype", choices=DTYPES, default="bf16")
-    parser.add_argument("--blocks", type=int, nargs="+", choices=BLOCKS, default=BLOCKS)
+    parser.add_argument("--blocks", type=int, nargs="+", choices=SQUARES, default=SQUARES)
     parser.add_argument("--rounds", type=int, default=11)
     args = parser.parse_args()
     if not gpu.available():

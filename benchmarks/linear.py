@@ -10,6 +10,7 @@ import argparse
 import itertools
 import multiprocessing
 import statistics
+from ast import literal_eval
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 
@@ -77,7 +78,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, nargs="+", default=[1024])
     parser.add_argument("--density", type=float, nargs="+", default=[0.1])
     parser.add_argument("--shapes", type=lambda text: tuple(map(int, text.split("x"))), nargs="+", default=SHAPES)
-    parser.add_argument("--blocks", type=int, nargs="+", default=BLOCKS)
+    parser.add_argument("--blocks", type=literal_eval, nargs="+", default=[*BLOCKS, (4, 1)], help="such as 1 4,1 16")
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--rounds", type=int, default=40)
     parser.add_argument("--forward", action="store_true", help="without gradients")

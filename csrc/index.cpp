@@ -23,19 +23,19 @@ void for_each_piece(const Index& index, Visit visit) {
         visit(origin, index.transposed ? input : output, index.transposed ? output : input);
     };
     if (index.filled) {
-        for (int64_t output = 0; output < whole_panels(pattern.out_features); output += index.piece) {
-            for (int64_t input = 0; input < whole_panels(pattern.in_features); input += index.piece)
-                at(0, output, input);
+        for (int64_t output = 0; output < whole_panels(pattern.out_features); output += kMaxPiece) {
+            for (int64_t input = 0; input < whole_panels(pattern.in_features); input += kMaxPiece) at(0, output, input);
         }
         return;
     }
-    const int block = pattern.block, across = block / index.piece;
-    for (int64_t row = 0; row * block < pattern.out_features; ++row) {
+    const Shape block = pattern.block;
+    const int across = block.inputs / index.piece.inputs;
+    for (int64_t row = 0; row * block.outputs < pattern.out_features; ++row) {
         for (int i = 0; i < across; ++i) {
             for (int j = 0; j < across; ++j) {
                 for (int32_t n = pattern.row_starts[row]; n < pattern.row_starts[row + 1]; ++n)
-                    at((n * across + i) * across + j, row * block + i * index.piece,
-                       pattern.columns[n] * block + j * index.piece);
+                    at((n * across + i) * across + j, row * block.outputs + i * kMaxPiece,
+                       pattern.columns[n] * block.inputs + j * kMaxPiece);
             }
         }
     }
@@ -45,12 +45,12 @@ void for_each_piece(const Index& index, Visit visit) {
 // first-level cache. Blocks reuse what they read, so the second level will do. But each tile loads and stores the sums
 // of all its targets, so kc grows until a segment has enough weights to pay for that.
 int choose_kc(const Pattern& pattern, int64_t sources, int feature_bytes) {
-    const double density = (pattern.nnz + 1.0) / ceil_div(pattern.out_features, pattern.block) /
-                           ceil_div(pattern.in_features, pattern.block);
-    const double cached =
-        pattern.block == 1 ? (64 << 10) / feature_bytes : std::min(kPanel / density, double(256 << 10) / feature_bytes);
+    const double density = (pattern.nnz + 1.0) / ceil_div(pattern.out_features, pattern.block.outputs) /
+                           ceil_div(pattern.in_features, pattern.block.inputs);
+    const double cached = pattern.block.inputs == 1 ? (64 << 10) / feature_bytes
+                                                    : std::min(kPanel / density, double(256 << 10) / feature_bytes);
     const int64_t widest = std::clamp<double>(kPayingSegment / density, cached, kMaxKc);
-    const int unit = std::max(pattern.block, kMaxPiece);
+    const int unit = std::max(pattern.block.outputs, kMaxPiece);
     return ceil_div(ceil_div(sources, ceil_div(sources, widest)), unit) * unit;  // tiles of about one size
 }
 
@@ -62,14 +62,16 @@ double filled_density(const Pattern& pattern) {
 
 template <class Position>
 OwnedPattern::OwnedPattern(const Position* positions, int64_t count, int64_t out_features, int64_t in_features,
-                           int block) {
-    if (block != 1 && block != 4 && block != 8 && block != 16 && block != 32 && block != 64)
-        throw std::invalid_argument("block must be 1, 4, 8, 16, 32 or 64");
-    const int64_t across = ceil_div(block, kMaxPiece), pieces = count * across * across;
+                           Shape block) {
+    const int side = block.outputs;
+    const bool known = side == 1 || side == 4 || side == 8 || side == 16 || side == 32 || side == 64;
+    if (!known || (block.inputs != side && (side != 4 || block.inputs != 1)))
+        throw std::invalid_argument("block must be 1, 4, 8, 16, 32 or 64 a side, or 4 x 1");
+    const int64_t across = ceil_div(side, kMaxPiece), pieces = count * across * across;
     if (std::min(out_features, in_features) < 1 || std::max({out_features, in_features, pieces}) > INT32_MAX) {
         throw std::invalid_argument("a layer needs 1 to 2^31 - 1 features on each side, and fewer than 2^31 blocks");
     }
-    const int64_t height = ceil_div(out_features, block), width = ceil_div(in_features, block);
+    const int64_t height = ceil_div(out_features, side), width = ceil_div(in_features, block.inputs);
     row_starts_.assign(height + 1, count);
     columns_.resize(count);
     for (int64_t n = 0, rows = 0, last = -1; n < count; ++n) {
@@ -82,7 +84,7 @@ OwnedPattern::OwnedPattern(const Position* positions, int64_t count, int64_t out
         last = position;
     }
     pattern_ = {out_features, in_features, block, count, row_starts_.data(), columns_.data(), nullptr};
-    if (block == 1 && filled_density(pattern_) >= kLeastFilled && height * width <= kMostFilledEntries) add_bitmaps();
+    if (side == 1 && filled_density(pattern_) >= kLeastFilled && height * width <= kMostFilledEntries) add_bitmaps();
 }
 
 void OwnedPattern::add_bitmaps() {
@@ -99,8 +101,8 @@ void OwnedPattern::add_bitmaps() {
     pattern_.bitmaps = bitmaps_.data();
 }
 
-template OwnedPattern::OwnedPattern(const int32_t*, int64_t, int64_t, int64_t, int);
-template OwnedPattern::OwnedPattern(const int64_t*, int64_t, int64_t, int64_t, int);
+template OwnedPattern::OwnedPattern(const int32_t*, int64_t, int64_t, int64_t, Shape);
+template OwnedPattern::OwnedPattern(const int64_t*, int64_t, int64_t, int64_t, Shape);
 
 OwnedIndex::OwnedIndex(const Pattern& pattern, bool transposed, bool filled, const Variant& variant) : index_{} {
     Index& index = index_;
@@ -109,7 +111,10 @@ OwnedIndex::OwnedIndex(const Pattern& pattern, bool transposed, bool filled, con
     index.filled = filled;
     index.targets = transposed ? pattern.in_features : pattern.out_features;
     index.sources = transposed ? pattern.out_features : pattern.in_features;
-    index.piece = filled ? kMaxPiece : std::min(pattern.block, kMaxPiece);
+    index.piece = filled || pattern.block.inputs > kMaxPiece ? Shape{kMaxPiece, kMaxPiece} : pattern.block;
+    index.piece_targets = transposed ? index.piece.inputs : index.piece.outputs;
+    index.piece_sources = transposed ? index.piece.outputs : index.piece.inputs;
+    index.piece_size = index.piece.outputs * index.piece.inputs;
     index.kc = filled ? kPanel : choose_kc(pattern, index.sources, variant.feature_bytes);
     index.panels = ceil_div(index.targets, kPanel);
     index.k_tiles = ceil_div(index.sources, index.kc);
@@ -133,7 +138,8 @@ OwnedIndex::OwnedIndex(const Pattern& pattern, bool transposed, bool filled, con
     tiles_.push_back({0, 0});
     int32_t begin = 0;
     // A later tile may add to any piece of the last block.
-    const int64_t padded_targets = ceil_div(index.targets, pattern.block) * pattern.block;
+    const int side = transposed ? pattern.block.inputs : pattern.block.outputs;
+    const int64_t padded_targets = ceil_div(index.targets, side) * side;
     for (const int32_t end : ends) {
         const int64_t tile = tiles_.size() - 1;
         add_tile(entries.data() + begin, entries.data() + end,
@@ -151,11 +157,11 @@ OwnedIndex::OwnedIndex(const Pattern& pattern, bool transposed, bool filled, con
 
 // The targets before `covered` get a segment even if they have no weights.
 void OwnedIndex::add_tile(const Entry* begin, const Entry* end, int64_t covered) {
-    const int step = index_.piece == 1 ? kStep : 1;
+    const int step = index_.piece_size == 1 ? kStep : 1;
     std::array<int, kPanel> lengths{};
     for (const Entry* entry = begin; entry != end; ++entry) ++lengths[entry->target];
     const int64_t first = segments_.size();
-    for (uint16_t target = 0; target < kPanel; target += index_.piece) {
+    for (uint16_t target = 0; target < kPanel; target += index_.piece_targets) {
         if (lengths[target] || target < covered)
             segments_.push_back({target, uint16_t(ceil_div(lengths[target], step) * step)});
     }

@@ -20,7 +20,7 @@ public:
     // From flat indices of blocks, int32 or int64. Throws std::invalid_argument if a kernel could not safely follow
     // them.
     template <class Position>
-    OwnedPattern(const Position* positions, int64_t count, int64_t out_features, int64_t in_features, int block);
+    OwnedPattern(const Position* positions, int64_t count, int64_t out_features, int64_t in_features, Shape block);
     OwnedPattern(OwnedPattern&&) = default;
 
     const Pattern& view() const { return pattern_; }

@@ -20,10 +20,15 @@ struct Bitmap {
     uint8_t mask[kPanel / 8];
 };
 
+// The weights of one block or piece, row by row. It is a square, or else 4 outputs x 1 input.
+struct Shape {
+    int outputs, inputs;
+};
+
 // The blocks of an [out_features, in_features] matrix, as compressed rows.
 struct Pattern {
     int64_t out_features, in_features;
-    int block;
+    Shape block;
     int64_t nnz;                // blocks
     const int32_t* row_starts;  // for each row of blocks, and one more
     const int32_t* columns;     // in blocks, rising within a row
@@ -51,16 +56,18 @@ struct Tile {
 };
 
 // A pattern in the order that the kernels walk it. Its sources are the layer's inputs, or its outputs if `transposed`.
-// A tile is a list of slots, each of which holds a piece of `piece` x `piece` weights.
+// A tile is a list of slots, each of which holds one piece of weights.
 struct Index {
     const Pattern* pattern;
     bool transposed;
     bool filled;  // with zeros between the pattern's single weights, so that every piece is there, in order
     int64_t targets, sources;  // features
-    int piece, kc;             // features in a piece; sources in a tile
-    int64_t panels, k_tiles;   // in the matrix; in a panel
-    int64_t most_slots;        // in one tile
-    const Tile* tiles;         // [panels][k_tiles], and one more
+    Shape piece;
+    int piece_targets, piece_sources, piece_size;  // its sides as this index sees them, and their product
+    int kc;                                        // sources in a tile
+    int64_t panels, k_tiles;                       // in the matrix; in a panel
+    int64_t most_slots;                            // in one tile
+    const Tile* tiles;                             // [panels][k_tiles], and one more
     const Segment* segments;
     const uint16_t* offsets;  // by slot: its first source, from the start of the tile; `kc` for padding
     const int32_t* origins;   // by slot: its piece of `values`; for padding, that of the slot before
@@ -71,7 +78,7 @@ struct Operands {
     Dtype dtype;
     int64_t rows;
     const void* source;       // [rows, sources]
-    const void* values;       // [count, block, block]
+    const void* values;       // [nnz, block.outputs, block.inputs]
     const void* bias;         // [targets], or null
     const void* activations;  // [rows, targets]: the layer's input, in the backward pass
     void* product;            // [rows, targets]: the SpMM source @ W.T + bias

@@ -49,7 +49,7 @@ Layer::Layer(OwnedPattern pattern, const std::string& variant)
     : variant_(find_variant(variant)), owned_(std::move(pattern)), pattern_(owned_.view()) {}
 
 void Layer::run(bool transposed, const Operands& op, const Convolution* conv, int threads) {
-    const double weights = double(pattern_.nnz) * pattern_.block * pattern_.block;
+    const double weights = double(pattern_.nnz) * pattern_.block.outputs * pattern_.block.inputs;
     if (threads < 1 || weights * std::max<int64_t>(op.rows, 16) < kLittleWork) threads = 1;  // fewer rows cost as much
 
     const int64_t source_size = transposed ? op.rows * pattern_.out_features

@@ -55,7 +55,7 @@ void ask_for_huge_pages([[maybe_unused]] const Array& output) {
 #endif
 }
 
-OwnedPattern read_pattern(const Array& positions, int64_t out_features, int64_t in_features, int block) {
+OwnedPattern read_pattern(const Array& positions, int64_t out_features, int64_t in_features, Shape block) {
     const auto read = [&](auto type) {
         return OwnedPattern(static_cast<const decltype(type)*>(positions.data()), positions.size(), out_features,
                             in_features, block);
@@ -76,7 +76,7 @@ Sizes sizes_of(const Pattern& pattern, const Array& x, const Convolution* conv) 
         return {rows, {rows, pattern.in_features}, {rows, pattern.out_features}};
     }
     const Axis &down = conv->down, &across = conv->across;
-    const int64_t period = (conv->channels + pattern.block - 1) / pattern.block * pattern.block;
+    const int64_t period = (conv->channels + pattern.block.inputs - 1) / pattern.block.inputs * pattern.block.inputs;
     if (down.kernel * across.kernel * period != pattern.in_features)
         throw std::invalid_argument("the pattern is not that of this kernel and these channels");
     const int64_t pixels = down.output * across.output;
@@ -93,7 +93,7 @@ void forward(Layer& layer, const Array& x, const Array& values, const Array& bia
     op.dtype = dtype_of(x);
     op.rows = sizes.rows;
     op.source = checked("x", x, op.dtype, sizes.input);
-    op.values = checked("values", values, op.dtype, {pattern.nnz, pattern.block * pattern.block});
+    op.values = checked("values", values, op.dtype, {pattern.nnz, pattern.block.outputs * pattern.block.inputs});
     op.bias = checked("bias", bias, op.dtype, {1, pattern.out_features});
     op.product = checked("y", y, op.dtype, sizes.output);
     ask_for_huge_pages(y);
@@ -105,7 +105,7 @@ void backward(Layer& layer, const Array& grad, const Array& x, const Array& valu
               const Array& grad_values, const Array& grad_bias, int threads, const Convolution* conv) {
     const Pattern& pattern = layer.pattern();
     const Sizes sizes = sizes_of(pattern, x, conv);
-    const Size weights{pattern.nnz, pattern.block * pattern.block};
+    const Size weights{pattern.nnz, pattern.block.outputs * pattern.block.inputs};
     Operands op{};
     op.dtype = dtype_of(x);
     op.rows = sizes.rows;
@@ -153,9 +153,9 @@ NB_MODULE(_native, module) {
     nb::class_<Layer>(module, "Layer")
         .def(
             "__init__",
-            [](Layer* self, const Array& positions, int64_t out_features, int64_t in_features, int block,
+            [](Layer* self, const Array& positions, int64_t out_features, int64_t in_features, std::array<int, 2> block,
                const std::string& variant) {
-                new (self) Layer(read_pattern(positions, out_features, in_features, block), variant);
+                new (self) Layer(read_pattern(positions, out_features, in_features, {block[0], block[1]}), variant);
             },
             array("positions"), "out_features"_a, "in_features"_a, "block"_a, "variant"_a)
         .def("forward", forward, array("x"), array("values"), array("bias").none(), array("y"), "threads"_a,

@@ -94,6 +94,18 @@ REGROW_INLINE void store(T* to, Vec v, int64_t count = kWidth) {
     }
 }
 
+template <class T>
+REGROW_INLINE Quad load_quad(const T* from) {
+    Quad quad;
+    if constexpr (sizeof(T) == sizeof(float)) {
+        __builtin_memcpy(&quad, from, sizeof quad);
+    } else {
+        const Vec v = load(from, 4);
+        quad = Quad{v[0], v[1], v[2], v[3]};
+    }
+    return quad;
+}
+
 // `load` and `store` for a `count` that is known only at run time, and is nearly always at least kWidth.
 template <class T>
 REGROW_INLINE Vec load_up_to(const T* from, int64_t count) {

@@ -67,6 +67,31 @@ void bitmap_backward(const Pattern& pattern, int64_t output, const RowOperands<1
     }
 }
 
+// For blocks of 4 x 1.
+template <int R, class T>
+void column_backward(const Pattern& pattern, int64_t row, const RowOperands<4, R>& m, const T* values, T* grad_values) {
+    typedef int32_t Lanes __attribute__((vector_size(16)));
+    const Lanes inside = Lanes{0, 1, 2, 3} < int(min(4, pattern.out_features - row * 4));
+    Quad grad[R];
+    for (int r = 0; r < R; ++r) grad[r] = load_quad(m.grad[r]);
+    for (int64_t n = pattern.row_starts[row], end = pattern.row_starts[row + 1]; n < end; ++n) {
+        const int64_t column = pattern.columns[n];
+        if (values) {
+            const Quad weights = inside ? load_quad(values + 4 * n) : Quad{};
+            for (int r = 0; r < R; ++r) {
+                const Quad terms = weights * grad[r];
+                m.sums[r][column] += (terms[0] + terms[2]) + (terms[1] + terms[3]);
+            }
+        }
+        if (grad_values) {
+            Quad sum = grad[0] * m.x[0][column];
+            for (int r = 1; r < R; ++r) sum += grad[r] * m.x[r][column];
+            sum = inside ? sum : Quad{};
+            store(grad_values + 4 * n, Vec{sum[0], sum[1], sum[2], sum[3]}, 4);
+        }
+    }
+}
+
 // Zero what a block has past its first `height` rows and `width` columns.
 template <class T>
 __attribute__((noinline)) void clip_block(T* block, int side, int64_t height, int64_t width) {
@@ -131,12 +156,13 @@ void collapse(float* sums, int64_t features, T* to) {
     convert(sums, features, to);
 }
 
-template <int B, int R, class T>
+// A block has H outputs and B inputs.
+template <int H, int B, int R, class T>
 void few_rows_backward(const Pattern& pattern, bool filled, const Operands& op, int threads) {
     const int64_t inputs = pattern.in_features, outputs = pattern.out_features;
     const int64_t stride = spread_size(B, inputs), size = R * stride;
     // The groups are of outputs. Each has its own sums, which should cost little beside its weights.
-    const int64_t groups = max(1, min(pattern.nnz * B * B / (16 * stride), kMaxGroups));
+    const int64_t groups = max(1, min(pattern.nnz * H * B / (16 * stride), kMaxGroups));
     float* const x = scratch(Scratch::shared, (1 + groups) * size + R * outputs);
     float *const sums = x + size, *const grad = sums + groups * size;
     const T* const values = op.product ? static_cast<const T*>(op.values) : nullptr;
@@ -146,16 +172,18 @@ void few_rows_backward(const Pattern& pattern, bool filled, const Operands& op, 
     zero(grad + op.rows * outputs, (R - op.rows) * outputs);
 
     parallel_for(groups, threads, [&](int64_t group) {
-        RowOperands<B, R> m;
+        RowOperands<H, R> m;
         for (int r = 0; r < R; ++r) m.x[r] = x + r * stride, m.sums[r] = sums + group * size + r * stride;
         zero(m.sums[0], size);
-        const Range rows = share(ceil_div(outputs, B), groups, group);
+        const Range rows = share(ceil_div(outputs, H), groups, group);
         for (int64_t row = rows.begin; row < rows.end; ++row) {
             for (int r = 0; r < R; ++r) {
-                for (int i = 0; i < B; ++i) m.grad[r][i] = row * B + i < outputs ? grad[r * outputs + row * B + i] : 0;
+                for (int i = 0; i < H; ++i) m.grad[r][i] = row * H + i < outputs ? grad[r * outputs + row * H + i] : 0;
             }
             if constexpr (B > 1) {
                 block_backward(pattern, row, m, values, grad_values);
+            } else if constexpr (H > 1) {
+                column_backward(pattern, row, m, values, grad_values);
             } else if (filled) {
                 bitmap_backward(pattern, row, m, values, grad_values);
             } else {
@@ -176,11 +204,11 @@ void few_rows_backward(const Pattern& pattern, bool filled, const Operands& op, 
 }
 
 void few_rows_backward(const Pattern& pattern, bool filled, const Operands& op, int threads) {
-    with_constant<1, 4, 8, 16, 32, 64>(pattern.block, [&](auto block) {
+    with_block(pattern.block, [&](auto outputs, auto inputs) {
         with_constant<1, 2, kFewRows>(padded_rows(op.rows), [&](auto rows) {
             with_type(op.dtype, [&](auto type) {
-                few_rows_backward<decltype(block)::value, decltype(rows)::value, decltype(type)>(pattern, filled, op,
-                                                                                                 threads);
+                few_rows_backward<decltype(outputs)::value, decltype(inputs)::value, decltype(rows)::value,
+                                  decltype(type)>(pattern, filled, op, threads);
             });
         });
     });

@@ -41,7 +41,7 @@ struct BlockRow {
 
     BlockRow(const Pattern& pattern, T* values, int64_t row)
         : columns(pattern.columns + pattern.row_starts[row]),
-          weights(values + int64_t(pattern.row_starts[row]) * pattern.block * pattern.block),
+          weights(values + int64_t(pattern.row_starts[row]) * pattern.block.outputs * pattern.block.inputs),
           nnz(pattern.row_starts[row + 1] - pattern.row_starts[row]) {}
 };
 
@@ -75,6 +75,29 @@ float unstructured_spmv(BlockRow<const T> row, const float* x) {
     Vec sums = lanes < lead ? load(row.weights) * pick(x, row.columns) : Vec{};
     for (int64_t n = lead; n < row.nnz; n += kWidth) sums += load(row.weights + n) * pick(x, row.columns + n);
     return sum_of(sums);
+}
+
+// One quarter of a vector, with each float four times.
+template <int Quarter>
+struct Stretch {
+    static constexpr int at(int i) { return Quarter * kWidth / 4 + i / 4; }
+};
+
+// For blocks of 4 x 1. Each picked input serves four outputs.
+template <class T>
+void column_spmv(BlockRow<const T> row, const float* x, float* y) {
+    Vec sums[4] = {};
+    int64_t n = 0;
+    for (; n + kWidth <= row.nnz; n += kWidth) {
+        const Vec v = pick(x, row.columns + n);
+        const Vec inputs[4] = {shuffle<Stretch<0>>(v, v), shuffle<Stretch<1>>(v, v), shuffle<Stretch<2>>(v, v),
+                               shuffle<Stretch<3>>(v, v)};
+        REGROW_UNROLL
+        for (int i = 0; i < 4; ++i) sums[i] += load(row.weights + 4 * n + i * kWidth) * inputs[i];
+    }
+    Quad total = finish_quad((sums[0] + sums[1]) + (sums[2] + sums[3]));
+    for (; n < row.nnz; ++n) total += load_quad(row.weights + 4 * n) * x[row.columns[n]];
+    __builtin_memcpy(y, &total, sizeof total);
 }
 
 // For a pattern that is worth filling with zeros. Each vector of weights is filled out once for all R spread rows.
@@ -124,7 +147,8 @@ void block_spmv(BlockRow<const T> row, const Vec* x, int64_t in_features, float*
     }
 }
 
-template <int B, class T>
+// A block has H outputs and B inputs.
+template <int H, int B, class T>
 void few_rows_forward(const Pattern& pattern, bool filled, const Operands& op, int threads) {
     constexpr int kOutputs = 64;  // of one task
     const int64_t inputs = pattern.in_features, stride = spread_size(B, inputs);
@@ -134,18 +158,20 @@ void few_rows_forward(const Pattern& pattern, bool filled, const Operands& op, i
     parallel_for(ceil_div(pattern.out_features, kOutputs), threads, [&](int64_t task) {
         const int64_t first = task * kOutputs, outputs = min(kOutputs, pattern.out_features - first);
         float y[kFewRows * kOutputs] = {}, bias[kOutputs] = {};
-        for (int64_t i = 0; i < outputs; i += B) {
-            if (B == 1 && filled) {
+        for (int64_t i = 0; i < outputs; i += H) {
+            if (H == 1 && filled) {
                 with_constant<1, 2, kFewRows>(padded_rows(op.rows), [&](auto rows) {
                     bitmap_spmm<decltype(rows)::value>(pattern, first + i, values, x, y + i, kOutputs);
                 });
                 continue;
             }
-            const BlockRow row(pattern, values, (first + i) / B);
+            const BlockRow row(pattern, values, (first + i) / H);
             for (int64_t r = 0; r < op.rows; ++r) {
                 const float* const features = x + r * stride;
-                if constexpr (B == 1) {
+                if constexpr (H == 1) {
                     y[r * kOutputs + i] = unstructured_spmv(row, features);
+                } else if constexpr (B == 1) {
+                    column_spmv(row, features, y + r * kOutputs + i);
                 } else {
                     block_spmv<B>(row, reinterpret_cast<const Vec*>(features), inputs, y + r * kOutputs + i);
                 }
@@ -159,10 +185,18 @@ void few_rows_forward(const Pattern& pattern, bool filled, const Operands& op, i
     });
 }
 
+// Call `run(outputs, inputs)` with a block's sides as constants.
+template <class Run>
+REGROW_INLINE void with_block(Shape block, Run run) {
+    if (block.outputs != block.inputs) return run(std::integral_constant<int, 4>{}, std::integral_constant<int, 1>{});
+    with_constant<1, 4, 8, 16, 32, 64>(block.inputs, [&](auto side) { run(side, side); });
+}
+
 void few_rows_forward(const Pattern& pattern, bool filled, const Operands& op, int threads) {
-    with_constant<1, 4, 8, 16, 32, 64>(pattern.block, [&](auto block) {
+    with_block(pattern.block, [&](auto outputs, auto inputs) {
         with_type(op.dtype, [&](auto type) {
-            few_rows_forward<decltype(block)::value, decltype(type)>(pattern, filled, op, threads);
+            few_rows_forward<decltype(outputs)::value, decltype(inputs)::value, decltype(type)>(pattern, filled, op,
+                                                                                                threads);
         });
     });
 }

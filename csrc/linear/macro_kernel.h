@@ -32,7 +32,7 @@ struct Job {
     Slots slots(int64_t tile) const { return {index, tile, channels, period}; }
 
     // Where a tile starts among the floats of all the slots.
-    int64_t start_of(int64_t tile) const { return index.tiles[tile].slot * index.piece * index.piece; }
+    int64_t start_of(int64_t tile) const { return index.tiles[tile].slot * index.piece_size; }
 
     // Whether reading the weights costs so much that several micro-panels should share each read.
     bool heavy() const { return start_of(index.panels * index.k_tiles) > index.targets * index.sources / 3; }
@@ -68,7 +68,7 @@ public:
         kept_ = mc_ < task.panels.size() ? index_.k_tiles : 1;
         run_size_ = mc_ * kPanel * kVectors;
         packed_size_ = (index_.kc + 1) * kVectors;
-        const int64_t tile_size = task.weights ? 0 : ceil_div(index_.most_slots * index_.piece * index_.piece, kWidth);
+        const int64_t tile_size = task.weights ? 0 : ceil_div(index_.most_slots * index_.piece_size, kWidth);
         const int64_t size = nc_ * (2 * run_size_ + kept_ * packed_size_) + tile_size;
         sums_ = reinterpret_cast<Vec*>(scratch(Scratch::local, (size + tile_size) * kWidth));
         activations_ = sums_ + nc_ * run_size_;
@@ -95,7 +95,7 @@ private:
         for (int64_t t = 0; op_.grad_values && t < count_; ++t) {
             Vec* const to = activations_ + t * run_size_;
             zero_padding(micro_[t], targets, to);
-            const int depth = activation_depth(index_.piece);
+            const int depth = activation_depth(index_.piece_targets);
             depth < kWidth ? dense_.activations.pack_shallow(micro_[t], depth, targets, to)
                            : dense_.activations.pack(micro_[t], targets, to);
         }
@@ -142,7 +142,7 @@ private:
         int64_t count = 0;
         for (int64_t panel = panels.begin; panel < panels.end; ++panel) {
             const int64_t tile = panel * index_.k_tiles + k;
-            count += index_.piece == 1
+            count += index_.piece.inputs == 1
                          ? (index_.tiles[tile + 1].segment - index_.tiles[tile].segment) * kSegmentFetches
                          : job_.slots(tile).floats() * kVectors * (!!op_.product + !!op_.grad_values) / kFetchEvery;
         }
@@ -180,7 +180,7 @@ private:
 
     // The features past the matrix's edge that a kernel may touch.
     void zero_padding(MicroPanel micro, Range features, Vec* packed) const {
-        const int64_t unit = index_.filled ? kPanel : max(index_.pattern->block, kMaxPiece);
+        const int64_t unit = index_.filled ? kPanel : max(index_.pattern->block.outputs, kMaxPiece);
         zero(packed + features.size() * micro.vectors,
              (round_up(features.size(), unit) - features.size()) * micro.vectors * kWidth);
     }

@@ -10,7 +10,8 @@ namespace {
 constexpr int kSegmentFetches = 4;  // of the Prefetcher
 
 // For single weights. Loading the sources is the limit, so when both results are wanted each load serves both.
-template <int V, bool Spmm, bool Sddmm>
+// Backward, a block of 4 x 1 is one step of four `Adjacent` sources, which have one offset.
+template <int V, bool Spmm, bool Sddmm, bool Adjacent>
 void unstructured_kernel(MicroKernelArgs w) {
     constexpr int kChains = min(kStep, (Sddmm ? 4 : 8) / V);  // enough sums under way to hide their latency
     DeferredSddmm late;
@@ -22,10 +23,14 @@ void unstructured_kernel(MicroKernelArgs w) {
         Vec sum[kChains][V] = {}, activations[V];
         REGROW_UNROLL
         for (int v = 0; v < V; ++v) activations[v] = Sddmm ? w.activations[target * V + v] : Vec{};
-        for (const int64_t end = slot + segment->slots; slot < end; slot += kStep) {
+        for (const int64_t end = slot + segment->slots * (Adjacent ? kStep : 1); slot < end; slot += kStep) {
             if (Sddmm) late.advance();
             uint64_t offsets;
-            __builtin_memcpy(&offsets, w.offsets + slot, sizeof offsets);
+            if (Adjacent)
+                offsets = w.offsets[uint64_t(slot) / kStep];
+            else
+                __builtin_memcpy(&offsets, w.offsets + slot, sizeof offsets);
+            const Vec* const first = Adjacent ? held(w.packed + offsets * V) : nullptr;
             // One load and four shuffles for the weights. With SDDMM there is no time for shuffles, so each is loaded.
             const Vec four = Spmm ? repeat<4>(w.weights + slot) : Vec{};
             const Vec spread[kStep] = {shuffle<Spread<0>>(four, four), shuffle<Spread<1>>(four, four),
@@ -33,7 +38,7 @@ void unstructured_kernel(MicroKernelArgs w) {
             Vec terms[kStep];
             REGROW_UNROLL
             for (int k = 0; k < kStep; ++k) {
-                const Vec* source = held(w.packed + (offsets >> 16 * k & 0xffff) * V);
+                const Vec* source = Adjacent ? first + k * V : held(w.packed + (offsets >> 16 * k & 0xffff) * V);
                 REGROW_UNROLL
                 for (int v = 0; v < V; ++v) {
                     const Vec s = Spmm && Sddmm ? held(source[v]) : source[v];
@@ -71,25 +76,53 @@ void block_kernel(const MicroKernelArgs w) {
     *w.prefetcher = prefetcher;
 }
 
+// Forward, for blocks of 4 x 1. Each load of a source serves four targets.
+template <int V>
+void column_kernel(const MicroKernelArgs w) {
+    constexpr int kAcross = min(V, kRegisters / 8);
+    Prefetcher prefetcher = *w.prefetcher;
+    Range slots{0, 0};
+    for (const Segment* segment = w.begin; segment != w.end; ++segment) {
+        slots = {slots.end, slots.end + segment->slots};
+        REGROW_ROLLED
+        for (int64_t v = 0; v < V; v += kAcross) {
+            prefetcher.fetch<kSegmentFetches>();
+            Vec sums[4][kAcross] = {};
+            const Vec* const packed = held(w.packed + v);
+            for (int64_t slot = slots.begin; slot < slots.end; ++slot)
+                add_outer_product<1, 1>(sums, w.weights + slot * 4, held(packed + int64_t(w.offsets[slot]) * V));
+            put_sums<V>(sums, w.fresh, w.sums + segment->target * V + v);
+        }
+    }
+    *w.prefetcher = prefetcher;
+}
+
 using MicroKernel = void (*)(MicroKernelArgs);
 
+template <int V, bool Adjacent>
+MicroKernel unstructured_kernel_for(bool spmm, bool sddmm) {
+    return !sddmm  ? unstructured_kernel<V, true, false, Adjacent>
+           : !spmm ? unstructured_kernel<V, false, true, Adjacent>
+                   : unstructured_kernel<V, true, true, Adjacent>;
+}
+
 template <int B, int V>
-MicroKernel micro_kernel_for(bool spmm, bool sddmm, bool transposed) {
-    if constexpr (B == 1) {
-        return !sddmm  ? unstructured_kernel<V, true, false>
-               : !spmm ? unstructured_kernel<V, false, true>
-                       : unstructured_kernel<V, true, true>;
-    } else {
-        if (sddmm) return spmm ? block_kernel<B, V, true, true> : block_kernel<B, V, false, true>;
-        return transposed ? block_kernel<B, V, true, false> : block_kernel<B, V, true, false, false>;
-    }
+MicroKernel block_kernel_for(bool spmm, bool sddmm, bool transposed) {
+    if (sddmm) return spmm ? block_kernel<B, V, true, true> : block_kernel<B, V, false, true>;
+    return transposed ? block_kernel<B, V, true, false> : block_kernel<B, V, true, false, false>;
 }
 
 MicroKernel micro_kernel_for(const Index& index, MicroPanel micro, bool spmm, bool sddmm) {
     MicroKernel kernel = nullptr;
-    with_constant<1, 4, 8, 16>(index.piece, [&](auto piece) {
-        with_constant<1, 2, kVectors>(micro.vectors, [&](auto vectors) {
-            kernel = micro_kernel_for<decltype(piece)::value, decltype(vectors)::value>(spmm, sddmm, index.transposed);
+    with_constant<1, 2, kVectors>(micro.vectors, [&](auto vectors) {
+        constexpr int V = vectors;
+        if (index.piece.outputs == 1) {
+            kernel = unstructured_kernel_for<V, false>(spmm, sddmm);
+        } else if (index.piece.inputs == 1) {
+            kernel = index.transposed ? unstructured_kernel_for<V, true>(spmm, sddmm) : column_kernel<V>;
+        }
+        with_constant<4, 8, 16>(index.piece.inputs, [&](auto side) {
+            kernel = block_kernel_for<decltype(side)::value, V>(spmm, sddmm, index.transposed);
         });
     });
     return kernel;

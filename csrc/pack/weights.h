@@ -14,7 +14,7 @@ struct Slots {
 
     int64_t first() const { return index.tiles[tile].slot; }
     int64_t count() const { return index.tiles[tile + 1].slot - first(); }
-    int64_t floats() const { return count() * index.piece * index.piece; }
+    int64_t floats() const { return count() * index.piece_size; }
     int64_t first_target() const { return tile / index.k_tiles * kPanel; }
     int64_t first_source() const { return tile % index.k_tiles * index.kc; }
 };
@@ -22,17 +22,18 @@ struct Slots {
 // Zero the weights that lie past the matrix's edges.
 void clip(Slots slots, float* weights) {
     const Index& index = slots.index;
-    const int64_t piece = index.piece, outputs = index.pattern->out_features;
-    if (outputs % index.pattern->block == 0 && slots.channels % index.pattern->block == 0) return;
+    const Shape piece = index.piece, block = index.pattern->block;
+    const int64_t outputs = index.pattern->out_features;
+    if (outputs % block.outputs == 0 && slots.channels % block.inputs == 0) return;
     const uint16_t* offset = index.offsets + slots.first();
     for (int64_t s = index.tiles[slots.tile].segment; s < index.tiles[slots.tile + 1].segment; ++s) {
         const Segment segment = index.segments[s];
-        for (const uint16_t* end = offset + segment.slots; offset != end; ++offset, weights += piece * piece) {
+        for (const uint16_t* end = offset + segment.slots; offset != end; ++offset, weights += index.piece_size) {
             const int64_t corner[2] = {slots.first_target() + segment.target, slots.first_source() + *offset};
             const int64_t height = outputs - corner[index.transposed];
             const int64_t width = max(0, slots.channels - corner[!index.transposed] % slots.period);
-            for (int64_t i = 0; i < piece && min(height, width) < piece; ++i) {
-                for (int64_t j = i < height ? width : 0; j < piece; ++j) weights[i * piece + j] = 0;
+            for (int64_t i = 0; i < piece.outputs && (height < piece.outputs || width < piece.inputs); ++i) {
+                for (int64_t j = i < height ? width : 0; j < piece.inputs; ++j) weights[i * piece.inputs + j] = 0;
             }
         }
     }
@@ -42,9 +43,9 @@ void clip(Slots slots, float* weights) {
 template <class T, class Move>
 REGROW_INLINE void for_each_stretch(Slots slots, T* values, Move move) {
     const int32_t* const origins = slots.index.origins + slots.first();
-    const int64_t count = slots.count(), block = slots.index.pattern->block, across = block / kMaxPiece;
-    with_constant<4, 8, 16>(block, [&](auto side) {
-        constexpr int kSize = side * side, kAhead = 1024 / kSize;
+    const int64_t count = slots.count(), block = slots.index.pattern->block.outputs, across = block / kMaxPiece;
+    with_constant<4, 4 * 4, 8 * 8, 16 * 16>(block * slots.index.pattern->block.inputs, [&](auto size) {
+        constexpr int kSize = size, kAhead = min(64, 1024 / kSize);
         for (int64_t slot = 0; slot < count; ++slot) {
             const T* const later = values + int64_t(origins[min(slot + kAhead, count - 1)]) * kSize;
             for (int i = 0; i < kSize; i += 64 / sizeof(T)) __builtin_prefetch(later + i);
@@ -122,7 +123,7 @@ void gather(Slots slots, Dtype dtype, const void* array, float* weights) {
                 for_each_vector(*slots.index.pattern, bitmap, values,
                                 [&](int column, Vec v) { store(weights + place(column), v); });
             });
-        } else if (slots.index.piece == 1) {
+        } else if (slots.index.piece_size == 1) {
             gather_unstructured(slots, values, weights);
         } else {
             for_each_stretch(slots, values,
@@ -139,7 +140,7 @@ void scatter(Slots slots, float* weights, Dtype dtype, void* array) {
             for_each_bitmap(slots, values, [&](const Bitmap& bitmap, auto place) {
                 store_by_bitmap(bitmap, [&](int column) { return load(weights + place(column)); }, values);
             });
-        } else if (slots.index.piece == 1) {
+        } else if (slots.index.piece_size == 1) {
             scatter_unstructured(slots, weights, values);
         } else {
             clip(slots, weights);

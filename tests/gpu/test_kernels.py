@@ -11,7 +11,7 @@ from rigl_scores import rigl_scores
 from regrow import SparseLinear
 from regrow.sparse.kernels import Plan, gpu, sparse_linear
 from regrow.sparse.kernels.gpu import table
-from regrow.sparse.pattern import BLOCKS
+from regrow.sparse.pattern import BLOCKS, SQUARES
 from regrow.sparse.regrowth.rules import POOLINGS
 from tests.sparse.kernels import test_conv as conv_cases
 
@@ -208,7 +208,7 @@ def test_an_input_of_more_than_2_to_the_31_entries_works(block):
 
 
 @pytest.mark.parametrize("pooling", POOLINGS)
-@pytest.mark.parametrize(("block", "dtype"), list(zip(BLOCKS, itertools.cycle(DTYPES))), ids=str)
+@pytest.mark.parametrize(("block", "dtype"), list(zip(SQUARES, itertools.cycle(DTYPES))), ids=str)
 def test_growth_scores_are_those_of_rigl(block, dtype, pooling):
     problem = random_problem(70, 131, 77, block, dtype=dtype)
     scores = gpu.growth_scores(problem.x.to(DEVICE), problem.grad.to(DEVICE), block, pooling)

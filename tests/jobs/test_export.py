@@ -32,7 +32,7 @@ def run(tmp_path):
     return make_run(tmp_path / "run", checkpoint_at(1), checkpoint_at(2))
 
 
-@pytest.mark.parametrize("block", [1, 4])
+@pytest.mark.parametrize("block", [1, [4, 1], 4])
 def test_the_plain_model_loads_it_strictly_and_no_code_is_imported(tmp_path, block):
     sparse = plain_model()
     sparsify(sparse, 0.4, block=block, exclude=["4"])

@@ -35,7 +35,7 @@ def masked_twin(model, *arguments, **options):
     return twin
 
 
-@pytest.mark.parametrize("block", [1, 4, 16])
+@pytest.mark.parametrize("block", [1, (4, 1), 4, 16])
 def test_the_blocks_of_largest_magnitude_are_kept_as_they_are(block, monkeypatch):
     monkeypatch.setattr(pattern, "_TILE_ENTRIES", 300)
     model = nn.Linear(70, 45)
@@ -43,7 +43,7 @@ def test_the_blocks_of_largest_magnitude_are_kept_as_they_are(block, monkeypatch
     sparsify(model, 0.2, block=block)
     sums = F.avg_pool2d(weight.abs()[None], block, ceil_mode=True, divisor_override=1)[0]
     kept = sums >= sums.flatten().topk(-(-sums.numel() // 5)).values[-1]
-    assert torch.equal(model.dense_weight(), weight * kept.kron(torch.ones(block, block))[:45, :70])
+    assert torch.equal(model.dense_weight(), weight * kept.kron(torch.ones(pattern.block_shape(block)))[:45, :70])
     assert model.bias is bias
 
 
@@ -79,7 +79,7 @@ def test_erk_counts_the_sizes_of_a_kernel():
     assert counts(model) == pytest.approx({"1": 1329, "2": 1026}, abs=1)
 
 
-@pytest.mark.parametrize("block", [1, 4])
+@pytest.mark.parametrize("block", [1, (4, 1), 4])
 def test_a_convolution_keeps_its_largest_blocks_of_channels_at_each_tap(block, monkeypatch):
     monkeypatch.setattr(pattern, "_TILE_ENTRIES", 300)
     model = nn.Conv2d(10, 15, (3, 2))
@@ -87,7 +87,8 @@ def test_a_convolution_keeps_its_largest_blocks_of_channels_at_each_tap(block, m
     sparsify(model, 0.25, block=block)
     sums = F.avg_pool2d(taps.abs(), block, ceil_mode=True, divisor_override=1)
     kept = sums >= sums.flatten().topk(sums.numel() // 4).values[-1]
-    mask = kept.repeat_interleave(block, 2).repeat_interleave(block, 3)[..., :15, :10]
+    down, across = pattern.block_shape(block)
+    mask = kept.repeat_interleave(down, 2).repeat_interleave(across, 3)[..., :15, :10]
     assert torch.equal(model.dense_weight(), (taps * mask).permute(2, 3, 0, 1))
 
 
@@ -147,7 +148,7 @@ def test_a_second_call_prunes_further_and_adds_no_connection():
 
 
 @pytest.mark.parametrize("make", [lambda: nn.Linear(70, 45), lambda: nn.Conv2d(10, 15, 3)])
-@pytest.mark.parametrize("block", [1, 4])
+@pytest.mark.parametrize("block", [1, (4, 1), 4])
 @pytest.mark.parametrize("again", [{"density": 0.1}, {"layers": {"0": 0.1}}])
 def test_two_rounds_keep_what_one_would(make, block, again):
     once = copy.deepcopy(twice := nn.Sequential(make()))

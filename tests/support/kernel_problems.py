@@ -41,19 +41,20 @@ class Problem:
 
 
 def dense_weight(values, plan):
-    b = plan.block
-    height, width = -(-plan.out_features // b), -(-plan.in_features // b)
-    blocks = values.new_zeros(height * width, b, b).index_copy(0, plan.positions.long(), values)
-    matrix = blocks.view(height, width, b, b).transpose(1, 2).reshape(height * b, width * b)
+    _, down, across = values.shape
+    height, width = -(-plan.out_features // down), -(-plan.in_features // across)
+    blocks = values.new_zeros(height * width, down, across).index_copy(0, plan.positions.long(), values)
+    matrix = blocks.view(height, width, down, across).transpose(1, 2).reshape(height * down, width * across)
     return matrix[: plan.out_features, : plan.in_features]
 
 
 def random_problem(rows, out_features, in_features, block, density=0.3, dtype=torch.float32):
     generator = torch.Generator().manual_seed(0)
-    kept = torch.rand(-(-out_features // block) * -(-in_features // block), generator=generator) < density
+    down, across = block if isinstance(block, tuple) else (block, block)
+    kept = torch.rand(-(-out_features // down) * -(-in_features // across), generator=generator) < density
     kept[-1] = True  # the corner, which is clipped on both sides if any block is
     positions = kept.nonzero().flatten().int()
-    shapes = (rows, in_features), (len(positions), block, block), (out_features,), (rows, out_features)
+    shapes = (rows, in_features), (len(positions), down, across), (out_features,), (rows, out_features)
     tensors = (torch.randn(shape, generator=generator).to(dtype) for shape in shapes)
     return Problem(Plan(positions, out_features, in_features, block), *tensors)
 

@@ -52,7 +52,9 @@ def test_a_run_that_is_resumed_on_the_way_trains_as_a_masked_dense_model_does(tm
     assert {step: cut["density"] for step, cut in cuts_of(tmp_path).items()} == pytest.approx(DENSITIES, abs=0.008)
 
 
-@pytest.mark.parametrize("more", [{"distribution": "erk", "method": "set"}, {"block": 4, "layers": {"first.up": 0.5}}])
+@pytest.mark.parametrize(
+    "more", [{"distribution": "erk", "method": "set"}, {"block": 4, "layers": {"first.up": 0.5}}, {"block": [4, 1]}]
+)
 def test_regrowth_goes_with_it_and_the_layers_end_as_one_cut_leaves_them(tmp_path, more):
     once = {"sparsity": TAGGING["sparsity"] | more, "train.ema": 0.5}
     gradual = once | {"sparsity.start_density": 0.9}

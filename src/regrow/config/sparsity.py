@@ -1,5 +1,6 @@
 """The `sparsity` section."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
@@ -9,6 +10,7 @@ from regrow.config.lengths import Interval, Length
 from regrow.config.section import Name, Names, Section
 
 _METHODS = ("rigl", "set", "random", "static")
+_SIDES = ("1", "4", "8", "16", "32", "64")
 
 
 def _check_density(value: float) -> float:
@@ -25,6 +27,17 @@ def _check_method(value: Any) -> Any:
     return value.lower()
 
 
+def _check_block(value: Any) -> int | tuple[int, int]:
+    """Takes `4x1` and `4,1` too, as a flag gives them."""
+    text = " ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+    match re.sub("[xX,]", " ", text).split():
+        case ["4", "1"]:
+            return 4, 1
+        case [side] | [side, _] as sides if side in _SIDES and side == sides[-1]:
+            return int(side)
+    raise ValueError(f"give {', '.join(_SIDES)}, or [4, 1] for 4 outputs x 1 input")
+
+
 Density = Annotated[float, AfterValidator(_check_density)]
 
 
@@ -37,8 +50,8 @@ class SparsitySection(Section):
     """Prune gradually: start at this density, which may be 1, and fall to `density` on a cubic curve."""
     prune_until: Annotated[float, Field(gt=0, le=1)] = 0.5
     """The share of the run at which gradual pruning reaches `density`."""
-    block: Literal[1, 4, 8, 16, 32, 64] = 1
-    """Weights are kept in square blocks of this side."""
+    block: Annotated[int | tuple[int, int], BeforeValidator(_check_block)] = 1
+    """Weights are kept in square blocks of side 1, 4, 8, 16, 32 or 64, or with `[4, 1]` in 4 outputs x 1 input."""
     distribution: Literal["uniform", "erk", "global"] = "uniform"
     """How `density` is shared out: the same for every layer, more for the small ones, or by one threshold over all."""
     layers: dict[Name, Density] = Field(default_factory=dict)

@@ -10,7 +10,7 @@ from regrow.base.errors import InputError
 from regrow.sparse.kernels import Plan
 from regrow.sparse.kernels.conv import Geometry, sparse_conv2d
 from regrow.sparse.layer import SparseLayer
-from regrow.sparse.pattern import Grid, is_whole
+from regrow.sparse.pattern import BlockSize, Grid, is_whole
 from regrow.sparse.recording import recorded
 
 Sizes = int | Sequence[int]
@@ -19,7 +19,7 @@ Sizes = int | Sequence[int]
 class SparseConv2d(SparseLayer, nn.Conv2d):  # type: ignore[misc, override]
     """`nn.Conv2d` with `density` of its weights, at random positions.
 
-    A block joins `block` neighbouring output channels to as many input channels, at one tap of the kernel.
+    A block joins neighbouring output channels to neighbouring input channels, at one tap of the kernel.
     """
 
     groups = 1
@@ -37,7 +37,7 @@ class SparseConv2d(SparseLayer, nn.Conv2d):  # type: ignore[misc, override]
         dilation: Sizes = 1,
         *,
         density: float,
-        block: int = 1,
+        block: BlockSize = 1,
         bias: bool = True,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -55,7 +55,7 @@ class SparseConv2d(SparseLayer, nn.Conv2d):  # type: ignore[misc, override]
         stride: Sizes = 1,
         padding: Sizes | str = 0,
         dilation: Sizes = 1,
-        block: int = 1,
+        block: BlockSize = 1,
         bias: bool | Tensor | None = True,
     ) -> Self:
         """A layer whose connections are the non-zeros of `mask`, of `nn.Conv2d`'s weight's shape, in whole blocks.

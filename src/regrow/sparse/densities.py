@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from regrow.base.names import matches, matches_any
 from regrow.sparse.conversion import bare_matrices, has_sparse_form, module_names, obstacles, shape_of, weight_of
 from regrow.sparse.layer import SparseLayer
-from regrow.sparse.pattern import Grid
+from regrow.sparse.pattern import BlockSize, Grid
 from regrow.sparse.pruning.schedule import Target
 from regrow.sparse.zeros import LEAST_ZEROS, looks_pruned, scattered_zeros
 
@@ -70,7 +70,7 @@ def choose_targets(
     model: nn.Module,
     density: float | None,
     start_density: float | None,
-    block: int,
+    block: BlockSize,
     distribution: str,
     exclude: list[str],
     layers: Mapping[str, float],

@@ -11,7 +11,7 @@ from regrow.base.errors import InputError
 from regrow.sparse.copied import CopiedPositions, protect
 from regrow.sparse.current_plan import TracedPlan, current_pattern_id, current_positions, enrol, fits_plan
 from regrow.sparse.kernels import Plan, cpu
-from regrow.sparse.pattern import Grid, draw_positions
+from regrow.sparse.pattern import BlockSize, Grid, draw_positions
 from regrow.sparse.pretrained import pattern_in, wrap_save_pretrained
 from regrow.sparse.recording import Recorder, recorded_weight
 from regrow.sparse.weight import DenseWeight, refuse
@@ -19,10 +19,10 @@ from regrow.sparse.zeros import occupied
 
 
 class SparseLayer(nn.Module):
-    """A layer that stores only some square blocks of its weight.
+    """A layer that stores only some blocks of its weight.
 
     Attributes:
-        values: The weights, `[N, block, block]`, in the order of `positions`.
+        values: The weights, `[N, outputs of a block, its inputs]`, in the order of `positions`.
         positions: A buffer of the N active blocks' sorted indices, counted row by row.
         bias: Dense, or None.
     """
@@ -43,7 +43,7 @@ class SparseLayer(nn.Module):
         self, grid: Grid, density: float, bias: bool, device: torch.device | str | None, dtype: torch.dtype | None
     ) -> None:
         nn.Module.__init__(self)  # and not the dense layer's, which makes a weight
-        values = torch.empty(grid.count(density), grid.block, grid.block, device=device, dtype=dtype)
+        values = torch.empty(grid.count(density), *grid.block_shape, device=device, dtype=dtype)
         positions = values.new_empty(len(values), dtype=grid.index_dtype)
         own_bias = nn.Parameter(values.new_empty(grid.out_features)) if bias else None
         self._hold(grid, positions, nn.Parameter(values), own_bias)
@@ -51,7 +51,7 @@ class SparseLayer(nn.Module):
 
     @classmethod
     def _masked(
-        cls, axes: Sequence[str], mask: Tensor, weight: Tensor | None, block: int, bias: bool | Tensor | None
+        cls, axes: Sequence[str], mask: Tensor, weight: Tensor | None, block: BlockSize, bias: bool | Tensor | None
     ) -> Self:
         if not _is_dense(mask) or mask.ndim != len(axes):
             found = f"has shape {list(mask.shape)}" if _is_dense(mask) else "is not a dense tensor"
@@ -66,7 +66,8 @@ class SparseLayer(nn.Module):
         if not len(positions):
             raise InputError("mask is all zeros; a layer needs at least one weight")
         if not torch.equal(grid.take(mask != 0, positions), grid.inside(positions)):
-            raise InputError(f"mask holds part of a {block} x {block} block; fill its blocks, or give a smaller block")
+            sides = " x ".join(map(str, grid.block_shape))
+            raise InputError(f"mask holds part of a {sides} block; fill its blocks, or give a smaller block")
 
         if weight is None:
             values = fresh_values(grid, positions.cpu(), None, torch.get_default_dtype()).to(mask.device)
@@ -126,7 +127,7 @@ class SparseLayer(nn.Module):
         if self._recorder is not None:  # a graph's backward cannot call it
             return torch.compiler.disable(SparseLayer.forward)(self, input)
         pattern_id = current_pattern_id(self._key, self.values.detach())
-        shape = len(self.positions), self.block, self.block
+        shape = len(self.positions), *self._grid.block_shape
         plan = TracedPlan(pattern_id, self._grid.out_features, self._grid.width, shape)
         return self._compute(input, cast(Plan, plan))
 
@@ -192,7 +193,7 @@ class SparseLayer(nn.Module):
         if f"{prefix}positions" in state_dict:
             self._grid.check(state_dict[f"{prefix}positions"], count, f"{prefix}positions")
         if f"{prefix}values" in state_dict:
-            check_values(values, count, self.block, f"{prefix}values")
+            check_values(values, count, self._grid, f"{prefix}values")
         if count != len(self.values):
             self._shrink(torch.zeros(count, dtype=torch.int64, device=self.positions.device))
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
@@ -242,7 +243,7 @@ def allow_resizing(layers: Iterable[SparseLayer]) -> None:
 def fresh_values(grid: Grid, positions: Tensor, generator: torch.Generator | None, dtype: torch.dtype) -> Tensor:
     """The dense layer's initial weights, widened so that the outputs vary as much as its do. On the CPU."""
     bound = 1 / math.sqrt(grid.in_features * grid.taps * len(positions) / grid.size)
-    return grid.clip(_uniform((len(positions), grid.block, grid.block), bound, generator, dtype), positions)
+    return grid.clip(_uniform((len(positions), *grid.block_shape), bound, generator, dtype), positions)
 
 
 def fresh_bias(grid: Grid, generator: torch.Generator | None, dtype: torch.dtype) -> Tensor:
@@ -250,11 +251,11 @@ def fresh_bias(grid: Grid, generator: torch.Generator | None, dtype: torch.dtype
     return _uniform((grid.out_features,), 1 / math.sqrt(grid.in_features * grid.taps), generator, dtype)
 
 
-def check_values(values: object, count: int, block: int, name: str) -> None:
-    if not isinstance(values, Tensor) or values.shape != (count, block, block):
+def check_values(values: object, count: int, grid: Grid, name: str) -> None:
+    if not isinstance(values, Tensor) or values.shape != (count, *grid.block_shape):
         found = f"has shape {list(values.shape)}" if isinstance(values, Tensor) else "is not a tensor"
         raise InputError(
-            f"{name} {found}, but the layer needs {[count, block, block]}; "
+            f"{name} {found}, but the layer needs {[count, *grid.block_shape]}; "
             "it is damaged, or from a layer of another size, density or block"
         )
 

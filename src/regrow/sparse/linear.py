@@ -7,12 +7,12 @@ from torch import Tensor, nn
 
 from regrow.sparse.kernels import Plan, sparse_linear
 from regrow.sparse.layer import SparseLayer
-from regrow.sparse.pattern import Grid
+from regrow.sparse.pattern import BlockSize, Grid
 from regrow.sparse.recording import recorded
 
 
 class SparseLinear(SparseLayer, nn.Linear):  # type: ignore[misc, override]
-    """`nn.Linear` with `density` of its weights, kept in square blocks of side `block`, at random positions."""
+    """`nn.Linear` with `density` of its weights, at random positions. `block` is as in `sparsify`."""
 
     def __init__(
         self,
@@ -20,7 +20,7 @@ class SparseLinear(SparseLayer, nn.Linear):  # type: ignore[misc, override]
         out_features: int,
         density: float,
         *,
-        block: int = 1,
+        block: BlockSize = 1,
         bias: bool = True,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -29,7 +29,7 @@ class SparseLinear(SparseLayer, nn.Linear):  # type: ignore[misc, override]
 
     @classmethod
     def from_mask(
-        cls, mask: Tensor, weight: Tensor | None = None, *, block: int = 1, bias: bool | Tensor | None = True
+        cls, mask: Tensor, weight: Tensor | None = None, *, block: BlockSize = 1, bias: bool | Tensor | None = True
     ) -> Self:
         """A layer whose connections are the non-zeros of `mask`, `[out_features, in_features]`, in whole blocks.
 

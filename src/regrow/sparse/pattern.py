@@ -1,7 +1,7 @@
 """Where a sparse matrix's blocks are.
 
 A pattern is `positions`: sorted, distinct indices `block_row * columns + block_column` into a `Grid`. The weights are
-`values`, of shape `[len(positions), block, block]`, and are zero where a block reaches past the matrix's edge.
+`values`, of shape `[len(positions), *block_shape]`, and are zero where a block reaches past the matrix's edge.
 
 A convolution's matrix has the input channels of the kernel's first tap as its first columns, then those of the second,
 and so on, row by row through the kernel. Each tap is padded to whole blocks, so that no block spans two.
@@ -22,7 +22,11 @@ from torch import Tensor
 from regrow.base.errors import InputError
 from regrow.base.rounding import ceil
 
-BLOCKS = (1, 4, 8, 16, 32, 64)
+BlockSize = int | tuple[int, int]
+"""The side of a square, or outputs and inputs."""
+
+SQUARES = (1, 4, 8, 16, 32, 64)
+BLOCKS = (*SQUARES, (4, 1))
 _TILE_ENTRIES = 2**22  # a tile's shape decides how its product rounds, so a change here changes patterns
 
 
@@ -31,9 +35,18 @@ def require_density(density: Any, setting: str = "density") -> None:
         raise InputError(f"{setting} is {density!r}; give a fraction, such as 0.1 for 90% sparse")
 
 
-def require_block(block: object) -> None:
-    if not is_whole(block) or block not in BLOCKS:
-        raise InputError(f"block is {block!r}; choose from {', '.join(map(str, BLOCKS))}")
+def block_size(block: Any) -> BlockSize:
+    """One of `BLOCKS`, from a side or from a pair of sides."""
+    pair = tuple(block) if isinstance(block, tuple | list) else (block, block)
+    if len(pair) == 2 and all(map(is_whole, pair)):
+        size = int(pair[0]) if pair[0] == pair[1] else (int(pair[0]), int(pair[1]))
+        if size in BLOCKS:
+            return size
+    raise InputError(f"block is {block!r}; choose from {', '.join(map(str, BLOCKS))}")
+
+
+def block_shape(block: BlockSize) -> tuple[int, int]:
+    return block if isinstance(block, tuple) else (block, block)
 
 
 def is_number(value: object) -> bool:
@@ -46,22 +59,22 @@ def is_whole(value: object, least: int = 1) -> bool:
 
 @dataclass(frozen=True)
 class Grid:
-    """A weight of `[out_features, in_features, *kernel]` as a matrix of square blocks, which its edges may clip."""
+    """A weight of `[out_features, in_features, *kernel]` as a matrix of blocks, which its edges may clip."""
 
     out_features: int
     in_features: int
-    block: int
+    block: BlockSize
     kernel: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
-        require_block(self.block)
+        object.__setattr__(self, "block", block_size(self.block))
         unit = "channels" if self.kernel else "features"
         for side, size in ("in", self.in_features), ("out", self.out_features):
             if not is_whole(size):
                 raise InputError(f"{side}_{unit} is {size!r}; give a whole number above 0")
 
     @classmethod
-    def of(cls, shape: Sequence[int], block: int) -> Self:
+    def of(cls, shape: Sequence[int], block: BlockSize) -> Self:
         return cls(shape[0], shape[1], block, tuple(shape[2:]))
 
     @property
@@ -70,21 +83,41 @@ class Grid:
         return torch.Size([self.out_features, self.in_features, *self.kernel])
 
     @property
+    def block_shape(self) -> tuple[int, int]:
+        return block_shape(self.block)
+
+    @property
+    def block_outputs(self) -> int:
+        return self.block_shape[0]
+
+    @property
+    def block_inputs(self) -> int:
+        return self.block_shape[1]
+
+    @property
+    def block_area(self) -> int:
+        return math.prod(self.block_shape)
+
+    def outputs_of(self, rows: range) -> slice:
+        """Those of some block rows."""
+        return slice(rows.start * self.block_outputs, rows.stop * self.block_outputs)
+
+    @property
     def taps(self) -> int:
         return math.prod(self.kernel)
 
     @property
     def width(self) -> int:
         """The columns of the matrix, as the kernels count them."""
-        return self.columns * self.block if self.kernel else self.in_features
+        return self.columns * self.block_inputs if self.kernel else self.in_features
 
     @property
     def rows(self) -> int:
-        return -(-self.out_features // self.block)
+        return -(-self.out_features // self.block_outputs)
 
     @property
     def columns(self) -> int:
-        return -(-self.in_features // self.block) * self.taps
+        return -(-self.in_features // self.block_inputs) * self.taps
 
     @property
     def size(self) -> int:
@@ -92,7 +125,7 @@ class Grid:
 
     @property
     def clipped(self) -> bool:
-        return bool(self.out_features % self.block or self.in_features % self.block)
+        return bool(self.out_features % self.block_outputs or self.in_features % self.block_inputs)
 
     @property
     def index_dtype(self) -> torch.dtype:
@@ -105,14 +138,14 @@ class Grid:
 
     def tiles(self) -> list[range]:
         """Tiles of whole block rows, each small enough to be held densely."""
-        height = max(1, _TILE_ENTRIES // (self.columns * self.block**2))
+        height = max(1, _TILE_ENTRIES // (self.columns * self.block_area))
         return [range(start, min(start + height, self.rows)) for start in range(0, self.rows, height)]
 
     def inside(self, positions: Tensor) -> Tensor:
-        """For each entry of these blocks, whether it lies within the matrix: `[*positions.shape, block, block]`."""
-        offsets = torch.arange(self.block, device=positions.device)
-        rows = (positions // self.columns).long()[..., None] * self.block + offsets
-        columns = (positions % (self.columns // self.taps)).long()[..., None] * self.block + offsets
+        """For each entry of these blocks, whether it lies within the matrix: `[*positions.shape, *block_shape]`."""
+        down, across = (torch.arange(side, device=positions.device) for side in self.block_shape)
+        rows = (positions // self.columns).long()[..., None] * len(down) + down
+        columns = (positions % (self.columns // self.taps)).long()[..., None] * len(across) + across
         return (rows < self.out_features)[..., :, None] & (columns < self.in_features)[..., None, :]
 
     def clip(self, values: Tensor, positions: Tensor) -> Tensor:
@@ -120,21 +153,22 @@ class Grid:
         return values.masked_fill(~self.inside(positions), 0) if self.clipped else values
 
     def as_blocks(self, dense: Tensor) -> Tensor:
-        """Some rows of the weight or its matrix as `[block rows, columns, block, block]`. It may be a view."""
+        """Some rows of the weight or its matrix as `[block rows, columns, *block_shape]`. It may be a view."""
+        down, across = self.block_shape
         if dense.ndim > 2:
-            dense = F.pad(dense.movedim(1, -1), (0, -self.in_features % self.block)).flatten(1)
+            dense = F.pad(dense.movedim(1, -1), (0, -self.in_features % across)).flatten(1)
         height, width = dense.shape
-        if height % self.block or width % self.block:
-            dense = F.pad(dense, (0, -width % self.block, 0, -height % self.block))
-        return dense.unflatten(1, (-1, self.block)).unflatten(0, (-1, self.block)).transpose(1, 2)
+        if height % down or width % across:
+            dense = F.pad(dense, (0, -width % across, 0, -height % down))
+        return dense.unflatten(1, (-1, across)).unflatten(0, (-1, down)).transpose(1, 2)
 
     def take(self, dense: Tensor, positions: Tensor) -> Tensor:
         """The blocks of a dense weight at these positions."""
         return self.as_blocks(dense)[positions // self.columns, positions % self.columns].contiguous()
 
     def to_dense(self, values: Tensor, positions: Tensor) -> Tensor:
-        blocks = values.new_zeros(self.size, self.block, self.block).index_copy(0, positions.long(), values)
-        padded = blocks.unflatten(0, (self.rows, self.columns)).transpose(1, 2).reshape(self.rows * self.block, -1)
+        blocks = values.new_zeros(self.size, *self.block_shape).index_copy(0, positions.long(), values)
+        padded = blocks.unflatten(0, (self.rows, self.columns)).transpose(1, 2).flatten(2).flatten(0, 1)
         weight = padded.unflatten(1, (*self.kernel, -1)).movedim(-1, 1)[: self.out_features, : self.in_features]
         return weight.contiguous()
 

@@ -30,19 +30,19 @@ def recorded(
     """A layer's `output`, such that each backward pass from there to its `values` hands the call to any `recorder`."""
     if recorder is None or not output.requires_grad:
         return output
-    copy = partial(_features_last, block=values.shape[-1], geometry=geometry)
+    of_outputs, of_inputs = (partial(_features_last, block=side, geometry=geometry) for side in values.shape[1:])
 
     def record(gradient: Tensor, kept: Tensor) -> None:
-        recorder(Call(kept, copy(gradient), geometry))
+        recorder(Call(kept, of_outputs(gradient), geometry))
 
     def record_penalty(gradient: Tensor, kept: Tensor) -> None:
         """The input's gradient is the transposed weight times the output's, so the two sides change places."""
-        recorder(Call(copy(gradient), kept, geometry))
+        recorder(Call(of_inputs(gradient), kept, geometry))
 
     def listen_to_backward(input_gradient: Tensor, gradient: Tensor) -> Tensor:
-        return _Listener.apply(values, input_gradient, record_penalty, copy(gradient))
+        return _Listener.apply(values, input_gradient, record_penalty, of_outputs(gradient))
 
-    output = output + _Listener.apply(values, output.detach(), record, copy(inputs))
+    output = output + _Listener.apply(values, output.detach(), record, of_inputs(inputs))
     return output + _Relay.apply(inputs, output.detach(), listen_to_backward) if inputs.requires_grad else output
 
 
@@ -53,7 +53,7 @@ def recorded_weight(weight: Tensor, grid: Grid, values: Tensor, recorder: Record
 
     def record(gradient: Tensor) -> None:
         matrix = grid.as_blocks(gradient).transpose(1, 2).flatten(2).flatten(0, 1)
-        recorder(Call(None, _features_last(matrix.T, grid.block, None)))
+        recorder(Call(None, _features_last(matrix.T, grid.block_outputs, None)))
 
     listen = torch.compiler.disable(_Listener.apply) if torch.compiler.is_dynamo_compiling() else _Listener.apply
     return weight + listen(values, weight.detach(), record)

@@ -24,7 +24,7 @@ from regrow.sparse.conversion import (
 )
 from regrow.sparse.densities import DISTRIBUTIONS, KEEPING_ZEROS, choose_densities, choose_targets
 from regrow.sparse.layer import SparseLayer, allow_resizing, fresh_bias, fresh_values
-from regrow.sparse.pattern import Grid, draw_positions, require_block, require_density
+from regrow.sparse.pattern import BlockSize, Grid, block_size, draw_positions, require_density
 from regrow.sparse.pruning.calibration import Calibration, Cut, calibrated, calibration_for
 from regrow.sparse.pruning.one_shot import CALIBRATED
 from regrow.sparse.pruning.schedule import Target, pooled_weights
@@ -53,7 +53,7 @@ def sparsify(
     model: nn.Module,
     density: float | None = None,
     *,
-    block: int = 1,
+    block: BlockSize = 1,
     distribution: str = "uniform",
     init: str = "magnitude",
     exclude: str | Iterable[str] | None = None,
@@ -69,7 +69,7 @@ def sparsify(
     Args:
         model: Any module. A layer that is already sparse keeps its largest blocks, if it has more than is asked.
         density: The share of weights kept. Without it, only the layers in `layers` become sparse.
-        block: Weights are kept in square blocks of this side.
+        block: Weights are kept in square blocks of this side, or with `(4, 1)` in blocks of 4 outputs x 1 input.
         distribution: `uniform` gives every layer `density`; `erk` gives small layers more and large ones less;
             `global` keeps the largest weights of all layers together.
         init: `magnitude` keeps the largest blocks as they are; `fresh` draws new weights at random positions;
@@ -85,7 +85,8 @@ def sparsify(
     exclude = [exclude] if isinstance(exclude, str) else list(exclude or ())
     layers = layers or {}
     names = _names_in(model, "sparsify")
-    _check_settings(model, names, density, block, distribution, init, exclude, layers)
+    block = block_size(block)
+    _check_settings(model, names, density, distribution, init, exclude, layers)
     samples = calibration_for(model, init, calibration)
     densities, reasons = choose_densities(model, density, distribution, exclude, layers, init)
     if start_density is not None or distribution == "global":
@@ -140,7 +141,7 @@ def sparsify(
         log.warning("These keep fewer weights than was asked, since all their others are zero: %s.", _listed(emptier))
     if swollen := [name for _, name, grid, _, values, _ in made if values.numel() > grid.shape.numel()]:
         log.warning(
-            "In blocks of %d, these store more than if dense: %s. Give a smaller block, or exclude them.",
+            "In blocks of %s, these store more than if dense: %s. Give a smaller block, or exclude them.",
             block,
             _listed(swollen),
         )
@@ -187,7 +188,6 @@ def _check_settings(
     model: nn.Module,
     names: Mapping[nn.Module, list[str]],
     density: float | None,
-    block: int,
     distribution: str,
     init: str,
     exclude: list[str],
@@ -203,7 +203,6 @@ def _check_settings(
         raise InputError(f"exclude or layers holds a {odd[0]}; give names, as model.named_modules() lists them")
     for pattern, own in layers.items():
         require_density(own, f"layers[{pattern!r}]")
-    require_block(block)
     if distribution not in DISTRIBUTIONS:
         raise InputError(f"distribution is {distribution!r}; {suggest(str(distribution).lower(), DISTRIBUTIONS)}")
     if init not in _INITS:
@@ -232,11 +231,11 @@ def _first_cut(model: nn.Module, targets: Mapping[str, Target], *, by_magnitude:
             _require_magnitudes(module.values.detach(), name)
             return magnitudes(grid.clip(module.values.detach(), module.positions))
         _require_magnitudes(weight := weight_of(module), name)
-        tiles = (weight[rows.start * grid.block : rows.stop * grid.block] for rows in grid.tiles())
+        tiles = (weight[grid.outputs_of(rows)] for rows in grid.tiles())
         return torch.cat([magnitudes(grid.as_blocks(tile)) for tile in tiles])
 
     shares = {name: target.start for name, target in targets.items()}
-    if by_magnitude and (areas := {name: each.grid.block**2 for name, each in targets.items() if each.pooled}):
+    if by_magnitude and (areas := {name: each.grid.block_area for name, each in targets.items() if each.pooled}):
         counts = counts_above_threshold(scores_of, areas, pooled_weights(targets.values(), 1), Group())
         shares |= {name: count / targets[name].grid.size for name, count in counts.items()}
     return {model.get_submodule(name): share for name, share in shares.items()}
@@ -247,7 +246,7 @@ def _largest_blocks(weight: Tensor, grid: Grid, count: int, generator: torch.Gen
     _require_magnitudes(weight, name)
     best, nonzero = RunningBest(count), 0
     for rows in grid.tiles():
-        sizes = magnitudes(grid.as_blocks(weight[rows.start * grid.block : rows.stop * grid.block]))
+        sizes = magnitudes(grid.as_blocks(weight[grid.outputs_of(rows)]))
         best.offer(rows.start * grid.columns, sizes)
         nonzero += int(sizes.count_nonzero())
     # In a layer that starts at zero all blocks tie, and the first ones would serve only its first outputs.
@@ -255,7 +254,7 @@ def _largest_blocks(weight: Tensor, grid: Grid, count: int, generator: torch.Gen
     return positions.to(weight.device, grid.index_dtype)
 
 
-def _largest_values(layer: SparseLayer, count: int, block: int, name: str) -> Tensor:
+def _largest_values(layer: SparseLayer, count: int, block: BlockSize, name: str) -> Tensor:
     """The indices into `values` of a sparse layer's `count` largest blocks."""
     if block not in (1, layer.block):
         raise InputError(
@@ -276,7 +275,7 @@ def _require_magnitudes(weight: Tensor, name: str) -> None:
 
 
 def _require_whole_blocks(grid: Grid, positions: Tensor, values: Tensor, name: str) -> None:
-    if grid.block > 1 and values.any() and has_many_zeros(values[grid.inside(positions)]):
+    if grid.block != 1 and values.any() and has_many_zeros(values[grid.inside(positions)]):
         raise InputError(
             f"the zeros of layer {name!r} do not lie in whole blocks of {grid.block}, so they would fill in; "
             "give a smaller block"

@@ -7,8 +7,8 @@ A layer's description is JSON, and a stored format:
     {"kind": "conv2d", "out_channels": 32, "in_channels": 16, "kernel_size": [3, 3], "block": 1, "blocks": 461,
      "aliases": []}
 
-`blocks` counts the active ones, `transposed` says that the dense layer stores its weight as `[in, out]`, and `aliases`
-are the other names of a layer that the model holds more than once.
+`block` is a side, or `[outputs, inputs]`. `blocks` counts the active ones, `transposed` says that the dense
+layer stores its weight as `[in, out]`, and `aliases` are the other names of a layer that the model holds twice.
 """
 
 from collections.abc import Mapping
@@ -36,7 +36,7 @@ Descriptions = Mapping[str, Mapping[str, Any]]
 def describe(model: nn.Module) -> dict[str, dict[str, Any]]:
     """A description of each sparse layer, by name."""
     return {
-        name: {**_outline(layer), "block": int(layer.block), "blocks": len(layer.positions), "aliases": aliases}
+        name: {**_outline(layer), "block": _stored_block(layer), "blocks": len(layer.positions), "aliases": aliases}
         for layer, (name, *aliases) in module_names(model).items()
         if isinstance(layer, SparseLayer)
     }
@@ -65,7 +65,7 @@ def restore(model: nn.Module, descriptions: Descriptions) -> None:
             )
 
     for module, (name, grid, count) in changes.items():
-        values = torch.zeros(count, grid.block, grid.block, device="cpu")
+        values = torch.zeros(count, *grid.block_shape, device="cpu")
         if isinstance(module, SparseLayer) and module.values.shape == values.shape and not module.values.is_meta:
             continue
         positions = torch.arange(count, dtype=grid.index_dtype, device="cpu")
@@ -85,12 +85,16 @@ def densify(state_dict: Mapping[str, Tensor], descriptions: Descriptions) -> dic
             except KeyError as missing:
                 raise InputError(f"the stored tensors lack {missing}; the checkpoint is damaged") from None
             grid.check(positions, count, f"{prefix}positions")
-            check_values(values, count, grid.block, f"{prefix}values")
+            check_values(values, count, grid, f"{prefix}values")
             weight = grid.to_dense(values.detach(), positions)
             dense[f"{prefix}weight"] = (
                 weight.T.contiguous() if not grid.kernel and description["transposed"] else weight
             )
     return dense
+
+
+def _stored_block(layer: SparseLayer) -> int | list[int]:
+    return list(layer.block) if isinstance(layer.block, tuple) else layer.block
 
 
 def _outline(layer: SparseLayer) -> dict[str, Any]:
@@ -111,9 +115,10 @@ def read_description(name: str, description: Mapping[str, Any]) -> tuple[Grid, i
             shape = []
     match description:
         case {"block": block, "blocks": count, "aliases": [*aliases]} if shape:
-            if all(map(is_whole, (*shape, block, count))) and all(isinstance(alias, str) for alias in aliases):
+            sides = block if isinstance(block, list) else [block]
+            if all(map(is_whole, (*shape, *sides, count))) and all(isinstance(alias, str) for alias in aliases):
                 grid = Grid.of(shape, block)
-                if count <= grid.size and grid.size * block * block < 2**63:
+                if count <= grid.size and grid.size * grid.block_area < 2**63:
                     return grid, count
     raise InputError(
         f"the description of sparse layer {name!r} is damaged, or from a newer regrow: {description!r:.300}"

@@ -169,9 +169,9 @@ class Trainer:
         if after == before:
             return None
         grids, network = {name: target.grid for name, target in pruning.targets.items()}, state.plan.network
-        weights = sum(after[name] * grid.block**2 for name, grid in grids.items())
+        weights = sum(after[name] * grid.block_area for name, grid in grids.items())
         return Cut(
-            density=weights / sum(grid.size * grid.block**2 for grid in grids.values()),
+            density=weights / sum(grid.size * grid.block_area for grid in grids.values()),
             layers={name: after[name] / grid.size for name, grid in grids.items()},
             flops=network.flops(before) - network.flops(after),
             seconds=time.perf_counter() - started,

@@ -64,12 +64,14 @@ private:
 
 struct Case {
     Dtype dtype;
-    int block, percent;
+    Shape block;
+    int percent;
     int64_t outputs;
     Convolution conv;
     bool linear;  // then `conv` is the same layer on images of one pixel
 
-    int64_t period() const { return ceil_div(conv.channels, block) * block; }
+    int64_t period() const { return ceil_div(conv.channels, block.inputs) * block.inputs; }
+    int64_t area() const { return block.outputs * block.inputs; }
     int64_t width() const { return conv.down.kernel * conv.across.kernel * period(); }
     int64_t pixels_in() const { return conv.down.input * conv.across.input; }
     int64_t pixels_out() const { return conv.down.output * conv.across.output; }
@@ -83,10 +85,10 @@ struct Case {
 template <class Visit>
 void for_each_product(const Case& c, const std::vector<int32_t>& positions, Visit visit) {
     const Axis &down = c.conv.down, &across = c.conv.across;
-    for (int64_t weight = 0; weight < int64_t(positions.size()) * c.block * c.block; ++weight) {
-        const int64_t corner = int64_t(positions[weight / c.block / c.block]) * c.block;
-        const int64_t output = corner / c.width() * c.block + weight / c.block % c.block;
-        const int64_t column = corner % c.width() + weight % c.block;
+    for (int64_t weight = 0; weight < int64_t(positions.size()) * c.area(); ++weight) {
+        const int64_t corner = int64_t(positions[weight / c.area()]) * c.block.inputs;
+        const int64_t output = corner / c.width() * c.block.outputs + weight / c.block.inputs % c.block.outputs;
+        const int64_t column = corner % c.width() + weight % c.block.inputs;
         const int64_t tap = column / c.period(), channel = column % c.period();
         if (output >= c.outputs || channel >= c.conv.channels) continue;
         for (int64_t pixel = 0; pixel < c.pixels_out(); ++pixel) {
@@ -104,10 +106,10 @@ void for_each_product(const Case& c, const std::vector<int32_t>& positions, Visi
 
 bool passes(const Case& c, const std::string& variant) {
     std::vector<int32_t> positions;
-    for (int32_t i = 0; i < ceil_div(c.outputs, c.block) * c.width() / c.block; ++i) {
+    for (int32_t i = 0; i < ceil_div(c.outputs, c.block.outputs) * c.width() / c.block.inputs; ++i) {
         if (i == 0 || draw(1, 100) <= c.percent) positions.push_back(i);
     }
-    const int64_t rows = c.conv.images * c.pixels_out(), weights = positions.size() * c.block * c.block;
+    const int64_t rows = c.conv.images * c.pixels_out(), weights = positions.size() * c.area();
     Array x(c.dtype, c.conv.images * c.pixels_in() * c.conv.channels), values(c.dtype, weights),
         bias(c.dtype, c.outputs);
     Array grad(c.dtype, rows * c.outputs), y = grad, grad_x = x, grad_values = values, grad_bias = bias;
@@ -149,14 +151,14 @@ std::vector<Case> cases() {
     constexpr Axis kPixel{1, 1, 1, 1, 1, 0};
     std::vector<Case> cases;
     for (const Dtype dtype : {Dtype::float32, Dtype::bfloat16, Dtype::float16}) {
-        for (const int block : {1, 4, 8, 16, 32, 64}) {
+        for (const Shape block : {Shape{1, 1}, {4, 1}, {4, 4}, {8, 8}, {16, 16}, {32, 32}, {64, 64}}) {
             for (const int64_t rows : {1, 3, 4, 7, 21, 70, 270}) {
                 const auto add = [&](int percent, int64_t outputs, int64_t inputs) {
                     cases.push_back({dtype, block, percent, outputs, {rows, inputs, kPixel, kPixel, true}, true});
                 };
                 add(30, draw(1, 150), draw(1, 150));
                 add(3, draw(1, 900), draw(1, 900));
-                if (block == 1) add(90, draw(240, 256), draw(120, 128));
+                if (block.outputs == 1) add(90, draw(240, 256), draw(120, 128));
             }
             for (const int64_t most : {1, 2, 3, 3}) {
                 for (const bool last : {false, true})
@@ -181,7 +183,8 @@ int main() {
     for (const std::string& variant : regrow::variant_names()) {
         for (size_t i = 0; i < cases.size(); ++i) {
             if (passes(cases[i], variant)) continue;
-            std::printf("%s: case %zu, at block %d, is wrong\n", variant.c_str(), i, cases[i].block);
+            std::printf("%s: case %zu, at block %d x %d, is wrong\n", variant.c_str(), i, cases[i].block.outputs,
+                        cases[i].block.inputs);
             ++failures;
         }
     }

@@ -8,7 +8,7 @@ from kernel_problems import LONG_SIDES, assert_matches_dense, dense_weight, rand
 
 from regrow.sparse.kernels import Plan, backend_name, sparse_linear
 
-BLOCKS = [1, 4, 8, 16, 32, 64]
+BLOCKS = [1, (4, 1), 4, 8, 16, 32, 64]
 HALVES = [torch.bfloat16, torch.float16]
 
 

@@ -10,6 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from regrow import InputError
 from regrow.sparse.kernels import Plan, conv, cpu
 from regrow.sparse.kernels.conv import Geometry, sparse_conv2d
+from regrow.sparse.pattern import block_shape
 
 GEOMETRIES = {
     "3x3": Geometry(19, (3, 3), (1, 1), (1, 1, 1, 1), (1, 1)),
@@ -33,10 +34,11 @@ def _never_dense(monkeypatch):
 def problem(geometry, block, dtype=torch.float32, images=(2, 9, 11), out_channels=21, density=0.3):
     """A plan, and the input, values and bias. Values past the edge are not zero, and must not count."""
     generator = torch.Generator().manual_seed(0)
-    columns = math.prod(geometry.kernel) * -(-geometry.in_channels // block)
-    kept = torch.rand(-(-out_channels // block) * columns, generator=generator) < density
+    down, across = block_shape(block)
+    columns = math.prod(geometry.kernel) * -(-geometry.in_channels // across)
+    kept = torch.rand(-(-out_channels // down) * columns, generator=generator) < density
     kept[-1] = True
-    plan = Plan(kept.nonzero().flatten().int(), out_channels, columns * block, block)
+    plan = Plan(kept.nonzero().flatten().int(), out_channels, columns * across, block)
     shapes = (images[0], geometry.in_channels, *images[1:]), plan.values_shape, (out_channels,)
     return plan, [torch.randn(shape, generator=generator).to(dtype).requires_grad_() for shape in shapes]
 
@@ -58,7 +60,7 @@ def assert_matches_dense(plan, leaves, geometry, **tolerance):
     return results
 
 
-@pytest.mark.parametrize("block", [1, 4, 8, 16, 32, 64])
+@pytest.mark.parametrize("block", [1, (4, 1), 4, 8, 16, 32, 64])
 @pytest.mark.parametrize("name", GEOMETRIES)
 def test_the_output_and_gradients_are_those_of_the_dense_convolution(name, block, backend):
     assert_matches_dense(*problem(GEOMETRIES[name], block), GEOMETRIES[name])

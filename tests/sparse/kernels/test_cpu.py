@@ -75,7 +75,7 @@ print(runtimes() == before, with_ours - at_first, threads() - with_ours)
     assert run_python(code) == ["True", "2", "0"]
 
 
-@pytest.mark.parametrize(("block", "density"), [(1, 0.1), (1, 0.9), (4, 0.3), (16, 0.3), (64, 0.3)])
+@pytest.mark.parametrize(("block", "density"), [(1, 0.1), (1, 0.9), ((4, 1), 0.3), (4, 0.3), (16, 0.3), (64, 0.3)])
 @pytest.mark.parametrize("rows", [2, 70, 1100])
 def test_the_bits_do_not_depend_on_the_thread_count(variant, block, density, rows):
     assert_same_bits_on_any_threads(random_problem(rows, 380, 630, block, density).sparse)
@@ -111,7 +111,7 @@ def test_a_bad_pattern_is_refused_before_any_kernel_runs(variant, positions):
     ],
 )
 def test_each_array_must_have_the_right_size_dtype_and_layout(variant, entry, shapes):
-    layer = cpu._native.Layer(to_dlpack(torch.tensor([1, 11])), 3, 4, 1, variant)
+    layer = cpu._native.Layer(to_dlpack(torch.tensor([1, 11])), 3, 4, (1, 1), variant)
 
     def call(tensors):
         getattr(layer, entry)(*map(to_dlpack, tensors), 1)

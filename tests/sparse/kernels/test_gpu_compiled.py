@@ -11,7 +11,7 @@ import torch
 import triton_workers
 from kernel_problems import random_problem
 
-from regrow.sparse.pattern import BLOCKS
+from regrow.sparse.pattern import SQUARES
 from regrow.sparse.regrowth.rules import POOLINGS
 from tests.sparse.kernels import test_conv as conv_cases
 
@@ -59,7 +59,7 @@ def aligned_problem(arithmetic, block):
     ("capability", "arithmetic", "block"),
     slow_but(
         {(90, "bf16", 16), (80, "bf16", 1)},
-        [*product(CARDS, ["bf16", "tf32", "fp32"], BLOCKS), *product(CARDS, ["fp16"], [1, 16])],  # fp16 has bf16's
+        [*product(CARDS, ["bf16", "tf32", "fp32"], SQUARES), *product(CARDS, ["fp16"], [1, 16])],  # fp16 has bf16's
     ),
 )
 def test_each_entry_of_the_table_fits_and_reads_16_bytes_at_a_time(compile_calls, capability, arithmetic, block):
@@ -79,7 +79,7 @@ def test_each_entry_of_the_table_fits_and_reads_16_bytes_at_a_time(compile_calls
     ("capability", "arithmetic", "block"),
     slow_but(
         {(80, "bf16", 1)},
-        [(*pair, block) for pair, block in zip(product(CARDS, ["bf16", "fp16", "fp32"]), cycle(BLOCKS))],
+        [(*pair, block) for pair, block in zip(product(CARDS, ["bf16", "fp16", "fp32"]), cycle(SQUARES))],
     ),
 )
 def test_the_expanded_route_fits(compile_calls, capability, arithmetic, block):
@@ -91,7 +91,7 @@ def test_the_expanded_route_fits(compile_calls, capability, arithmetic, block):
     ("capability", "arithmetic", "block", "pooling"),
     slow_but(
         {(80, "bf16", 1, POOLINGS[0])},
-        [(*pair, *rest) for pair, *rest in zip(product(CARDS, DTYPES), cycle(BLOCKS), cycle(POOLINGS))],
+        [(*pair, *rest) for pair, *rest in zip(product(CARDS, DTYPES), cycle(SQUARES), cycle(POOLINGS))],
     ),
 )
 def test_growth_scores_fit(compile_calls, capability, arithmetic, block, pooling):

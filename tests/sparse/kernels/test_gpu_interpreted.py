@@ -15,7 +15,7 @@ from rigl_scores import rigl_scores
 from regrow import Regrower, SparseLinear
 from regrow.sparse.kernels import Plan, gpu, reference
 from regrow.sparse.kernels.gpu import table
-from regrow.sparse.pattern import BLOCKS
+from regrow.sparse.pattern import BLOCKS, SQUARES, block_shape
 from regrow.sparse.regrowth.rules import POOLINGS
 from tests.sparse.kernels import test_arithmetic as cpu_cases
 from tests.sparse.kernels import test_conv as conv_cases
@@ -71,7 +71,8 @@ def backend(request, interpret, settings, use_backend, monkeypatch):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("block", BLOCKS)
 def test_a_layer_with_ragged_edges_matches_dense(backend, block, dtype):
-    assert_matches_dense(random_problem(19, 2 * block + 3, 5 * block + 37, block, 0.5, dtype))
+    down, across = block_shape(block)
+    assert_matches_dense(random_problem(19, 2 * down + 3, 5 * across + 37, block, 0.5, dtype))
 
 
 @sparse_route
@@ -158,7 +159,7 @@ def test_values_past_the_edge_are_ignored(backend, block):
     cpu_cases.test_values_past_the_edge_are_ignored_even_if_not_finite(backend, block, 3)
 
 
-@pytest.mark.parametrize(("block", "pooling"), list(product(BLOCKS, POOLINGS)))
+@pytest.mark.parametrize(("block", "pooling"), list(product(SQUARES, POOLINGS)))
 def test_growth_scores_are_those_of_rigl(interpret, block, pooling):
     dtype = DTYPES[(BLOCKS.index(block) + POOLINGS.index(pooling)) % 2]  # each block and each pooling meets both
     problem = random_problem(70, 131, 77, block, dtype=dtype)

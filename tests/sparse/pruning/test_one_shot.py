@@ -1,6 +1,7 @@
 """Wanda and SparseGPT on one layer, against the papers' formulas in float64."""
 
 import copy
+import math
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import regrow
+from regrow.sparse.pattern import block_shape
 
 METHODS = ["wanda", "sparsegpt"]
 
@@ -25,13 +27,14 @@ def correlated(rows, features):
 def best_blocks(scores, block, count):
     sums = F.avg_pool2d(scores[None], block)[0]
     kept = sums >= sums.flatten().topk(count).values[-1]
-    return kept.repeat_interleave(block, 0).repeat_interleave(block, 1)
+    return kept.kron(torch.ones(block_shape(block), dtype=torch.bool))
 
 
 def wanda(weight, inputs, density, block):
-    count = int(weight.shape[1] // block * density)
+    down, across = block_shape(block)
+    count = int(weight.shape[1] // across * density)
     scores = weight.abs() * inputs.norm(dim=0)
-    return weight * torch.cat([best_blocks(rows, block, count) for rows in scores.split(block)])
+    return weight * torch.cat([best_blocks(rows, block, count) for rows in scores.split(down)])
 
 
 def sparsegpt(weight, inputs, density, block):
@@ -43,7 +46,7 @@ def sparsegpt(weight, inputs, density, block):
     for column, row in enumerate(first_rows):
         if column % 128 == 0:
             scores = (weight**2 / costs)[:, column : column + 128]
-            kept = best_blocks(scores, block, int(scores.numel() // block**2 * density))
+            kept = best_blocks(scores, block, int(scores.numel() // math.prod(block_shape(block)) * density))
         weight[:, column:] -= torch.outer(weight[:, column] * ~kept[:, column % 128], row / row[0])
     return weight
 
@@ -51,7 +54,7 @@ def sparsegpt(weight, inputs, density, block):
 REFERENCES = {"wanda": wanda, "sparsegpt": sparsegpt}
 
 
-@pytest.mark.parametrize("block", [1, 4])
+@pytest.mark.parametrize("block", [1, (4, 1), 4])
 @pytest.mark.parametrize("method", METHODS)
 def test_a_linear_layer_gets_the_weights_of_the_paper(method, block):
     layer, inputs = nn.Linear(160, 12).double(), correlated(300, 160)
@@ -61,7 +64,7 @@ def test_a_linear_layer_gets_the_weights_of_the_paper(method, block):
     assert layer.nonzeros == 160 * 12 // 4
 
 
-@pytest.mark.parametrize("block", [1, 4])
+@pytest.mark.parametrize("block", [1, (4, 1), 4])
 @pytest.mark.parametrize("method", METHODS)
 def test_a_convolution_is_pruned_as_a_linear_layer_on_its_windows(method, block):
     layer = nn.Conv2d(8, 4, (3, 2), stride=(2, 1), padding=(1, 0), dilation=(1, 2)).double()
@@ -78,7 +81,7 @@ def test_a_convolution_is_pruned_as_a_linear_layer_on_its_windows(method, block)
     torch.testing.assert_close(by_tap(layer.dense_weight()), expected)
 
 
-@pytest.mark.parametrize("block", [1, 4])
+@pytest.mark.parametrize("block", [1, (4, 1), 4])
 def test_sparsegpt_beats_wanda_which_beats_magnitude_on_new_inputs(block):
     dense, (seen, new) = nn.Linear(203, 61), correlated(2000, 203).float().chunk(2)
     errors, sizes = [], set()
@@ -109,7 +112,7 @@ def test_sparsegpt_moves_a_cut_weight_onto_a_copy_of_its_input():
     torch.testing.assert_close(layer.dense_weight(), torch.tensor([[0, 3 + 1 / 1.01]]))
 
 
-@pytest.mark.parametrize("block", [1, 4])
+@pytest.mark.parametrize("block", [1, (4, 1), 4])
 @pytest.mark.parametrize("method", METHODS)
 def test_a_sparse_layer_keeps_some_of_its_own_connections_and_its_optimiser(method, block):
     layer, inputs = regrow.SparseLinear(150, 22, 0.5, block=block), correlated(400, 150).float()

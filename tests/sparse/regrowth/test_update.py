@@ -81,7 +81,7 @@ def test_pooling_decides_between_a_spread_gradient_a_peak_and_a_clipped_block(po
     assert layer.positions.tolist() == [grown]
 
 
-@pytest.mark.parametrize("block", [1, 4, 16, 32])
+@pytest.mark.parametrize("block", [1, (4, 1), 4, 16, 32])
 @pytest.mark.parametrize("rows", [3, 200])
 def test_rigl_in_tiles_equals_rigl_on_a_masked_dense_layer(block, rows, monkeypatch):
     monkeypatch.setattr(pattern, "_TILE_ENTRIES", 500)
@@ -97,7 +97,7 @@ def test_rigl_in_tiles_equals_rigl_on_a_masked_dense_layer(block, rows, monkeypa
     dropped = pooled(weight).masked_fill(~active, torch.inf).flatten().topk(count, largest=False).indices
     grown = pooled(weight.grad).masked_fill(active, -1).flatten().topk(count).indices
     active.view(-1)[dropped], active.view(-1)[grown] = False, True
-    mask = active.kron(torch.ones(block, block, dtype=torch.bool))[:90, :70]
+    mask = active.kron(torch.ones(pattern.block_shape(block), dtype=torch.bool))[:90, :70]
 
     regrow(layer, lambda: layer(x).sin().sum().backward())
     assert torch.equal(layer.mask(), mask)
@@ -105,7 +105,7 @@ def test_rigl_in_tiles_equals_rigl_on_a_masked_dense_layer(block, rows, monkeypa
     torch.testing.assert_close(layer(x), F.linear(x, weight * mask, layer.bias))
 
 
-@pytest.mark.parametrize("block", [1, 4])
+@pytest.mark.parametrize("block", [1, (4, 1), 4])
 @pytest.mark.parametrize("shape", [(10, 5, 7), (6, 10, 9, 8)])  # the second is large enough to be folded
 @pytest.mark.parametrize(
     "window", [{}, {"stride": (2, 3), "padding": (1, 2)}, {"padding": "same"}, {"dilation": (2, 3), "stride": 2}]

@@ -7,10 +7,13 @@ import transformers
 from click.testing import CliRunner
 from sklearn.metrics import accuracy_score, confusion_matrix, f1_score
 from squad_cases import model_folder, write_lines
+from training_cases import train, weights_of
 
 import regrow
 from regrow.base.errors import InputError
 from regrow.cli.main import main
+from regrow.model import lessons
+from regrow.model.teacher import Teacher
 from regrow.tasks.recipes import resolve
 from regrow.tasks.text import scores
 from regrow.tasks.text.config import TableSection
@@ -212,3 +215,53 @@ def test_a_student_of_one_layer_learns_from_its_teachers_blocks_and_is_scored(tr
     result = regrow.train(settings, {"model.keep_layers": 1, "out": str(tmp_path / "run")})
     assert min(result["train"]["teacher_loss"], result["train"]["features_loss"]) > 0
     assert list(result["val"]) == ["count", "loss", "accuracy", "macro_f1"]
+
+
+@pytest.mark.parametrize("family", ["bert", "distilbert"])
+def test_skipping_the_padding_gives_the_models_gradients(family, tmp_path):
+    rows = [("oslo " * count, CITIES[count % 3]) for count in (1, 9, 2, 3, 20, 1, 7)]
+    task = task_of(recipe(model_folder(tmp_path / "m", family), table(tmp_path / "t.csv", rows)))
+    for module in task.model.train().modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0
+    inputs, targets = task.train.fetch(torch.arange(7), 0)
+    first, *rest = task.blocks.values()
+    outputs = torch.nn.Sequential(*rest)(first(**inputs)), task.model(**inputs)
+    ours, theirs = (torch.autograd.grad(task.loss(each, targets), task.model.parameters()) for each in outputs)
+    torch.testing.assert_close(ours, theirs)
+
+
+def taught(trained, folder, epochs):
+    settings = recipe(trained["out"], table(folder / "t.csv"), distill={"teacher": trained["out"]})
+    sparsity = {"density": 0.2, "start_density": 0.3, "every": 1, "method": "static"}
+    return settings | {"train": {"epochs": epochs}, "optimizer": {"name": "sgd", "lr": 0.003}, "sparsity": sparsity}
+
+
+def test_a_teacher_sees_each_text_once_and_what_is_kept_changes_no_bit(trained, tmp_path, monkeypatch):
+    settings, seen, compute = taught(trained, tmp_path, 3), [], Teacher._compute
+    monkeypatch.setattr(Teacher, "_compute", lambda self, *call: seen.append(call[0]) or compute(self, *call))
+    kept = regrow.train(settings, {"out": tmp_path / "kept"})
+    assert seen.count(1) == 1 + len(ROWS)  # the trial, and then each text
+    monkeypatch.setattr(lessons, "_LEAST_FREE_BYTES", 2**62)
+    assert regrow.train(settings, {"out": tmp_path / "short of memory"})["weights_sha256"] == kept["weights_sha256"]
+    assert seen.count(1) == 2 + 4 * len(ROWS)
+    monkeypatch.setattr(lessons, "_MOST_BYTES", 0)
+    regrow.train(settings, {"out": tmp_path / "in batches"})
+    torch.testing.assert_close(weights_of(tmp_path / "kept"), weights_of(tmp_path / "in batches"))
+
+
+def test_the_plan_counts_the_teachers_weights_and_what_is_kept_of_it(trained, tmp_path):
+    def weights(settings):
+        return regrow.plan(settings, {"out": tmp_path / "run"})["split"]["memory"][0]["weights"]
+
+    alone, short = weights(taught(trained, tmp_path, 1) | {"distill": None}), weights(taught(trained, tmp_path, 1))
+    assert weights(taught(trained, tmp_path, 3)) > short == pytest.approx(2 * alone, rel=0.2)
+
+
+@pytest.mark.slow
+def test_kept_results_give_the_same_bits_on_any_layout_and_across_a_stop(trained, tmp_path):
+    settings = taught(trained, tmp_path, 3)
+    alone = regrow.train(settings, {"out": tmp_path / "alone"})
+    train(settings, tmp_path / "spread", stop_at=2)
+    spread = regrow.train(settings, {"out": tmp_path / "spread", "layout.replicas": 2, "layout.stages": 2})
+    assert alone["weights_sha256"] == spread["weights_sha256"]

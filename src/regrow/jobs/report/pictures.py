@@ -40,8 +40,8 @@ class Pattern:
         """The connections of each input feature, or of each channel at each tap of a convolution."""
         grid = self.grid
         rows, columns = np.divmod(self.positions, grid.columns)
-        counts = np.bincount(columns, _pieces(grid.out_features, grid.block)[rows], grid.columns)
-        return counts.astype(np.float64).repeat(np.tile(_pieces(grid.in_features, grid.block), grid.taps))
+        counts = np.bincount(columns, _pieces(grid.out_features, grid.block_outputs)[rows], grid.columns)
+        return counts.astype(np.float64).repeat(np.tile(_pieces(grid.in_features, grid.block_inputs), grid.taps))
 
 
 def as_png(cells: Cells, brightest: float) -> str:

@@ -78,9 +78,9 @@ class Pruned:
             layer = key.removesuffix(".weight")
             if len(shape) == 2 and shape[0] == 0 and f"{layer}.bias" not in mismatched:
                 (values, positions), weight = self.blocks[shape[1]], weight_of(model.get_submodule(layer))
-                grid = Grid.of(weight.shape, values.shape[-1])
+                grid = Grid.of(weight.shape, (values.shape[-2], values.shape[-1]))
                 grid.check(positions, len(values), f"{layer}.positions")
-                check_values(values, len(positions), grid.block, f"{layer}.values")
+                check_values(values, len(positions), grid, f"{layer}.values")
                 weight.copy_(grid.to_dense(values, positions))
                 filled.add(key)
         return filled

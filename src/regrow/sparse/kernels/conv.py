@@ -194,7 +194,7 @@ def _unfolded_forward(x: Tensor, values: Tensor, bias: Tensor | None, plan: Plan
     values = _grid(plan, geometry).clip(values, plan.positions)
     y = _forward_shape(x, values, bias, plan.pattern_id, plan.out_features, *geometry)
     for image, output in zip(x, y, strict=True):
-        padded = F.pad(image, (*geometry.padding, 0, -geometry.in_channels % plan.block))
+        padded = F.pad(image, (*geometry.padding, 0, -geometry.in_channels % plan.block_inputs))
         windows = F.unfold(padded, tuple(geometry.kernel), tuple(geometry.dilation), 0, tuple(geometry.stride))
         rows = windows.unflatten(0, (len(padded), -1)).permute(2, 1, 0).flatten(1)
         output.copy_(ops.forward(rows, values, bias, plan.pattern_id, plan.out_features).T.reshape(output.shape))

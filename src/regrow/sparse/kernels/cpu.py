@@ -102,7 +102,8 @@ def _layer(plan: Plan) -> "_native.Layer":
     name = variant()
     assert name is not None
     if name not in plan.forms:
-        plan.forms[name] = _native.Layer(_array(plan.positions), plan.out_features, plan.in_features, plan.block, name)
+        sizes = plan.out_features, plan.in_features, plan.values_shape[1:]
+        plan.forms[name] = _native.Layer(_array(plan.positions), *sizes, name)
     return plan.forms[name]
 
 

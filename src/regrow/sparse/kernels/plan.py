@@ -8,6 +8,8 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
+from regrow.sparse.pattern import BlockSize, block_shape
+
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]  # of the input, the values and the bias
 
 _serials = itertools.count()
@@ -20,14 +22,15 @@ class Plan:
     `positions` are the sorted, distinct indices `block_row * block_columns + block_col` of its blocks.
     """
 
-    def __init__(self, positions: Tensor, out_features: int, in_features: int, block: int) -> None:
+    def __init__(self, positions: Tensor, out_features: int, in_features: int, block: BlockSize) -> None:
         # Regrowth rewrites the layer's positions in place, and our forms are built later than now.
         self.positions = positions.clone(memory_format=torch.contiguous_format)
         self.out_features = out_features
         self.in_features = in_features
         self.block = block
-        self.block_columns = -(-in_features // block)
-        self.values_shape = (positions.shape[0], block, block)
+        self.block_outputs, self.block_inputs = block_shape(block)
+        self.block_columns = -(-in_features // self.block_inputs)
+        self.values_shape = (positions.shape[0], self.block_outputs, self.block_inputs)
         self.forms: dict[str, Any] = {}  # by back end, built on first use
         # Operators take only tensors and numbers. A number would be compiled into a graph, so the id is a tensor.
         serial = next(_serials)

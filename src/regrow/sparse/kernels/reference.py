@@ -15,7 +15,7 @@ _CHUNK_ELEMENTS = 1 << 20
 def forward(x: Tensor, values: Tensor, bias: Tensor | None, plan: Plan) -> Tensor:
     with torch.autocast(x.device.type, enabled=False):
         rows, columns = plan.coordinates()
-        y = _spmm(_clipped(values, plan), _to_blocks(x, plan.block), columns, rows, plan.out_features)
+        y = _spmm(_clipped(values, plan), _to_blocks(x, plan.block_inputs), columns, rows, plan.out_features)
         return _like(y if bias is None else y + bias, x)
 
 
@@ -23,11 +23,11 @@ def backward(grad: Tensor, x: Tensor, values: Tensor, plan: Plan, needed: Sequen
     grad_x = grad_values = grad_bias = None
     with torch.autocast(x.device.type, enabled=False):
         rows, columns = plan.coordinates()
-        grad_blocks = _to_blocks(grad, plan.block)
+        grad_blocks = _to_blocks(grad, plan.block_outputs)
         if needed[0]:
             grad_x = _like(_spmm(_clipped(values, plan).mT, grad_blocks, rows, columns, plan.in_features), x)
         if needed[1]:
-            x_blocks = _to_blocks(x, plan.block)
+            x_blocks = _to_blocks(x, plan.block_inputs)
             sddmm = x_blocks.new_empty(values.shape)
             for chunk in _chunks(len(values), x_blocks):
                 sddmm[chunk] = grad_blocks[rows[chunk]] @ x_blocks[columns[chunk]].mT
@@ -39,11 +39,11 @@ def backward(grad: Tensor, x: Tensor, values: Tensor, plan: Plan, needed: Sequen
 
 def _spmm(values: Tensor, blocks: Tensor, sources: Tensor, targets: Tensor, features: int) -> Tensor:
     """Add each block of weights times its source block of features to its target. Returns [rows, features]."""
-    _, block, rows = blocks.shape
+    block, (_, sources_in_block, rows) = values.shape[1], blocks.shape
     sums = blocks.new_zeros(-(-features // block), block, rows)
     for chunk in _chunks(len(values), blocks):
         weights, picked = values[chunk].to(blocks.dtype), blocks[sources[chunk]]
-        terms = weights * picked if block == 1 else weights @ picked
+        terms = weights * picked if sources_in_block == 1 else weights @ picked
         # Each of these is the one that adds in a fixed order on its device.
         if sums.is_cpu:
             sums.index_add_(0, targets[chunk], terms)

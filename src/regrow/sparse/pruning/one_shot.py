@@ -29,7 +29,7 @@ class InputStatistics:
     def add(self, inputs: Tensor) -> None:
         grid = self._grid
         inputs = inputs.to(torch.promote_types(inputs.dtype, torch.float32))
-        missing = -grid.in_features % grid.block
+        missing = -grid.in_features % grid.block_inputs
         if not grid.kernel:
             self._add_rows(F.pad(inputs.reshape(-1, grid.in_features), (0, missing)))
             return
@@ -55,33 +55,33 @@ def prune_layer(layer: nn.Module, grid: Grid, count: int, statistics: Tensor) ->
     present = (grid.as_blocks(layer.mask()) if isinstance(layer, SparseLayer) else blocks != 0).any(-1).any(-1)
     matrix = blocks.transpose(1, 2).flatten(2).flatten(0, 1).to(statistics.dtype)
     if statistics.ndim == 1:
-        kept = _wanda(matrix, statistics, present, count, grid.block)
+        kept = _wanda(matrix, statistics, present, count, grid)
     else:
         matrix, kept = _sparsegpt(matrix, statistics, present, count, grid)
     positions = kept.flatten().nonzero()[:, 0].to(grid.index_dtype)
     return positions, grid.take(matrix, positions).to(weight.dtype)
 
 
-def _wanda(matrix: Tensor, squares: Tensor, present: Tensor, count: int, block: int) -> Tensor:
-    scores = _block_scores(matrix.abs() * squares.sqrt(), present, block)
+def _wanda(matrix: Tensor, squares: Tensor, present: Tensor, count: int, grid: Grid) -> Tensor:
+    scores = _block_scores(matrix.abs() * squares.sqrt(), present, grid)
     return _highest(scores, _share_out(count, present.sum(1)))
 
 
 def _sparsegpt(matrix: Tensor, hessian: Tensor, present: Tensor, count: int, grid: Grid) -> tuple[Tensor, Tensor]:
     """The corrected matrix, and which of its blocks are kept."""
-    block, alive = grid.block, hessian.diagonal() > 0
+    (down, across), alive = grid.block_shape, hessian.diagonal() > 0
     factor = _inverse_factor(hessian, grid.in_features * grid.taps)
     columns = matrix.T.clone(memory_format=torch.contiguous_format)
-    groups = present.split(_GROUP // block, dim=1)
+    groups = present.split(_GROUP // across, dim=1)
     shares = _share_out(count, torch.stack([group.sum() for group in groups]))
     chosen = []
     for index, group in enumerate(groups):
         span = slice(index * _GROUP, (index + 1) * _GROUP)
         weights, own = columns[span], factor[span, span]
         # An input that is always zero costs nothing to lose. The damping alone would give it a score.
-        scores = _block_scores((weights.T / own.diagonal() * alive[span]).square(), group, block)
+        scores = _block_scores((weights.T / own.diagonal() * alive[span]).square(), group, grid)
         chosen.append(_highest(scores.reshape(1, -1), shares[index, None]).view_as(group))
-        cut = ~chosen[-1].T.repeat_interleave(block, 0).repeat_interleave(block, 1)
+        cut = ~chosen[-1].T.repeat_interleave(across, 0).repeat_interleave(down, 1)
         errors = cut / own.diagonal()[:, None]
         for column, error in enumerate(errors):
             error *= weights[column]
@@ -103,8 +103,9 @@ def _inverse_factor(hessian: Tensor, inputs: int) -> Tensor:
     return torch.linalg.solve_triangular(lower, identity, upper=False).to(hessian.dtype).flip(0, 1).contiguous()
 
 
-def _block_scores(scores: Tensor, present: Tensor, block: int) -> Tensor:
-    return scores.unflatten(1, (-1, block)).unflatten(0, (-1, block)).sum((1, 3)).masked_fill(~present, -1)
+def _block_scores(scores: Tensor, present: Tensor, grid: Grid) -> Tensor:
+    down, across = grid.block_shape
+    return scores.unflatten(1, (-1, across)).unflatten(0, (-1, down)).sum((1, 3)).masked_fill(~present, -1)
 
 
 def _share_out(count: int, sizes: Tensor) -> Tensor:

@@ -28,7 +28,7 @@ class Target:
 def pooled_weights(targets: Collection[Target], remaining: float) -> int:
     """What the pooled layers keep together, while this share of the fall is still to come."""
     pool = [target for target in targets if target.pooled]
-    return ceil(math.fsum(_density(each, remaining) * each.grid.size * each.grid.block**2 for each in pool))
+    return ceil(math.fsum(_density(each, remaining) * each.grid.size * each.grid.block_area for each in pool))
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class PruningSchedule:
 
         counts = {name: target.grid.count(self.density(name, t)) for name, target in targets.items()}
         if budget := pooled_weights(self.targets.values(), self._remaining(t)):
-            areas = {name: target.grid.block**2 for name, target in targets.items() if target.pooled}
+            areas = {name: target.grid.block_area for name, target in targets.items() if target.pooled}
             counts |= counts_above_threshold(scores_of, areas, budget, stages)
         return {
             name: lowest(-scores_of(name), counts[name]).to(layers[name].positions.device)

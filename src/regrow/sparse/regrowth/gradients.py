@@ -53,8 +53,8 @@ class _TileSum:
 
     subtrees: list[Subtree[Tensor]]
 
-    def __init__(self, tile: range, block: int, calls: Sequence[tuple[int, Call]], device: torch.device) -> None:
-        self._outputs = slice(tile.start * block, tile.stop * block)
+    def __init__(self, outputs: slice, calls: Sequence[tuple[int, Call]], device: torch.device) -> None:
+        self._outputs = outputs
         self._device = device
         micro, first = calls[0]
         self.subtrees = [Subtree(micro, 1, _product(first, self._outputs, device))]
@@ -103,7 +103,7 @@ class GrowthGradients:
         return (self._sums.get(tile) or self._sum(tile, device)).subtrees
 
     def _sum(self, tile: range, device: torch.device) -> _TileSum:
-        return _TileSum(tile, self._grid.block, self._calls, device)
+        return _TileSum(self._grid.outputs_of(tile), self._calls, device)
 
 
 def stacked_calls(

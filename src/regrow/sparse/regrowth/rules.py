@@ -26,7 +26,7 @@ class ActiveBlocks:
     generator: torch.Generator
     """A CPU generator, seeded by the run's seed, the step and the layer."""
     weights: Tensor
-    """`[N, block, block]`, after the step's update."""
+    """`[N, block outputs, block inputs]`, after the step's update."""
     gradient: Tensor
     """The step's gradient of `weights`."""
     slots: Mapping[str, Tensor]
@@ -56,7 +56,7 @@ class Tile:
     generator: torch.Generator
     """A CPU generator, seeded by the run's seed, the step, the layer and the tile."""
     gradient: Tensor
-    """The gradient that a dense layer would have had in this step: `[R, C, block, block]`."""
+    """The gradient that a dense layer would have had in this step: `[R, C, block outputs, block inputs]`."""
     _grid: Grid = field(repr=False)
     _rows: range = field(repr=False)
     _pooling: str = field(repr=False)
@@ -77,7 +77,7 @@ class Tile:
         grid = self._grid
         if grid.block == 1:
             return scores[..., 0, 0]
-        entries: Tensor | int = grid.block**2
+        entries: Tensor | int = grid.block_area
         if grid.clipped:
             inside = grid.inside(self.rows * grid.columns + self.columns)
             scores = scores.masked_fill(~inside, -math.inf if self._pooling == "max" else 0)

@@ -201,12 +201,12 @@ class Regrowth:
             return _checked(grow(tile), tile.gradient.shape[:2], "grow", name)
 
         best, finite = RunningBest(count), True
-        fused = grow is gradient_magnitude and gpu.takes(layer.values)
+        fused = grow is gradient_magnitude and gpu.takes(layer.values) and grid.block_inputs == grid.block_outputs
         calls = stacked_calls(replicas, grid, layer.values.device) if fused else None
         for rows in grid.tiles()[group.rank :: group.size]:
             if calls:
-                outputs = slice(rows.start * grid.block, rows.stop * grid.block)
-                scores = gpu.growth_scores(calls[0], calls[1][:, outputs], grid.block, self._pooling) / scale
+                outputs = calls[1][:, grid.outputs_of(rows)]
+                scores = gpu.growth_scores(calls[0], outputs, grid.block_inputs, self._pooling) / scale
             else:
                 scores = score(rows)
             if self.observer:

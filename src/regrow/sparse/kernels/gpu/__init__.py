@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.torch_version import TorchVersion
 
+from regrow.sparse.kernels.gpu.forms import as_squares
 from regrow.sparse.kernels.plan import Gradients, Plan
 
 DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16})
@@ -50,14 +51,17 @@ def forward(x: Tensor, values: Tensor, bias: Tensor | None, plan: Plan) -> Tenso
     from regrow.sparse.kernels.gpu import layer
 
     with torch.cuda.device_of(x):  # Triton launches on the current device, wherever the tensors are
-        return layer.forward(x, values, bias, plan)
+        square = as_squares(plan)
+        return layer.forward(x, square.gather(values), bias, square.plan)
 
 
 def backward(grad: Tensor, x: Tensor, values: Tensor, plan: Plan, needed: Sequence[bool]) -> Gradients:
     from regrow.sparse.kernels.gpu import layer
 
     with torch.cuda.device_of(x):
-        return layer.backward(grad, x, values, plan, needed)
+        square = as_squares(plan)
+        grad_x, grad_values, grad_bias = layer.backward(grad, x, square.gather(values), square.plan, needed)
+        return grad_x, None if grad_values is None else square.scatter(grad_values, values.shape), grad_bias
 
 
 def repair_convolution(
@@ -71,7 +75,8 @@ def repair_convolution(
     from regrow.sparse.kernels.gpu import convolution
 
     with torch.cuda.device_of(x):
-        convolution.repair(x, values, bias, y, plan, window, transposed)
+        square = as_squares(plan)
+        convolution.repair(x, square.gather(values), bias, y, square.plan, window, transposed)
 
 
 def growth_scores(inputs: Tensor, gradients: Tensor, block: int, pooling: str) -> Tensor:

@@ -22,7 +22,7 @@ def repair(
     repair_kernel[(ceil_div(y.shape[1], tiling.features) * ceil_div(pixels, tiling.rows),)](
         x, *x.shape[1:], *x.stride(), y, *y.shape[1:], *y.stride(), pixels, *window,
         values.contiguous(), None if bias is None else bias.contiguous(), *forms.lines(plan, transposed=transposed),
-        BLOCK=plan.block, PIXELS=tiling.rows, CHANNELS=tiling.features, **tiling.options,
+        BLOCK=plan.block_inputs, PIXELS=tiling.rows, CHANNELS=tiling.features, **tiling.options,
     )  # fmt: skip
 
 

@@ -36,7 +36,7 @@ def multiply(x: Tensor, values: Tensor, bias: Tensor | None, lines: Lines, y: Te
 
 def weight_gradient(grad: Tensor, x: Tensor, plan: Plan) -> Tensor:
     gradient = x.new_empty(plan.values_shape)
-    for panel, dense in _panels(plan.out_features, x, plan.block):
+    for panel, dense in _panels(plan.out_features, x, plan.block_inputs):
         torch.mm(grad[:, panel].T, x, out=dense)
         _move(dense, panel, gradient, forms.lines(plan, transposed=False), expand=False)
     return gradient

@@ -20,6 +20,37 @@ class Lines(NamedTuple):
     order: Tensor | None
 
 
+class Squares(NamedTuple):
+    """A pattern in square blocks, which are all that the kernels take. Blocks of 4 x 1 become single weights.
+
+    `order` has each one's place among the layer's own weights, unless the pattern is the layer's own.
+    """
+
+    plan: Plan
+    order: Tensor | None
+
+    def gather(self, values: Tensor) -> Tensor:
+        return values if self.order is None else values.reshape(-1, 1, 1)[self.order]
+
+    def scatter(self, singles: Tensor, shape: torch.Size) -> Tensor:
+        if self.order is None:
+            return singles
+        return singles.new_zeros(shape.numel()).index_copy_(0, self.order, singles.flatten()).view(shape)
+
+
+def as_squares(plan: Plan) -> Squares:
+    """Building it for blocks of 4 x 1 waits for the GPU."""
+    if plan.block_outputs == plan.block_inputs:
+        return Squares(plan, None)
+    if "singles" not in plan.forms:
+        rows, columns = plan.coordinates()
+        outputs = rows[:, None] * plan.block_outputs + torch.arange(plan.block_outputs, device=rows.device)
+        positions, order = (outputs * plan.in_features + columns[:, None]).flatten().sort()
+        inside = positions < plan.out_features * plan.in_features
+        plan.forms["singles"] = Squares(Plan(positions[inside], plan.out_features, plan.in_features, 1), order[inside])
+    return plan.forms["singles"]
+
+
 def lines(plan: Plan, *, transposed: bool) -> Lines:
     key = "triton columns" if transposed else "triton rows"
     if key not in plan.forms:
@@ -45,7 +76,7 @@ def groups(plan: Plan, size: int) -> Tensor:
 
 
 def _starts(targets: Tensor, features: int, plan: Plan) -> Tensor:
-    bounds = torch.arange(-(-features // plan.block) + 1, dtype=targets.dtype, device=targets.device)
+    bounds = torch.arange(-(-features // plan.block_inputs) + 1, dtype=targets.dtype, device=targets.device)
     return _as_indices(torch.searchsorted(targets, bounds), plan)
 
 

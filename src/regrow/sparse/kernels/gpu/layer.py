@@ -50,4 +50,4 @@ def _as_matrix(tensor: Tensor) -> Tensor:
 
 
 def _readable(matrix: Tensor, plan: Plan) -> Tensor:
-    return readable(matrix, table.entry(matrix.dtype, plan.block).packed)
+    return readable(matrix, table.entry(matrix.dtype, plan.block_inputs).packed)

@@ -81,8 +81,9 @@ def entry(dtype: torch.dtype, block: int) -> Entry:
 
 def expands(plan: Plan, rows: int, dtype: torch.dtype) -> bool:
     """Whether the layer is dense enough, and has rows enough, to pay for expanding its weights."""
-    density = plan.values_shape[0] * plan.block**2 / (plan.out_features * plan.in_features)
-    return density > entry(dtype, plan.block).expand_above and rows * density / plan.block > _EXPANSION_PASSES
+    count, block, _ = plan.values_shape
+    density = count * block**2 / (plan.out_features * plan.in_features)
+    return density > entry(dtype, block).expand_above and rows * density / block > _EXPANSION_PASSES
 
 
 def fitted(tiling: Tiling, rows: int) -> Tiling:
