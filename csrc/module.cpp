@@ -17,6 +17,11 @@ namespace nb = nanobind;
 using namespace nb::literals;
 
 namespace regrow {
+
+namespace inference {
+void define(nb::module_& module);
+}
+
 namespace {
 
 using Array = nb::ndarray<nb::c_contig, nb::device::cpu>;
@@ -140,6 +145,7 @@ auto array(const char* name) { return nb::arg(name).noconvert(); }
 NB_MODULE(_native, module) {
     using namespace regrow;
     nb::set_leak_warnings(false);  // a Layer in one of PyTorch's caches may outlive the interpreter
+    inference::define(module);
     module.def("variants", variant_names);
     module.def("share_openmp_of", share_openmp_of, "library"_a);
     module.def("same_bytes", same_bytes, array("a"), array("b"));

@@ -138,7 +138,7 @@ REGROW_INLINE void with_constant(int64_t size, Run run) {
     ((size == Sizes ? run(std::integral_constant<int, Sizes>{}) : void()), ...);
 }
 
-bool all_finite(Dtype dtype, const void* array, int64_t count) {
+[[maybe_unused]] bool all_finite(Dtype dtype, const void* array, int64_t count) {
     Ints found{};
     with_type(dtype, [&](auto type) {
         for (int64_t i = 0; i < count; i += kWidth) {

@@ -215,7 +215,7 @@ REGROW_INLINE T held(T scalar) {
 constexpr int64_t kMaxGroups = 8;  // each has its own copy of the sums
 
 // Add to the first of `groups` arrays, `size` apart, the others in order.
-void add_groups(float* sums, int64_t groups, int64_t size, Range range) {
+[[maybe_unused]] void add_groups(float* sums, int64_t groups, int64_t size, Range range) {
     for (int64_t group = 1; group < groups; ++group) {
         for (int64_t i = range.begin; i < range.end; ++i) sums[i] += sums[group * size + i];
     }

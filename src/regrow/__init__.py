@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from regrow.integrations.registration import register_with_transformers
+
 if TYPE_CHECKING:
     from regrow.base.callback import Callback as Callback
     from regrow.base.callback import Event as Event
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
     from regrow.jobs.compare import compare as compare
     from regrow.jobs.evaluate import evaluate as evaluate
     from regrow.jobs.export import export as export
+    from regrow.jobs.export import save as save
     from regrow.jobs.plan import plan as plan
     from regrow.jobs.predict import predict as predict
     from regrow.jobs.prune import prune as prune
@@ -56,6 +59,7 @@ _HOMES = {
     "predict": "jobs.predict",
     "prune": "jobs.prune",
     "report": "jobs.report",
+    "save": "jobs.export",
     "sparsify": "sparse.sparsify",
     "sweep": "jobs.sweep",
     "train": "jobs.train",
@@ -76,3 +80,6 @@ def __getattr__(name: str) -> object:
 
 def __dir__() -> list[str]:
     return __all__
+
+
+register_with_transformers()

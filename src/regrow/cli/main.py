@@ -194,14 +194,16 @@ def compare(first: Path, second: Path, json: bool) -> None:
 @click.argument("path", type=PATH)
 @click.option(
     "--format",
-    type=click.Choice(["safetensors", "onnx", "hf"]),
-    help="One dense state dict (the default), an ONNX file (the default for DEST.onnx), or a folder for transformers.",
+    type=click.Choice(["sparse", "safetensors", "onnx", "hf"]),
+    help="A small sparse folder to ship, one dense state dict (the default), an ONNX file (the default for DEST.onnx), "
+    "or a dense folder for transformers.",
 )
+@click.option("--quantize", type=click.Choice(["int8"]), help="For a sparse folder: smaller, and quicker on a CPU.")
 @click.option("--to", required=True, metavar="DEST", help="The file or folder to write.")
 @BEST
 @TRUST
 def export(path: Path, to: str, **options: Any) -> None:
-    """Write a model that needs no regrow to run.
+    """Write a model to ship, or one that needs no regrow to run.
 
     PATH is a checkpoint, or a run, which means its last checkpoint, or with --best its best.
     """

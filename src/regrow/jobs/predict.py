@@ -10,8 +10,8 @@ from typing import IO, Any
 from regrow.base.errors import InputError
 from regrow.model.hub.origin import Origin
 from regrow.optim.precision import Precision
-from regrow.runs.checkpoint import read_trained
 from regrow.runs.outputs import refuse_if_read
+from regrow.runs.shipped import Shipped, is_shipped, read_model
 from regrow.tasks.recipes import for_another_job, resolve, stored_config
 from regrow.tasks.registry import BUILT_IN_TASKS, spec_of
 from regrow.tasks.requests import Stopwatch
@@ -22,7 +22,7 @@ _PLACING = {"device": "compute.device", "host_embedding": "layout.host_embedding
 
 
 def predict(path: str | os.PathLike[str], inputs: Any, *, best: bool = False, **options: Any) -> dict[str, Any]:
-    """Run the model of a checkpoint, or of a run's last or `best` checkpoint, on `inputs`. Nothing else is needed.
+    """Run a shipped folder, a checkpoint, or a run's last or `best` checkpoint, on `inputs`. Nothing else is needed.
 
     `path` may also be the hub name or the folder of a transformers model that answers questions, or with `output`
     of any text encoder. What an input is, and which `options` there are, depends on the model's task:
@@ -61,8 +61,12 @@ def predicting(
     """
     given = {name: value for name, value in options.items() if value is not None}
     placing = {key: given.pop(option) for option, key in _PLACING.items() if option in given}
-    is_pretrained = not best and _is_pretrained(Path(path).expanduser())
-    checkpoint = None if is_pretrained else read_trained(Path(path), best=best)
+    is_pretrained = not (best or is_shipped(path)) and _is_pretrained(Path(path).expanduser())
+    checkpoint = None if is_pretrained else read_model(path, best=best)
+    if isinstance(checkpoint, Shipped) and "task" not in checkpoint.config:
+        raise InputError(f"{path} is of no built-in task, so its inputs are unknown; call what regrow.load gives")
+    if isinstance(checkpoint, Shipped) and checkpoint.int8:
+        placing.setdefault("compute.device", "cpu")  # a GPU has no int8 kernels
     task = str(checkpoint.config.get("task")) if checkpoint else _task_of_pretrained(str(path), given)
     if not (serving := spec_of(task).serving):
         raise InputError(

@@ -11,6 +11,7 @@ from torch import Tensor
 from regrow.base.errors import InputError
 from regrow.base.pytree import map_tensors
 from regrow.model.objective import IGNORED
+from regrow.sparse.int8 import Int8Linear
 
 _LOGITS_IN_A_CHUNK = 2**24
 _ERROR_SCALE = 2**14  # an error is at most 1, so fp16 holds it scaled, and the small ones keep their digits
@@ -105,6 +106,13 @@ class WholeLogits:
 
 
 Logits = LazyLogits | WholeLogits
+
+
+def logits_of(features: Tensor, output: Any, chunks: int | None) -> Logits:
+    """What an output layer gives. One in int8 must itself be run."""
+    if isinstance(output, Int8Linear):
+        return WholeLogits(output(features))
+    return LazyLogits(features, output.weight, product_dtype(features), chunks, output.bias)
 
 
 def product_dtype(features: Tensor) -> torch.dtype:

@@ -5,7 +5,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
@@ -21,6 +21,7 @@ from regrow.runs.state_file import STATE, Damaged, read_state, write_state
 CHECKPOINTS = "checkpoints"
 AVERAGES = "averages"
 RESULT = "result.json"
+SHIPPED = "regrow.json"
 SET_ASIDE = ".damaged"
 _MODEL = "model.safetensors"
 _OPTIMIZER = "optimizer.safetensors"
@@ -83,17 +84,18 @@ def write_checkpoint(folder: Path, checkpoint: Checkpoint, allow: Callable[[], o
         for name, held in tensors.items():
             write_tensors(partial / name, held)
         for name, content in files.items():
-            if not _stays_inside(name):
+            if not stays_inside(name):
                 raise InputError(f"a checkpoint cannot hold a file named {name!r}; give a name without '..'")
             (partial / name).parent.mkdir(parents=True, exist_ok=True)
             (partial / name).write_bytes(content)
-        checksums = {name: _file_sha256(partial / name) for name in (*tensors, *files)}
+        checksums = {name: sha256_of(partial / name) for name in (*tensors, *files)}
         write_state(partial, {key: getattr(checkpoint, key) for key in _FIELDS} | {"files": checksums})
 
 
 def read_checkpoint(path: str | Path, *, optimizer: bool = True, best: bool = False) -> Checkpoint:
     """A checkpoint folder, or a run's last whole checkpoint, or its `best`. Every file is verified, read or not."""
     path = _existing_folder(path)
+    refuse_shipped(path)
     if best:
         return _load(_best_of(path), optimizer)
     if is_checkpoint(path):
@@ -104,6 +106,11 @@ def read_checkpoint(path: str | Path, *, optimizer: bool = True, best: bool = Fa
         raise InputError(f"every checkpoint in {path} is damaged; restore one from a copy, or train again")
     example = find_checkpoints(path)[-1]
     raise InputError(f"{path} is neither a run nor a checkpoint; name one of those under it, such as {example}")
+
+
+def refuse_shipped(folder: Path) -> None:
+    if os.path.lexists(folder / SHIPPED):
+        raise InputError(f"{folder} is a shipped folder, which only load, predict and eval take; give its run")
 
 
 def read_trained(path: str | Path, *, best: bool = False) -> Checkpoint:
@@ -147,23 +154,27 @@ def is_checkpoint(folder: Path) -> bool:
 
 def verify(folder: Path) -> dict[str, Any]:
     """The content of a checkpoint's `state.json`, once every file has matched its checksum. Raises `Damaged`."""
-    with _reading(folder):
+    with reading(folder):
         content = read_state(folder)
         if not all(type(content.get(key)) is kind for key, kind in _FIELDS.items()) or content["step"] < 0:
             raise Damaged(folder, f"{STATE} needs {', '.join(_FIELDS)}")
-        for name in dict.fromkeys([_MODEL, _OPTIMIZER, *content["files"]]):
-            if not _stays_inside(name):
-                raise Damaged(folder, f"{STATE} names a file outside it, {name!r}")
-            if not (folder / name).is_file():
-                raise Damaged(folder, f"{name} is missing")
-            if _file_sha256(folder / name) != content["files"].get(name):
-                raise Damaged(folder, f"{name} does not match its checksum")
+        require_checksums(folder, [_MODEL, _OPTIMIZER], content["files"])
     return content
+
+
+def require_checksums(folder: Path, needed: Iterable[str], checksums: Mapping[str, str]) -> None:
+    for name in dict.fromkeys([*needed, *checksums]):
+        if not stays_inside(name):
+            raise Damaged(folder, f"it names a file outside it, {name!r}")
+        if not (folder / name).is_file():
+            raise Damaged(folder, f"{name} is missing")
+        if sha256_of(folder / name) != checksums.get(name):
+            raise Damaged(folder, f"{name} does not match its checksum")
 
 
 def read_some_tensors(folder: Path, names: Iterable[str]) -> dict[str, Tensor]:
     """Those of these that the model of a verified checkpoint has. The rest of it is not loaded."""
-    with _reading(folder):
+    with reading(folder):
         return _read_tensors(folder / _MODEL, set(names))
 
 
@@ -187,14 +198,14 @@ def _best_step(run: Path, newest: Path) -> int | None:
         result = json.loads((run / RESULT).read_bytes())
         if "sweep" in result or "val" in result:  # a run that was scored once has no `sweep`
             return int(result["sweep"]["best"]["step"] if "sweep" in result else result["step"])
-    with _reading(newest):
+    with reading(newest):
         return read_state(newest)["state"].get("best")
 
 
 def _load(folder: Path, with_optimizer: bool) -> Checkpoint:
     content = verify(folder)
     optimizer: dict[str, dict[str, Tensor]] = {}
-    with _reading(folder):
+    with reading(folder):
         model = _read_tensors(folder / _MODEL)
         for key, tensor in (_read_tensors(folder / _OPTIMIZER) if with_optimizer else {}).items():
             name, _, state_key = key.rpartition(".")
@@ -215,7 +226,7 @@ def _read_tensors(path: Path, only: set[str] | None = None) -> dict[str, Tensor]
 
 
 @contextmanager
-def _reading(folder: Path) -> Iterator[None]:
+def reading(folder: Path) -> Iterator[None]:
     """A missing or corrupt file raises `Damaged`. A lack of permission does not, so no run is rewound for it."""
     try:
         yield
@@ -246,11 +257,11 @@ def _existing_folder(path: str | Path) -> Path:
     return path
 
 
-def _stays_inside(name: str) -> bool:
+def stays_inside(name: str) -> bool:
     path = PurePosixPath(name)
     return not path.is_absolute() and ".." not in path.parts and "\0" not in name
 
 
-def _file_sha256(path: Path) -> str:
+def sha256_of(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

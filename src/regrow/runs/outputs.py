@@ -6,14 +6,16 @@ Each kind of file has a mark in its first bytes, so that regrow replaces only wh
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from torch import Tensor
 
 from regrow.base.errors import InputError
-from regrow.runs.durable import atomically, write_tensors, write_text
+from regrow.runs.durable import PARTIAL, atomically, explaining_failure, sync, write_tensors, write_text
 from regrow.runs.folder import is_part_of_a_run
 
 PRODUCER = "regrow"
@@ -89,6 +91,39 @@ def folder_destination(to: str | os.PathLike[str]) -> Path:
         require_writable(folder)
     except OSError as error:
         raise InputError(f"cannot write {folder}: {error.strerror}; give another --to") from None
+    return folder
+
+
+@contextmanager
+def filling(folder: Path, last: str = "") -> Iterator[Path]:
+    """A scratch folder whose files move to `folder` at the end. An existing one is kept: it may be a git clone.
+
+    The file named `last` is there only once all the others are.
+    """
+    if not folder.exists():
+        with atomically(folder.resolve()) as new:
+            new.mkdir()
+            yield new
+        return
+    with explaining_failure(folder), TemporaryDirectory(prefix=PARTIAL, dir=folder) as scratch:
+        yield Path(scratch)
+        for file in Path(scratch).rglob("*"):
+            sync(file)
+        for file in sorted(Path(scratch).iterdir(), key=lambda file: file.name == last):
+            file.replace(folder / file.name)
+
+
+def empty_folder(to: str | Path) -> Path:
+    """Hidden files, such as a repository's, do not count."""
+    folder = folder_destination(to)
+    try:
+        names = sorted(path.name for path in folder.iterdir() if not path.name.startswith("."))
+    except FileNotFoundError:
+        return folder
+    except OSError as error:
+        raise InputError(f"cannot export to {folder}: {error.strerror}; give a new or empty folder") from None
+    if names:
+        raise InputError(f"{folder} holds files already, such as {names[0]}; give a new or empty folder")
     return folder
 
 

@@ -1,11 +1,11 @@
-"""A checkpoint's `state.json`: strict JSON that carries its format's version and its own checksum."""
+"""The file that lists a checkpoint or a shipped folder: strict JSON with its format's version and its own checksum."""
 
 import hashlib
 import json
 import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from regrow.base.errors import InputError
 
@@ -15,8 +15,17 @@ _BLANK = b"0" * 64
 _FLOAT = "$float"
 
 
+class Format(NamedTuple):
+    file: str
+    kind: str
+    version: int
+
+
+_CHECKPOINT = Format(STATE, "checkpoint", FORMAT)
+
+
 class Damaged(InputError):
-    """A checkpoint is not as it was written."""
+    """A checkpoint or a shipped folder is not as it was written."""
 
     def __init__(self, folder: Path, fault: str) -> None:
         super().__init__(folder, fault)
@@ -25,30 +34,31 @@ class Damaged(InputError):
         return "{} is damaged: {}".format(*self.args)
 
 
-def write_state(folder: Path, content: Mapping[str, Any]) -> None:
+def write_state(folder: Path, content: Mapping[str, Any], format: Format = _CHECKPOINT) -> None:
     """The checksum is that of the file's bytes, with zeros in its own place."""
     tagged = map_non_finite(lambda value: {_FLOAT: str(value)}, content)
-    text = json.dumps({"format": FORMAT, "sha256": _BLANK.decode(), **tagged}, indent=1).encode()
-    (folder / STATE).write_bytes(text.replace(_BLANK, hashlib.sha256(text).hexdigest().encode(), 1))
+    text = json.dumps({"format": format.version, "sha256": _BLANK.decode(), **tagged}, indent=1).encode()
+    (folder / format.file).write_bytes(text.replace(_BLANK, hashlib.sha256(text).hexdigest().encode(), 1))
 
 
-def read_state(folder: Path) -> dict[str, Any]:
-    text = (folder / STATE).read_bytes()
+def read_state(folder: Path, format: Format = _CHECKPOINT) -> dict[str, Any]:
+    text = (folder / format.file).read_bytes()
     try:
         content = json.loads(text, object_hook=lambda item: float(item[_FLOAT]) if set(item) == {_FLOAT} else item)
         version, checksum = content["format"], str(content.get("sha256")).encode()
     except (ValueError, TypeError, KeyError, RecursionError):
-        raise Damaged(folder, f"{STATE} cannot be read as a checkpoint's") from None
-    if version == FORMAT and _has_checksum(text, checksum):
+        raise Damaged(folder, f"{format.file} cannot be read as a {format.kind}'s") from None
+    if version == format.version and _has_checksum(text, checksum):
         return content
-    if isinstance(version, int) and version > FORMAT:
+    if isinstance(version, int) and version > format.version:
         # A later format may be checked in some other way. But if the number alone spoils the sum, a bit has flipped.
-        as_written = text.replace(b'"format": %d' % version, b'"format": %d' % FORMAT, 1)
+        as_written = text.replace(b'"format": %d' % version, b'"format": %d' % format.version, 1)
         if not _has_checksum(as_written, checksum):
             raise InputError(
-                f"{folder} is in checkpoint format {version}, and this regrow reads up to {FORMAT}; upgrade regrow"
+                f"{folder} is in {format.kind} format {version}, and this regrow reads up to {format.version}; "
+                "upgrade regrow"
             )
-    raise Damaged(folder, f"{STATE} does not match its checksum")
+    raise Damaged(folder, f"{format.file} does not match its checksum")
 
 
 def map_non_finite(fn: Callable[[float], Any], value: Any) -> Any:

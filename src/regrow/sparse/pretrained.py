@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from regrow.sparse.int8 import require_floats
 from regrow.sparse.pattern import Grid
 from regrow.sparse.zeros import occupied
 
@@ -27,6 +28,7 @@ def wrap_save_pretrained() -> None:
 
     @functools.wraps(save)
     def save_pretrained(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        require_floats(model, "save_pretrained")
         if not _sparse_layers(model):
             return save(model, *args, **kwargs)
         call = inspect.signature(save).bind(model, *args, **kwargs)

@@ -21,14 +21,14 @@ from regrow.base.errors import InputError
 from regrow.sparse.conversion import (
     convert,
     has_sparse_form,
-    is_transposed,
     keep_inputs_padded,
     module_names,
     obstacles,
     shape_of,
 )
+from regrow.sparse.int8 import Int8Linear
 from regrow.sparse.layer import SparseLayer, check_values
-from regrow.sparse.pattern import Grid, is_whole
+from regrow.sparse.pattern import BlockSize, Grid, is_whole
 
 Descriptions = Mapping[str, Mapping[str, Any]]
 
@@ -36,14 +36,30 @@ Descriptions = Mapping[str, Mapping[str, Any]]
 def describe(model: nn.Module) -> dict[str, dict[str, Any]]:
     """A description of each sparse layer, by name."""
     return {
-        name: {**_outline(layer), "block": _stored_block(layer), "blocks": len(layer.positions), "aliases": aliases}
+        name: {
+            **_outline(layer),
+            "block": _stored_block(layer._grid.block),
+            "blocks": len(layer.values),
+            "aliases": aliases,
+        }
         for layer, (name, *aliases) in module_names(model).items()
-        if isinstance(layer, SparseLayer)
+        if isinstance(layer, SparseLayer) or (isinstance(layer, Int8Linear) and layer.gaps is not None)
     }
 
 
 def restore(model: nn.Module, descriptions: Descriptions) -> None:
     """Make the described layers sparse, ready for `load_state_dict`. Until then their weights mean nothing."""
+    for module, (name, grid, count) in described_layers(model, descriptions).items():
+        values = torch.zeros(count, *grid.block_shape, device="cpu")
+        if isinstance(module, SparseLayer) and module.values.shape == values.shape and not module.values.is_meta:
+            continue
+        positions = torch.arange(count, dtype=grid.index_dtype, device="cpu")
+        convert(module, name, grid, positions, values, values.new_zeros(grid.out_features))
+    keep_inputs_padded(model)
+
+
+def described_layers(model: nn.Module, descriptions: Descriptions) -> dict[nn.Module, tuple[str, Grid, int]]:
+    """The name, grid and number of blocks for each of the model's layers that is described. Each must fit."""
     modules = dict(model.named_modules(remove_duplicate=False))
     blocked = obstacles(model)
     changes = {}
@@ -63,14 +79,7 @@ def restore(model: nn.Module, descriptions: Descriptions) -> None:
             raise InputError(
                 f"{alias!r} is stored as a sparse layer, but {fault}; load it into the model that saved it"
             )
-
-    for module, (name, grid, count) in changes.items():
-        values = torch.zeros(count, *grid.block_shape, device="cpu")
-        if isinstance(module, SparseLayer) and module.values.shape == values.shape and not module.values.is_meta:
-            continue
-        positions = torch.arange(count, dtype=grid.index_dtype, device="cpu")
-        convert(module, name, grid, positions, values, values.new_zeros(grid.out_features))
-    keep_inputs_padded(model)
+    return changes
 
 
 def densify(state_dict: Mapping[str, Tensor], descriptions: Descriptions) -> dict[str, Tensor]:
@@ -93,15 +102,15 @@ def densify(state_dict: Mapping[str, Tensor], descriptions: Descriptions) -> dic
     return dense
 
 
-def _stored_block(layer: SparseLayer) -> int | list[int]:
-    return list(layer.block) if isinstance(layer.block, tuple) else layer.block
+def _stored_block(block: BlockSize) -> int | list[int]:
+    return list(block) if isinstance(block, tuple) else block
 
 
-def _outline(layer: SparseLayer) -> dict[str, Any]:
-    outputs, inputs, *kernel = layer.weight.shape
+def _outline(layer: SparseLayer | Int8Linear) -> dict[str, Any]:
+    outputs, inputs, *kernel = layer._grid.shape
     if kernel:
         return {"kind": "conv2d", "out_channels": outputs, "in_channels": inputs, "kernel_size": kernel}
-    return {"kind": "linear", "out_features": outputs, "in_features": inputs, "transposed": is_transposed(layer)}
+    return {"kind": "linear", "out_features": outputs, "in_features": inputs, "transposed": layer._transposed}
 
 
 def read_description(name: str, description: Mapping[str, Any]) -> tuple[Grid, int]:

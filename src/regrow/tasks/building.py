@@ -49,7 +49,7 @@ def task_of(config: Config, checkpoint: Checkpoint | None, objects: Objects = NO
     torch.set_num_threads(config.compute.threads or torch.get_num_threads())
     seed_all(config.seed, "task")
     with without_load_report() if checkpoint else nullcontext():
-        files = spec_of(checkpoint.config["task"]).files(checkpoint) if checkpoint else {}
+        files = spec_of(checkpoint.config.get("task", config.task)).files(checkpoint) if checkpoint else {}
         return custom.make(config, files, function) if function else spec_of(config.task).make(config, files)
 
 

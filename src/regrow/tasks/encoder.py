@@ -14,7 +14,7 @@ from regrow.base.pytree import map_tensors
 from regrow.base.seeding import generator_at
 from regrow.model.hub.bert import load_model, load_tokenizer, origin_of
 from regrow.model.hub.origin import Origin
-from regrow.model.hub.weights import load_weights
+from regrow.model.hub.weights import load_weights, to_be_loaded
 from regrow.runs.checkpoint import Checkpoint
 from regrow.tasks.spec import Result
 from regrow.training.device import place_to_serve
@@ -27,7 +27,8 @@ def trained_encoder(kind: str, checkpoint: Checkpoint, config: object) -> Any:
     origin = Origin.stored(checkpoint.files)
     if origin is None:
         raise InputError(f"{checkpoint.path} lacks the config of its transformers model; restore it from a copy")
-    model = origin.model(kind, origin.config())
+    with to_be_loaded(checkpoint):
+        model = origin.model(kind, origin.config())
     load_weights(model, checkpoint)
     return model.eval()
 

@@ -37,10 +37,10 @@ def evaluate(
     to: str | os.PathLike[str] | None = None,
     trust_code: bool = False,
 ) -> dict[str, Any]:
-    """Score a checkpoint, each checkpoint of a run or of a tree of runs, or the pretrained weights of a recipe.
+    """Score a checkpoint, each checkpoint of a run or a tree of runs, a shipped folder, or a recipe's pretrained model.
 
     Args:
-        path: The checkpoint, run or tree; or a recipe, in any form that `train` takes.
+        path: The checkpoint, run, tree or folder; or a recipe, in any form that `train` takes.
         overrides: Settings to lay over each checkpoint's own, by dotted key: `{"layout.replicas": 2}`. The layout that
             it was trained on plays no part.
         best: Score only the checkpoint that each run names as its best.

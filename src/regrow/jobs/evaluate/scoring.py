@@ -26,7 +26,10 @@ from regrow.runs.checkpoint import Checkpoint, find_checkpoints, find_folders, r
 from regrow.runs.folder import is_run
 from regrow.runs.metrics import strict_json
 from regrow.runs.outputs import destination
+from regrow.runs.shipped import is_shipped, read_model
 from regrow.runs.state_file import Damaged
+from regrow.serving.loading import trained_task
+from regrow.serving.scoring import micro_batches, score
 from regrow.sparse.stored import Descriptions
 from regrow.tasks.building import task_of, task_of_checkpoint, with_fixed_seed
 from regrow.tasks.recipes import Objects, Recipe, for_another_job, stored_config
@@ -52,6 +55,8 @@ def evaluate_here(request: Request, topology: Topology) -> dict[str, Any]:
         file = None if to is None else Path(writer.broadcast(lambda: str(destination(to, ".json"))))
         if isinstance(source, Recipe):
             outcomes = [_score_pretrained(source, topology)]
+        elif writer.broadcast(lambda: is_shipped(source)):
+            outcomes = [writer.broadcast(partial(_score_shipped, source, request))]
         else:
             folders = writer.broadcast(lambda: _chosen(source, request.best))
             if request.pooled:
@@ -81,6 +86,8 @@ def check_layout(request: Request, alone: Topology) -> None:
     with speaking(request.given.log, aloud=False):
         if isinstance(source, Recipe):
             return check(with_fixed_seed(source.config), None, source.objects)
+        if is_shipped(source):
+            raise InputError(f"{source} is a shipped folder, which one process scores; leave out --pool and the layout")
         folders = find_checkpoints(source)
         for folder in () if request.pooled else folders:  # a pool gives each checkpoint a process, so any model fits
             with suppress(Damaged):
@@ -123,6 +130,18 @@ def _score_checkpoints(folders: Sequence[Path], request: Request, topology: Topo
             where = {"checkpoint": str(folder), "step": checkpoint.step, "epoch": checkpoint.state["epoch"]}
             outcomes.append(_score(where, pipeline, batches, config, checkpoint.state.get("last_cut", 0)))
     return outcomes
+
+
+def _score_shipped(folder: Path, request: Request) -> Outcome:
+    shipped, names_task = read_model(folder, best=request.best), "task" in request.overrides
+    if "task" not in shipped.config and not names_task:
+        raise InputError(f"{folder} holds no code; give your task as --task my_file.py:function, with its data")
+    plain = {"task": request.overrides["task"], **shipped.config} if names_task else shipped.config
+    config = with_fixed_seed(stored_config(plain, request.overrides, trust_code=request.trust_code or names_task))
+    task = trained_task(shipped, config)
+    val = score(task, config, micro_batches(task, config))
+    where = {"checkpoint": str(folder), "step": shipped.step, "epoch": shipped.state["epoch"]}
+    return where | {"val": val}, Goal.of(config.eval, task.score, val)
 
 
 def _score_pretrained(recipe: Recipe, topology: Topology) -> Outcome:

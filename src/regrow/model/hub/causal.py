@@ -13,7 +13,7 @@ from regrow.base.errors import InputError
 from regrow.base.seeding import generator_at, keeping_generators, seed_torch
 from regrow.model.blocks import evaluating, keeping_modes
 from regrow.model.hub.origin import quietly, transformers
-from regrow.model.logits import LazyLogits, Logits, WholeLogits, product_dtype
+from regrow.model.logits import Logits, WholeLogits, logits_of
 
 CAUSAL = "AutoModelForCausalLM"
 _TRIAL_TOKENS = 8
@@ -74,8 +74,8 @@ class Head(nn.Module):
         self.norm = body.ln_f if hasattr(body, "ln_f") else body.norm
         self.output, self.chunks = model.get_output_embeddings(), chunks
 
-    def forward(self, value: Hidden) -> LazyLogits:
-        return _lazy_logits(self.norm(value.states), self.output, self.chunks)
+    def forward(self, value: Hidden) -> Logits:
+        return logits_of(self.norm(value.states), self.output, self.chunks)
 
 
 class Body(nn.Module):
@@ -83,8 +83,8 @@ class Body(nn.Module):
         super().__init__()
         self.body, self.output, self.chunks = model.base_model, model.get_output_embeddings(), chunks
 
-    def forward(self, tokens: Tensor) -> LazyLogits:
-        return _lazy_logits(self.body(tokens, use_cache=False).last_hidden_state, self.output, self.chunks)
+    def forward(self, tokens: Tensor) -> Logits:
+        return logits_of(self.body(tokens, use_cache=False).last_hidden_state, self.output, self.chunks)
 
 
 class Whole(nn.Module):
@@ -109,7 +109,7 @@ def finest_cut(model: Any) -> Cut:
     """The first whose blocks give just the model's logits on a short text, with the same dropout."""
     tokens = _trial_tokens(model)
 
-    def logits_of(cut: Cut) -> Tensor:
+    def logits_with(cut: Cut) -> Tensor:
         seed_torch("cut")
         logits: Logits = nn.Sequential(*causal_blocks(model, cut).values())(tokens)
         if isinstance(logits, WholeLogits):
@@ -118,13 +118,13 @@ def finest_cut(model: Any) -> Cut:
 
     def matches(cut: Cut) -> bool:
         try:
-            return logits_of(cut).equal(expected)
+            return logits_with(cut).equal(expected)
         except Exception:  # a model of another structure may fail in any way
             return False
 
     with keeping_generators(), keeping_modes(model), torch.no_grad(), quietly():
         model.train()
-        expected = logits_of(Cut.WHOLE)
+        expected = logits_with(Cut.WHOLE)
         return next(filter(matches, (Cut.LAYERS, Cut.BODY)), Cut.WHOLE)
 
 
@@ -176,10 +176,6 @@ def cached_reader(model: Any) -> Callable[[list[int]], Tensor]:
         return output.logits[0, -1].cpu()
 
     return read
-
-
-def _lazy_logits(features: Tensor, output: Any, chunks: int | None) -> LazyLogits:
-    return LazyLogits(features, output.weight, product_dtype(features), chunks, output.bias)
 
 
 def _trial_tokens(model: Any) -> Tensor:

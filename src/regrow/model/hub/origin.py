@@ -8,6 +8,7 @@ import logging
 import os
 import re
 import shutil
+import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -28,7 +29,7 @@ from regrow.data.paths import existing
 from regrow.model.hub.depth import with_fewer_layers
 from regrow.model.hub.drawn import new_head, redraw_classifier
 from regrow.model.hub.weights import Pruned, prunes_anew
-from regrow.runs.checkpoint import Checkpoint, checkpoints_of, is_checkpoint, read_trained
+from regrow.runs.checkpoint import Checkpoint, checkpoints_of, is_checkpoint, read_trained, refuse_shipped
 from regrow.sparse.stored import densify, describe, restore
 
 FOLDER = "hf/"
@@ -78,6 +79,7 @@ class Origin:
             return cls(label, name)
         if not (path and path.is_dir()):
             raise InputError(f"{label} {'is a file' if path else 'does not exist'}. {_HINT}")
+        refuse_shipped(path)
         if not (is_checkpoint(path) or checkpoints_of(path)):
             return cls(label, str(path))
         checkpoint = read_trained(path)
@@ -249,6 +251,21 @@ def config_file(model: Any) -> bytes:
     architecture = known if known.__module__.startswith("transformers.models.") else type(model)
     fields = json.loads(model.config.to_json_string()) | {"architectures": [architecture.__name__]}
     return json.dumps(fields, indent=2, sort_keys=True).encode() + b"\n"
+
+
+def without_paths(config: bytes) -> bytes:
+    """A model's or tokenizer's config notes where it was loaded from, and transformers never reads that back."""
+
+    def kept(fields: dict[str, Any]) -> dict[str, Any]:
+        paths = ("name_or_path", "_file", "cache_dir")
+        return {key: value for key, value in fields.items() if not (key.endswith(paths) and isinstance(value, str))}
+
+    return json.dumps(json.loads(config, object_hook=kept), indent=2).encode() + b"\n"
+
+
+def is_transformers(model: object) -> bool:
+    """Without importing it."""
+    return isinstance(model, getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ()))
 
 
 def hub_files(files: Mapping[str, bytes]) -> dict[str, bytes]:

@@ -1,8 +1,10 @@
 """Putting stored weights into a task's model: a checkpoint's, or those that transformers saved of a pruned model."""
 
+import json
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from safetensors import safe_open
 from safetensors.torch import load_file
@@ -10,9 +12,12 @@ from torch import Tensor, nn
 
 from regrow.base.errors import InputError
 from regrow.config.sparsity import SparsitySection
+from regrow.model.fused.forward import fuse
 from regrow.runs.checkpoint import Checkpoint
+from regrow.runs.shipped import Shipped
 from regrow.sparse.conversion import weight_of
 from regrow.sparse.layer import check_values
+from regrow.sparse.packing import Packed, unpack, without_weights
 from regrow.sparse.pattern import Grid
 from regrow.sparse.stored import restore
 
@@ -28,12 +33,34 @@ def load_weights(
     model: nn.Module, checkpoint: Checkpoint, hint: str = "restore it from a copy", *, assign: bool = False
 ) -> None:
     """Give the model the checkpoint's sparse layers, and then all its weights."""
+    if isinstance(checkpoint, Shipped):
+        return fill(model, checkpoint, hint)
     restore(model, checkpoint.sparse)
     try:
         model.load_state_dict(checkpoint.model, assign=assign)
     except RuntimeError as error:
         fault = " ".join(str(error).partition("\n")[2].split())
         raise InputError(f"{checkpoint.path} does not fit the model ({fault:.500}); {hint}") from None
+
+
+def to_be_loaded(checkpoint: Checkpoint) -> AbstractContextManager[None]:
+    """For building a model that `load_weights` fills next. That of a shipped folder never has dense weights."""
+    return without_weights() if isinstance(checkpoint, Shipped) else nullcontext()
+
+
+def fill(model: nn.Module, shipped: Shipped, hint: str) -> None:
+    """Make a model, which may be on the meta device, the shipped one. A transformers model may lack the head."""
+    packed, body = Packed(shipped.model, shipped.sparse, shipped.int8), getattr(model, "base_model_prefix", "")
+    if getattr(model, "base_model", None) is model and any(key.startswith(f"{body}.") for key in packed.tensors):
+        packed = packed.part(f"{body}.")
+    try:
+        unpack(model, packed)
+    except InputError as error:
+        raise InputError(f"{shipped.path} does not fit the model ({error}); {hint}") from None
+    if (generation := shipped.files.get("hf/generation_config.json")) and hasattr(model, "generation_config"):
+        settings: Any = model.generation_config
+        vars(model)["generation_config"] = type(settings).from_dict(json.loads(generation))
+    fuse(model)
 
 
 @dataclass(frozen=True)

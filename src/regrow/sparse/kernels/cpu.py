@@ -49,21 +49,21 @@ def equal(a: Tensor, b: Tensor) -> bool:
     """`torch.equal` for integers, at the speed of memory. A layer asks this of its pattern at every call."""
     if not VARIANTS or a.dtype != b.dtype or a.shape != b.shape:
         return torch.equal(a, b)
-    return _native.same_bytes(_array(a), _array(b))
+    return _native.same_bytes(as_array(a), as_array(b))
 
 
 def forward(x: Tensor, values: Tensor, bias: Tensor | None, plan: Plan) -> Tensor:
     *batch, _ = x.shape
     y = x.new_empty(*batch, plan.out_features)
-    _layer(plan).forward(_array(x), _array(values), _array(bias), _array(y), torch.get_num_threads())
+    _layer(plan).forward(as_array(x), as_array(values), as_array(bias), as_array(y), torch.get_num_threads())
     return y
 
 
 def backward(grad: Tensor, x: Tensor, values: Tensor, plan: Plan, needed: Sequence[bool]) -> Gradients:
     gradients = empty_gradients(x, values, plan.out_features, needed)
-    grad_x, grad_values, grad_bias = map(_array, gradients)
+    grad_x, grad_values, grad_bias = map(as_array, gradients)
     _layer(plan).backward(
-        _array(grad), _array(x), _array(values), grad_x, grad_values, grad_bias, torch.get_num_threads()
+        as_array(grad), as_array(x), as_array(values), grad_x, grad_values, grad_bias, torch.get_num_threads()
     )
     return gradients
 
@@ -82,7 +82,7 @@ class Axis(NamedTuple):
 def convolve(x: Tensor, values: Tensor, bias: Tensor | None, y: Tensor, plan: Plan, axes: tuple[Axis, Axis]) -> None:
     """Fill `y`, which is in the standard format of `x`."""
     last = standard_format(x) == torch.channels_last
-    arrays = _images(x, last), _array(values), _array(bias), _images(y, last)
+    arrays = _images(x, last), as_array(values), as_array(bias), _images(y, last)
     _layer(plan).forward(*arrays, torch.get_num_threads(), _native.Convolution(len(x), x.shape[1], *axes, last))
 
 
@@ -91,8 +91,8 @@ def convolve_backward(
 ) -> None:
     """Fill those of the `gradients` that are there. That of `x` is in its standard format."""
     last = standard_format(x) == torch.channels_last
-    given = _images(grad, last), _images(x, last), _array(values)
-    wanted = _images(gradients[0], last), _array(gradients[1]), _array(gradients[2])
+    given = _images(grad, last), _images(x, last), as_array(values)
+    wanted = _images(gradients[0], last), as_array(gradients[1]), as_array(gradients[2])
     _layer(plan).backward(
         *given, *wanted, torch.get_num_threads(), _native.Convolution(len(x), x.shape[1], *axes, last)
     )
@@ -103,13 +103,13 @@ def _layer(plan: Plan) -> "_native.Layer":
     assert name is not None
     if name not in plan.forms:
         sizes = plan.out_features, plan.in_features, plan.values_shape[1:]
-        plan.forms[name] = _native.Layer(_array(plan.positions), *sizes, name)
+        plan.forms[name] = _native.Layer(as_array(plan.positions), *sizes, name)
     return plan.forms[name]
 
 
-def _array(tensor: Tensor | None) -> object:
+def as_array(tensor: Tensor | None) -> object:
     return None if tensor is None else to_dlpack(tensor.contiguous())
 
 
 def _images(batch: Tensor | None, channels_last: bool) -> object:
-    return _array(batch.permute(0, 2, 3, 1) if channels_last and batch is not None else batch)
+    return as_array(batch.permute(0, 2, 3, 1) if channels_last and batch is not None else batch)

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from regrow.model.hub.bert_blocks import Encoded
-from regrow.model.logits import LazyLogits, product_dtype
+from regrow.model.logits import Logits, logits_of
 
 KIND = "AutoModelForPreTraining"
 
 
 class Predictions(NamedTuple):
-    tokens: LazyLogits
+    tokens: Logits
     """Over the vocabulary, for each masked position."""
     unrelated: Tensor
     """Two logits for each sequence."""
@@ -28,5 +28,5 @@ class Heads(nn.Module):
         hidden, decoder = value.hidden.flatten(0, 1), self.cls.predictions.decoder
         features = self.cls.predictions.transform(hidden.index_select(0, value.rest["masked"]))
         pooled = self.pooler(hidden.index_select(0, value.rest["starts"])[:, None])
-        tokens = LazyLogits(features, decoder.weight, product_dtype(features), self.chunks, decoder.bias)
+        tokens = logits_of(features, decoder, self.chunks)
         return Predictions(tokens, self.cls.seq_relationship(pooled))

@@ -118,5 +118,6 @@ def _normalized(model: Any, inputs: tuple[Any, ...]) -> tuple[Tensor, ...]:
     return tuple(map(model.normalize, inputs))
 
 
-def _logits(model: Any, inputs: tuple[Any, ...], output: Any) -> Tensor:
-    return output.logits
+def _logits(model: Any, inputs: tuple[Any, ...], output: Any) -> Any:
+    """Called with `pixel_values` as a keyword, as a pipeline does, it is the plain transformers model."""
+    return output.logits if inputs else output

@@ -15,7 +15,7 @@ from regrow.base.task import Task
 from regrow.config.section import Section
 from regrow.data.paths import existing
 from regrow.model.hub import origin as hub
-from regrow.model.hub.weights import load_weights, prunes_anew
+from regrow.model.hub.weights import load_weights, prunes_anew, to_be_loaded
 from regrow.runs.checkpoint import Checkpoint, checkpoints_of, is_checkpoint, read_trained
 from regrow.sparse.stored import densify, describe, restore
 from regrow.tasks.image.config import ImageConfig, ImageModelSection
@@ -74,7 +74,7 @@ class Start:
 def trained_model(checkpoint: Checkpoint, config: ImageConfig) -> nn.Module:
     """In eval mode and fp32, with its sparse layers. It takes pixels, as bytes or floats on that scale, to logits."""
     start, preprocessing = stored_start(checkpoint, config)
-    with keeping_generators():
+    with keeping_generators(), to_be_loaded(checkpoint):
         model = build(start, config, start.classes, preprocessing, new_head=False).model
     load_weights(model, checkpoint)
     return model.eval()

@@ -1,33 +1,30 @@
-"""Write a model's weights in a form that needs no regrow to load."""
+"""Write a model out: as a sparse folder to ship, or in a form that needs no regrow to load."""
 
 import copy
-import json
-import logging
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from torch import nn
 
 from regrow.base.errors import InputError
 from regrow.base.names import suggest
-from regrow.model.hub.origin import CONFIG, Origin, save_folder, transformers
+from regrow.jobs.export.sparse import files_of_pretrained, ship_checkpoint
+from regrow.model.hub.origin import CONFIG, is_transformers, save_folder, without_paths
 from regrow.runs.checkpoint import Checkpoint, read_trained
-from regrow.runs.durable import PARTIAL, atomically, explaining_failure, sync
-from regrow.runs.outputs import destination, folder_destination, is_output, save_tensors
-from regrow.serving.loading import trained_module
+from regrow.runs.outputs import destination, empty_folder, filling, is_output, save_tensors
+from regrow.serving.loading import source_of, trained_module
 from regrow.serving.onnx_file import require_onnx, write_onnx
+from regrow.serving.quantizing import all_in_int8
+from regrow.serving.shipping import require_quantize, ship, shipped_of
 from regrow.serving.signature import signatures_of_checkpoint, signatures_of_module
+from regrow.sparse.int8 import require_floats
+from regrow.sparse.packing import pack
 from regrow.sparse.stored import densify, describe
 from regrow.tasks.registry import spec_of
 
-FORMATS = ("safetensors", "onnx", "hf")
-
-log = logging.getLogger("regrow")
+FORMATS = ("sparse", "safetensors", "onnx", "hf")
 
 
 def export(
@@ -35,14 +32,17 @@ def export(
     to: str | Path,
     *,
     format: str | None = None,
+    quantize: str | None = None,
     best: bool = False,
     example: Any = None,
     trust_code: bool = False,
 ) -> Path:
-    """Write a model with zeros for the missing connections, and return where it is.
+    """Write a model, and return where it is. All formats but `sparse` have zeros for the missing connections.
 
     `path` is a checkpoint; a run, which means its last checkpoint or its `best`; or a module, which stays as it is.
 
+    - `sparse` is a small folder for `load`, `predict` and `evaluate`. `to` is new or empty. With `quantize="int8"`, a
+      run is scored on its validation data, and layers that int8 would spoil stay in floating point.
     - `safetensors` is one state dict that the plain PyTorch model loads strictly. `to` is a file, or a folder to put
       `model.safetensors` in. No code that the checkpoint names is imported.
     - `onnx` is a graph for any batch size, and any length or image size that the model takes. It is kept only if
@@ -51,18 +51,27 @@ def export(
     - `hf` is a folder for transformers' `from_pretrained`, with the tokenizer or image processor. `to` is new or empty.
 
     The default is `onnx` if `to` ends in `.onnx`, and otherwise `safetensors`. A file that regrow did not write is
-    never replaced. For `onnx` and `hf`, a model of your own task is built by your function, which needs `trust_code`.
+    never replaced. For `onnx`, `hf` and int8, your own task's function builds the model, which needs `trust_code`.
     """
     if format is None:
         format = "onnx" if Path(to).suffix.lower() == ".onnx" else "safetensors"
     if format not in FORMATS:
         raise InputError(f"{format!r} is not a format that regrow exports; {suggest(format, FORMATS)}")
     _check_source(path, format, best, example)
+    require_quantize(quantize)
+    if quantize and format != "sparse":
+        raise InputError(f"only the format sparse can be quantised, and this is {format}; give --format sparse")
+    if format == "sparse" and isinstance(path, nn.Module):
+        return save(path, to, quantize)
     if format == "onnx":
         require_onnx()
-    target = _empty_folder(to) if format == "hf" else destination(to, f".{format}", "model")
+    target = empty_folder(to) if format in ("sparse", "hf") else destination(to, f".{format}", "model")
     source = _unwrapped(path) if isinstance(path, nn.Module) else read_trained(path, best=best)
-    if format == "hf":
+    if isinstance(source, nn.Module):
+        require_floats(source, f"the format {format}")
+    if format == "sparse" and isinstance(source, Checkpoint):
+        ship_checkpoint(source, target, quantize, trust_code=trust_code)
+    elif format == "hf":
         _export_folder(source, target, trust_code)
     elif format == "onnx":
         _export_onnx(source, target, example, trust_code)
@@ -70,6 +79,23 @@ def export(
         save_tensors(target, densify(source.state_dict(), describe(source)))
     else:
         save_tensors(target, densify(source.model, source.sparse))
+    return target
+
+
+def save(
+    model: nn.Module, folder: str | os.PathLike[str], quantize: str | None = None, *, tokenizer: Any = None
+) -> Path:
+    """Write a shipped folder, which is new or empty, and return where it is. The model stays as it is.
+
+    With `quantize="int8"` every layer that can be is quantised. There is no data here to score that on.
+    A transformers model may come with its `tokenizer` or image processor. One from `load` keeps its task and files.
+    """
+    if not isinstance(model, nn.Module):
+        raise InputError(f"save takes a torch.nn.Module, not a {type(model).__name__}; for a run, use regrow.export")
+    require_quantize(quantize)
+    target, source, model = empty_folder(folder), source_of(model), _unwrapped(model)
+    packed = all_in_int8(model) if quantize else pack(model)
+    ship(target, shipped_of(packed, source, model, *([] if tokenizer is None else [tokenizer])))
     return target
 
 
@@ -106,7 +132,7 @@ def _export_onnx(source: Checkpoint | nn.Module, file: Path, example: Any, trust
         signatures = partial(signatures_of_module, source, example)
     else:
         signatures = partial(signatures_of_checkpoint, source, trust_code=trust_code)
-    with _filling(file.parent) as scratch:  # a large graph names the file of its weights, so both need their own names
+    with filling(file.parent) as scratch:  # a large graph names the file of its weights, so both need their own names
         write_onnx(scratch / file.name, signatures)
         weights = file.with_name(f"{file.name}.data")
         if (scratch / weights.name).exists() and os.path.lexists(weights) and not (file.exists() and is_output(file)):
@@ -122,61 +148,10 @@ def _export_folder(source: Checkpoint | nn.Module, folder: Path, trust_code: boo
         may_be_one = CONFIG in source.files or not spec_of(task).serving
         model = trained_module(source, trust_code=trust_code) if may_be_one else None
         subject = f"the model of {source.path} (task {task})"
-    if model is None or not isinstance(model, transformers().PreTrainedModel):
+    if model is None or not is_transformers(model):
         raise InputError(f"{subject} is not a transformers model; use --format safetensors")
-    files = {} if isinstance(source, nn.Module) else source.files or _files_of_pretrained(source)
-    with _filling(folder) as scratch:
+    files = {} if isinstance(source, nn.Module) else source.files or files_of_pretrained(source)
+    with filling(folder) as scratch:
         save_folder(scratch, model, files)
         for file in scratch.glob("*config.json"):
-            fields = json.loads(file.read_bytes(), object_hook=_without_paths)
-            file.write_bytes(json.dumps(fields, indent=2).encode() + b"\n")
-
-
-def _without_paths(fields: dict[str, Any]) -> dict[str, Any]:
-    """A model or tokenizer notes where it was loaded from, and transformers never reads that back."""
-    return {
-        key: value
-        for key, value in fields.items()
-        if not (key.endswith(("name_or_path", "_file", "cache_dir")) and isinstance(value, str))
-    }
-
-
-def _files_of_pretrained(checkpoint: Checkpoint) -> dict[str, bytes]:
-    """A user's task stores no tokenizer or image processor, but the model that it started from may have one."""
-    name = checkpoint.config.get("model", {}).get("pretrained")
-    try:
-        files = Origin.named(name).companions() if name else {}
-    except InputError:
-        files = {}
-    if not files:
-        log.warning("model.pretrained leads to no tokenizer or image processor; add yours with its save_pretrained.")
-    return files
-
-
-@contextmanager
-def _filling(folder: Path) -> Iterator[Path]:
-    """A scratch folder whose files move to `folder` at the end. An existing one is kept: it may be a git clone."""
-    if not folder.exists():
-        with atomically(folder.resolve()) as new:
-            new.mkdir()
-            yield new
-        return
-    with explaining_failure(folder), TemporaryDirectory(prefix=PARTIAL, dir=folder) as scratch:
-        yield Path(scratch)
-        for file in Path(scratch).iterdir():
-            sync(file)
-            file.replace(folder / file.name)
-
-
-def _empty_folder(to: str | Path) -> Path:
-    """Hidden files, such as a repository's, do not count."""
-    folder = folder_destination(to)
-    try:
-        names = sorted(path.name for path in folder.iterdir() if not path.name.startswith("."))
-    except FileNotFoundError:
-        return folder
-    except OSError as error:
-        raise InputError(f"cannot export to {folder}: {error.strerror}; give a new or empty folder") from None
-    if names:
-        raise InputError(f"{folder} holds files already, such as {names[0]}; give a new or empty folder")
-    return folder
+            file.write_bytes(without_paths(file.read_bytes()))

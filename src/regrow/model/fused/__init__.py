@@ -1,0 +1,1 @@
+"""Running all the layers of a transformers model in one native call."""
