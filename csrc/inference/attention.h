@@ -91,6 +91,12 @@ void attend_alone(const Head head, Vec* panel, int lane, int count, Vec* room) {
     Vec highest = all(-__builtin_inff()), totals{};
     for (int first = 0; first < count; first += kWidth) {
         Vec products[kWidth] = {};
+        for (int key = first; key < min(first + kWidth, count); ++key) {
+            for (int64_t at = 0; at < head.size; at += 16) {  // the cache has left the processor's since the last token
+                __builtin_prefetch(head.keys + head.row(key) + kWidth * head.size + at);
+                __builtin_prefetch(head.values + head.row(key) + at);
+            }
+        }
         for (int64_t part = 0; part < parts; ++part) {
             REGROW_UNROLL
             for (int i = 0; i < kWidth; ++i)

@@ -75,6 +75,33 @@ REGROW_INLINE Bytes gather(const Bytes (&f)[4], int panel) {
 }
 #endif
 
+// The same for a tile of one panel, in a quarter of the memory, so that even a wide layer's input stays in the
+// first-level cache. Only AVX-512 can place the bytes with as few instructions.
+#if defined(__AVX512F__)
+constexpr bool kHasThinRows = true;
+
+REGROW_INLINE void store_thin(Bytes* rows, int64_t feature, Bytes panel) {
+    _mm_store_si128(reinterpret_cast<__m128i*>(rows) + feature, _mm512_maskz_cvtepi32_epi8(0xffff, __m512i(panel)));
+}
+
+REGROW_INLINE Bytes gather_thin(const Bytes* rows, const uint16_t* features) {
+    const Bytes lanes = Bytes{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x01010101;
+    __m512i gathered = _mm512_setzero_si512();
+    REGROW_UNROLL
+    for (int i = 0; i < 4; ++i) {
+        const __m128i row = _mm_load_si128(reinterpret_cast<const __m128i*>(rows) + features[i]);
+        gathered = _mm512_mask_shuffle_epi8(gathered, 0x1111111111111111ull << i,
+                                            _mm512_maskz_broadcast_i32x4(0xffff, row), __m512i(lanes));
+    }
+    return Bytes(gathered);
+}
+#else
+constexpr bool kHasThinRows = false;
+
+REGROW_INLINE void store_thin(Bytes*, int64_t, Bytes) {}
+REGROW_INLINE Bytes gather_thin(const Bytes*, const uint16_t*) { return Bytes{}; }
+#endif
+
 // A lone token's inputs are a table, in which two registers' worth can be looked up at once. `dot_slots` adds to each
 // lane the products of its two slots.
 #if defined(__AVX512VNNI__)

@@ -10,6 +10,9 @@ namespace {
 constexpr int64_t kChunk = 32;
 constexpr int kMostParts = 32;
 
+// With few tokens a product waits for its weights, and the processor's own prefetching does not look far enough.
+constexpr int64_t kStepsAhead = 256;
+
 // How a product meets what its target holds.
 enum class Join { replace, add, multiply };
 
@@ -56,9 +59,13 @@ REGROW_INLINE void int8_outputs(const Matrix& matrix, const Input& x, int64_t fi
         const int64_t end = matrix.starts[first / Outputs + 1];
         for (int64_t i = matrix.starts[first / Outputs]; i < end; ++i) {
             const auto weights = [&](int o) { return matrix.bytes + (i * Outputs + o) * 4; };
+            __builtin_prefetch(weights(0) + kStepsAhead * Outputs * 4);
+            __builtin_prefetch(matrix.columns + (i + kStepsAhead) * (Kind == Form::squares ? 1 : 4));
             if constexpr (Kind == Form::squares) {
                 const Bytes* const inputs = held(x.adjacent + size_t(matrix.columns[i]) * N);
                 step([&](int p) { return inputs[p]; }, weights);
+            } else if constexpr (N == 1 && kHasThinRows) {
+                step([&](int) { return gather_thin(x.scattered, matrix.columns + 4 * i); }, weights);
             } else {
                 Bytes features[4];
                 REGROW_UNROLL

@@ -129,7 +129,11 @@ private:
             Bytes panels[kTile] = {};
             REGROW_UNROLL
             for (int panel = 0; panel < N; ++panel) panels[panel] = self.quantisers[panel](self.floats[panel][i]);
-            self.scattered[i] = narrow(panels);
+            if constexpr (N == 1 && kHasThinRows) {
+                store_thin(self.scattered, i, panels[0]);
+            } else {
+                self.scattered[i] = narrow(panels);
+            }
         }
     }
 

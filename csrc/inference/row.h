@@ -6,6 +6,9 @@
 namespace regrow::inference {
 namespace {
 
+// One token uses each weight once, so it goes at the speed of memory.
+constexpr int64_t kBytesAhead = 8192;
+
 Ints dense_dots(const Matrix& matrix, const uint8_t* x, int64_t first) {
     constexpr int64_t kStep = sizeof(Bytes);
     const int64_t stride = round_up(matrix.inputs, 4), whole = stride / kStep * kStep;
@@ -17,7 +20,7 @@ Ints dense_dots(const Matrix& matrix, const uint8_t* x, int64_t first) {
         const auto add = [&](int64_t at, int64_t count) REGROW_INLINE_LAMBDA {
             REGROW_UNROLL
             for (int i = 0; i < 4; ++i) {
-                __builtin_prefetch(rows[i] + at + 8 * stride);
+                __builtin_prefetch(rows[0] + 4 * at + i * kStep + kBytesAhead);  // the four rows as one stretch
                 sums[i] = dot(sums[i], load_bytes(x + at), load_bytes(rows[i] + at, count));
             }
         };
@@ -40,7 +43,7 @@ Ints slot_dots(const Matrix& matrix, const Entry* table, int64_t first) {
         REGROW_UNROLL
         for (int i = 0; i < 4; ++i) {
             const uint16_t* const slots = matrix.slots + (step + i) * 2 * kWidth;
-            __builtin_prefetch(slots + 1024);
+            __builtin_prefetch(slots + kBytesAhead / 2);
             sums[i] = dot_slots(sums[i], table + held(size_t(matrix.windows[step + i])), slots);
         }
     }

@@ -122,3 +122,22 @@ def test_replicas_stages_and_a_kill_in_mid_schedule_give_the_same_bits(dense, tm
         regrow.compare(tmp_path / "alone", tmp_path / name)["same_at"] == 12
         for name in ("replicas", "stages", "killed")
     )
+
+
+def with_two_embeddings(config):
+    """The output layer shares the first."""
+    task = tagging(config)
+    task.model.first.add_module("spare", torch.nn.Embedding(3, 2))
+    return task
+
+
+def test_by_default_a_short_recipe_is_stretched_its_embedding_is_frozen_and_no_layer_is_emptied(tmp_path, monkeypatch):
+    monkeypatch.setattr("regrow.jobs.prune.run._LEAST_STEPS", 9)
+    recipe = TAGGING | {"task": f"{__file__}:with_two_embeddings"}
+    source = train(recipe, tmp_path / "dense", {"sparsity": None, "train.steps": 2})["out"]
+    regrow.prune(source, 0.25, QUIET | {"out": tmp_path / "pruned"}, trust_code=True)
+    after = read_checkpoint(tmp_path / "pruned")
+    assert after.step == 9
+    for layer in after.sparse.values():
+        assert layer["blocks"] == pytest.approx(0.25 * layer["in_features"] * layer["out_features"], abs=1)
+    assert after.config["optimizer"]["freeze"] == ["first.spare"]

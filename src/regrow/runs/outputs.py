@@ -113,7 +113,7 @@ def filling(folder: Path, last: str = "") -> Iterator[Path]:
             file.replace(folder / file.name)
 
 
-def empty_folder(to: str | Path) -> Path:
+def empty_folder(to: str | os.PathLike[str]) -> Path:
     """Hidden files, such as a repository's, do not count."""
     folder = folder_destination(to)
     try:

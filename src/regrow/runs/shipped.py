@@ -115,7 +115,7 @@ def distinct(tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str
     firsts: dict[object, str] = {}
     same = {}
     for key, tensor in tensors.items():
-        digest = xxhash.xxh3_128_digest(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
+        digest = xxhash.xxh3_128_digest(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
         if (first := firsts.setdefault((digest, tensor.dtype, tensor.shape), key)) != key:
             same[key] = first
     return {key: tensors[key] for key in firsts.values()}, same

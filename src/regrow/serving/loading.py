@@ -76,10 +76,9 @@ def trained_task(checkpoint: Checkpoint, config: Config) -> Task:
             task = task_of_checkpoint(checkpoint, config)
     finally:
         torch.set_num_threads(threads)
-    if not isinstance(checkpoint, Shipped):
-        task.model.cpu()
     Precision(torch.float32, torch.float32).cast_model(task.model.eval())
     load_weights(task.model, checkpoint, f"make {config.task} build the model that was trained")
+    task.model.cpu()
     return task
 
 

@@ -15,7 +15,7 @@ from regrow.base.task import Task
 from regrow.base.wording import listed
 from regrow.config.schema import Config
 from regrow.model.blocks import evaluating
-from regrow.model.fused.forward import fuse
+from regrow.model.hub.fused.forward import fuse
 from regrow.model.hub.origin import is_transformers, quietly
 from regrow.model.metric_sums import scores
 from regrow.serving.scoring import micro_batches, score, sums_of

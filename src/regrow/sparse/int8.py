@@ -90,7 +90,7 @@ class Int8Layer(nn.Module):
         return f"{self._grid.out_features} x {self._grid.in_features}{density}"
 
 
-class Int8Embedding(Int8Layer, nn.Embedding):  # type: ignore[misc, override]
+class Int8Embedding(Int8Layer, nn.Embedding):  # type: ignore[override]
     def forward(self, input: Tensor) -> Tensor:
         values, scales = self._buffers["values"], self._buffers["scales"]
         assert values is not None
@@ -100,7 +100,7 @@ class Int8Embedding(Int8Layer, nn.Embedding):  # type: ignore[misc, override]
         return F.embedding(input, values) * F.embedding(input, scales[:, None])
 
 
-class Int8Linear(Int8Layer, nn.Linear):  # type: ignore[misc, override]
+class Int8Linear(Int8Layer, nn.Linear):  # type: ignore[override]
     """`outliers` are inputs that stay in floating point, with `outlier_weights` of `[those inputs, outputs]`."""
 
     outliers: Tensor | None

@@ -123,7 +123,7 @@ def unpack(model: nn.Module, packed: Packed) -> None:
     sparse = described_layers(model, packed.sparse)
     if absent := [name for name in packed.int8 if name not in modules]:
         raise InputError(f"it has no layer {listed(absent)}")
-    classes = {}
+    classes: dict[nn.Module, type[Int8Layer] | None] = {}
     for group in _by_weight([modules[name] for name in packed.int8]):
         classes |= _int8_classes(group)
 
@@ -170,7 +170,7 @@ def without_weights() -> Iterator[None]:
     """Parameters that this thread makes go to the meta device. Buffers do not, since no file may have them."""
     thread = threading.get_ident()
 
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         if threading.get_ident() != thread or type(parameter) is not nn.Parameter or parameter.is_meta:
             return None
         return nn.Parameter(parameter.to("meta"), parameter.requires_grad)

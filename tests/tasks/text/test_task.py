@@ -255,7 +255,8 @@ def test_the_plan_counts_the_teachers_weights_and_what_is_kept_of_it(trained, tm
         return regrow.plan(settings, {"out": tmp_path / "run"})["split"]["memory"][0]["weights"]
 
     alone, short = weights(taught(trained, tmp_path, 1) | {"distill": None}), weights(taught(trained, tmp_path, 1))
-    assert weights(taught(trained, tmp_path, 3)) > short == pytest.approx(2 * alone, rel=0.2)
+    teacher = sum(tensor.nbytes for tensor in regrow.load(trained["out"]).state_dict().values())
+    assert weights(taught(trained, tmp_path, 3)) > short == pytest.approx(alone + teacher, rel=0.05)
 
 
 @pytest.mark.slow

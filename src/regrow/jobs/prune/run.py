@@ -5,23 +5,32 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import nn
+
 from regrow.base.errors import InputError
+from regrow.base.seeding import keeping_generators
 from regrow.config.identity import recipe_hash
+from regrow.config.schema import Config
+from regrow.data.batches import training_batches
 from regrow.distributed.launch.launchers import find_launcher
 from regrow.distributed.launch.signals import interruptible
 from regrow.jobs.evaluate import evaluate
 from regrow.jobs.prune.tradeoff import costs, plot
 from regrow.jobs.train import train
 from regrow.runs import durable
-from regrow.runs.checkpoint import read_trained
+from regrow.runs.checkpoint import read_trained, refuse_shipped
 from regrow.runs.folder import is_part_of_a_run, is_run
-from regrow.tasks.building import is_saved
-from regrow.tasks.recipes import for_another_job, resolve, stored_config
+from regrow.tasks.building import is_saved, task_of, with_fixed_seed
+from regrow.tasks.recipes import Recipe, for_another_job, resolve, stored_config
 from regrow.tasks.registry import spec_of
+from regrow.training.console import speaking
 
 PLOT = "tradeoff.svg"
 _START_DENSITY = 0.4  # down to here a trained model loses little, and a sparse step is already quicker than a dense one
-_GRADUAL = {"method": "static", "distribution": "global", "prune_until": 0.5, "every": "1%", "init": "magnitude"}
+_LEAST_STEPS = 1000
+# The density is uniform. A transformer's layers differ in scale, and one threshold would leave some of them empty.
+_GRADUAL = {"method": "static", "prune_until": 0.5, "every": "1%", "init": "magnitude"}
 _ONCE = {"method": "static", "init": "sparsegpt"}
 
 
@@ -41,18 +50,19 @@ def prune_to(
     if len(densities) > 1 and (is_run(folder) or is_part_of_a_run(folder)):
         raise InputError(f"{folder} belongs to a run, and several densities need a folder; give another --out")
 
+    kept = {key: value for key, value in overrides.items() if key.partition(".")[0] not in ("sparsity", "distill")}
+    unpruned, once = _without(kept, "keep_layers") | whole, given.train.steps == 0
+    base = base if once else _fitted(base, resolve(base, unpruned), resolve(base).config)
     steps: list[dict[str, Any]] = []
     recipes = []
     for density, before in zip(densities, [None, *densities], strict=False):
         out = folder / f"density-{density:.12g}" if len(densities) > 1 else folder
         after = {"train.start_from": steps[-1]["out"]} if steps else {}
-        method = _method(density, before, source, once=given.train.steps == 0)
+        method = _method(density, before, source, once=once)
         steps.append({"density": density, "out": str(out)})
         recipes.append({**method, **start, **overrides, **after, "out": str(out)})
         resolve(base, recipes[-1])  # every mistake is found before anything trains
 
-    kept = {key: value for key, value in overrides.items() if key.partition(".")[0] not in ("sparsity", "distill")}
-    unpruned = _without(kept, "keep_layers") | whole
     with interruptible():
         scored = evaluate(base, unpruned)
         results = [{"density": 1, "out": source, "val": scored["results"][0]["val"]}]
@@ -70,6 +80,7 @@ def _source(
     path: str | os.PathLike[str], overrides: Mapping[str, Any], *, best: bool, trust_code: bool
 ) -> tuple[str, dict[str, Any]]:
     """The model to start from, and the recipe that it was trained with, or else its task's usual one."""
+    refuse_shipped(Path(path))
     if not is_saved(path):
         if best or not overrides.get("task"):
             raise InputError(
@@ -85,6 +96,28 @@ def _source(
     # Where the caller gives the task, the run's own is not imported.
     stored_config(base, trust_code=trust_code or ("task" in overrides and ":" not in base["optimizer"]["name"]))
     return str(Path(checkpoint.path or path).absolute()), base
+
+
+def _fitted(base: Mapping[str, Any], unpruned: Recipe, usual: Config) -> dict[str, Any]:
+    """The recipe with what follows from the model and its data.
+
+    A short one is stretched, since a model recovers from a cut by steps and not by epochs. Embedding tables are frozen
+    unless an output layer shares them: they are never cut, and their gradients would take a quarter of a sparse step.
+    """
+    config, threads = with_fixed_seed(unpruned.config), torch.get_num_threads()
+    with speaking(config.log, aloud=False), keeping_generators():
+        task = task_of(config, None, unpruned.objects)
+        steps = usual.train.total_steps(training_batches(task, config)[1].steps_per_epoch)
+    torch.set_num_threads(threads)
+    modules = dict(task.model.named_modules())
+    others = {p for each in modules.values() if not isinstance(each, nn.Embedding) for p in each.parameters(False)}
+    tables = [name for name, each in modules.items() if isinstance(each, nn.Embedding) and each.weight not in others]
+    changes: dict[str, dict[str, Any]] = {
+        "train": {"epochs": None, "steps": max(steps, _LEAST_STEPS)},
+        "optimizer": {"freeze": [*usual.optimizer.freeze, *tables]},
+        "eval": {"every": "25%"},
+    }
+    return {**base, **{name: {**base.get(name, {}), **section} for name, section in changes.items()}}
 
 
 def _method(density: float, before: float | None, teacher: str, *, once: bool) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from regrow.base.errors import InputError
 from regrow.config.sparsity import SparsitySection
-from regrow.model.fused.forward import fuse
+from regrow.model.hub.fused.forward import fuse
 from regrow.runs.checkpoint import Checkpoint
 from regrow.runs.shipped import Shipped
 from regrow.sparse.conversion import weight_of

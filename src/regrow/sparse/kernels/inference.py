@@ -16,7 +16,7 @@ _ROUNDER = 1.5 * 2**23  # adding it rounds a float to a whole number
 
 def is_usable() -> bool:
     """Whether the kernels are there, and no graph is being traced, which could not hold them."""
-    return not (torch.compiler.is_compiling() or torch._C._is_tracing()) and cpu.variant() is not None  # type: ignore[attr-defined]
+    return not (torch.compiler.is_compiling() or torch._C._is_tracing()) and cpu.variant() is not None
 
 
 def native() -> Any:

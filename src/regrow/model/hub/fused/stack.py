@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from regrow.model.fused.families import Family, Parts
+from regrow.model.hub.fused.families import Family, Parts
 from regrow.sparse.conversion import has_sparse_form, shape_of, weight_of
 from regrow.sparse.int8 import Int8Linear
 from regrow.sparse.kernels import cpu, inference

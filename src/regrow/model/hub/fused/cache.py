@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from regrow.model.fused.stack import Stack
+from regrow.model.hub.fused.stack import Stack
 
 _LEAST_SPARE = 32
 

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from regrow.model.fused.families import FAMILIES
-from regrow.model.fused.plan import Plan
+from regrow.model.hub.fused.families import FAMILIES
+from regrow.model.hub.fused.plan import Plan
 from regrow.sparse.int8 import Int8Linear
 from regrow.sparse.kernels import inference
 from regrow.sparse.linear import SparseLinear

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from regrow.base.extras import library
 from regrow.base.seeding import generator_at
-from regrow.model.fused.cache import is_plain, memory_for, publish
-from regrow.model.fused.families import Family, Inputs
-from regrow.model.fused.stack import Stack
+from regrow.model.hub.fused.cache import is_plain, memory_for, publish
+from regrow.model.hub.fused.families import Family, Inputs
+from regrow.model.hub.fused.stack import Stack
 from regrow.sparse.int8 import Int8Linear
 from regrow.sparse.layer import SparseLayer
 
@@ -45,8 +45,9 @@ class Plan:
         if any(value is not None and value is not False for name, value in inputs.items() if name not in self.known):
             return None
         main, mask = inputs.get(family.takes[0]), inputs.get("attention_mask")
-        is_usual = isinstance(main, Tensor) and main.is_cpu and main.ndim in (2, 4) and main.numel()
-        if not is_usual or main.requires_grad or config.output_hidden_states or config.output_attentions:
+        if not (isinstance(main, Tensor) and main.is_cpu and main.ndim in (2, 4) and main.numel()):
+            return None
+        if main.requires_grad or config.output_hidden_states or config.output_attentions:
             return None
         if family.decodes:
             return self._decode(inputs, main, mask)
