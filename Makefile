@@ -51,6 +51,7 @@ docs: $(VENV)/.package
 
 bench: $(BENCH_VENV)/.package
 	$(BENCH_VENV)/bin/python benchmarks/peers.py
+	$(BENCH_VENV)/bin/python benchmarks/serving.py
 
 # On the PyTorch that $(PYTHON) has, which is likely the one that suits the machine's driver.
 gpu-check: $(GPU_VENV)/.package
@@ -90,7 +91,8 @@ $(VENV)/.dev: $(VENV)/.torch $(BUILD_INPUTS)
 $(BENCH_VENV)/.package: constraints.txt $(BUILD_INPUTS)
 	$(PYTHON) -m venv $(BENCH_VENV)
 	$(BENCH_INSTALL) $(TORCH)
-	$(BENCH_INSTALL) --editable . matplotlib threadpoolctl pybind11 'setuptools>=70.1'
+	$(BENCH_INSTALL) --editable '.[hub,onnx]' matplotlib threadpoolctl pybind11 'setuptools>=70.1'
+	-$(BENCH_INSTALL) openvino nncf
 	-$(BENCH_INSTALL) sparselab==0.2.2
 	-$(BENCH_INSTALL) --no-build-isolation sparseprop==0.1.14
 	@touch $@

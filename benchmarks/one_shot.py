@@ -1,7 +1,8 @@
 """A language model's perplexity after one cut by magnitude, Wanda and SparseGPT, with no training.
 
-It is calibrated on windows from the text's second half, and scored on its start. If llmcompressor can be imported, that
-prunes on the same tokens, and the script exits with 1 if regrow's perplexity is more than 3% above its.
+It is calibrated on windows from the text's second half, and scored on its start. If llmcompressor 0.14 is
+installed, it prunes on the same tokens, and the script exits with 1 if regrow's perplexity is more than 3% above its.
+For Wanda, llmcompressor rounds each output's number of weights up, so regrow is given the same number.
 """
 
 import argparse
@@ -27,7 +28,9 @@ def perplexity(model: nn.Module, windows: Tensor) -> float:
 def by_regrow(name: str, method: str, density: float, windows: Tensor) -> nn.Module:
     model = AutoModelForCausalLM.from_pretrained(name)
     calibration = None if method == "magnitude" else windows.split(4)
-    regrow.sparsify(model, density, init=method, calibration=calibration, exclude="lm_head")
+    inputs = {path: layer.nx for path, layer in model.named_modules() if isinstance(layer, Conv1D)}
+    layers = {path: math.ceil(density * count) / count for path, count in inputs.items() if method == "wanda"}
+    regrow.sparsify(model, density, layers=layers, init=method, calibration=calibration, exclude="lm_head")
     return model
 
 

@@ -68,6 +68,12 @@ def bert(width: int) -> Any:
     return transformers.BertForSequenceClassification(transformers.BertConfig(**sizes))
 
 
+def gpt2() -> Any:
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config())
+    model.transformer.ln_f.bias[:8] = 10  # the trained one has such outliers, which cost regrow time
+    return model
+
+
 def text(shape: tuple[int, int]) -> dict[str, Tensor]:
     return {"input_ids": torch.randint(30000, shape), "attention_mask": torch.ones(shape, dtype=torch.int64)}
 
@@ -110,7 +116,6 @@ def greedy(reader: Callable[[], Callable[[list[int]], Any]], prompt: list[int]) 
 
 def decoder_rows(scratch: Path, thread_counts: list[int]) -> Iterator[list[object]]:
     """Tokens a second: in a plain greedy loop, which is the same for all, and in transformers' `generate`."""
-    gpt2 = partial(transformers.GPT2LMHeadModel, transformers.GPT2Config())
     models = {block: pruned(gpt2, block, scratch) for block in (1, 4)}
     dense, prompt = models[1][0], torch.randint(50000, (1, PROMPT))
     file, tokens = gpt2_file(dense, scratch / "gpt2"), prompt[0].tolist()

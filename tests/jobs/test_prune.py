@@ -131,13 +131,13 @@ def with_two_embeddings(config):
     return task
 
 
-def test_by_default_a_short_recipe_is_stretched_its_embedding_is_frozen_and_no_layer_is_emptied(tmp_path, monkeypatch):
+def test_the_default_length_rate_distribution_and_frozen_tables(tmp_path, monkeypatch):
     monkeypatch.setattr("regrow.jobs.prune.run._LEAST_STEPS", 9)
     recipe = TAGGING | {"task": f"{__file__}:with_two_embeddings"}
-    source = train(recipe, tmp_path / "dense", {"sparsity": None, "train.steps": 2})["out"]
+    source = train(recipe, tmp_path / "dense", {"sparsity": None, "train.steps": 2, "optimizer.lr": 1e-4})["out"]
     regrow.prune(source, 0.25, QUIET | {"out": tmp_path / "pruned"}, trust_code=True)
     after = read_checkpoint(tmp_path / "pruned")
-    assert after.step == 9
+    assert (after.step, after.config["optimizer"]["lr"]) == (9, 4e-4)
     for layer in after.sparse.values():
         assert layer["blocks"] == pytest.approx(0.25 * layer["in_features"] * layer["out_features"], abs=1)
     assert after.config["optimizer"]["freeze"] == ["first.spare"]

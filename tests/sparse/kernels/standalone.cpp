@@ -6,6 +6,7 @@
 #include <random>
 #include <vector>
 
+#include "inference/linear.h"
 #include "layer.h"
 
 namespace regrow {
@@ -147,6 +148,34 @@ Axis draw_axis(int64_t most) {
     return axis;
 }
 
+// With scales of 1, and inputs that span 0 to 254, an int8 layer gives the exact product. A block of 0 is dense.
+bool int8_passes(Shape block, int64_t rows, const std::string& variant) {
+    const int64_t outputs = draw(1, 150), inputs = draw(2, 700);
+    const bool dense = !block.outputs;
+    if (dense) block = {1, 1};
+    const int64_t across = (inputs + block.inputs - 1) / block.inputs;
+    std::vector<int64_t> positions;
+    std::vector<int8_t> bytes;
+    std::vector<float> x(rows * inputs), y(rows * outputs), expected(y.size()), scales(outputs, 1);
+    for (size_t i = 0; i < x.size(); ++i) x[i] = i % inputs ? draw(0, 254) : 254;
+    for (int64_t position = 0; position / across * block.outputs < outputs; ++position) {
+        if (!dense && position && draw(0, 4)) continue;
+        positions.push_back(position);
+        for (int i = 0; i < block.outputs * block.inputs; ++i) {
+            const int64_t output = position / across * block.outputs + i / block.inputs;
+            const int64_t input = position % across * block.inputs + i % block.inputs;
+            bytes.push_back(output < outputs && input < inputs ? draw(0, 126) - 63 : 0);
+            for (int64_t row = 0; row < rows && bytes.back(); ++row)
+                expected[row * outputs + output] += bytes.back() * x[row * inputs + input];
+        }
+    }
+    const inference::Weights weights{
+        outputs,      inputs,        block,  dense ? nullptr : positions.data(), int64_t(positions.size()), nullptr,
+        bytes.data(), scales.data(), nullptr};
+    inference::Linear(weights, inference::variant_for(variant)).forward(x.data(), rows, y.data(), 1);
+    return y == expected;
+}
+
 std::vector<Case> cases() {
     constexpr Axis kPixel{1, 1, 1, 1, 1, 0};
     std::vector<Case> cases;
@@ -186,6 +215,13 @@ int main() {
             std::printf("%s: case %zu, at block %d x %d, is wrong\n", variant.c_str(), i, cases[i].block.outputs,
                         cases[i].block.inputs);
             ++failures;
+        }
+        for (const regrow::Shape block : {regrow::Shape{0, 0}, {1, 1}, {4, 1}, {4, 4}, {16, 16}}) {
+            for (const int64_t rows : {1, 3, 21, 40, 70}) {
+                if (int8_passes(block, rows, variant)) continue;
+                std::printf("%s: int8 at block %d x %d is wrong\n", variant.c_str(), block.outputs, block.inputs);
+                ++failures;
+            }
         }
     }
     std::printf("%zu cases, %d failures\n", cases.size(), failures);

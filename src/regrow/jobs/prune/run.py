@@ -29,6 +29,7 @@ from regrow.training.console import speaking
 PLOT = "tradeoff.svg"
 _START_DENSITY = 0.4  # down to here a trained model loses little, and a sparse step is already quicker than a dense one
 _LEAST_STEPS = 1000
+_MOST_RATE = 2e-3
 # The density is uniform. A transformer's layers differ in scale, and one threshold would leave some of them empty.
 _GRADUAL = {"method": "static", "prune_until": 0.5, "every": "1%", "init": "magnitude"}
 _ONCE = {"method": "static", "init": "sparsegpt"}
@@ -58,7 +59,7 @@ def prune_to(
     for density, before in zip(densities, [None, *densities], strict=False):
         out = folder / f"density-{density:.12g}" if len(densities) > 1 else folder
         after = {"train.start_from": steps[-1]["out"]} if steps else {}
-        method = _method(density, before, source, once=once)
+        method = _method(density, before, source, once=once) | ({} if once else _rate(density, given))
         steps.append({"density": density, "out": str(out)})
         recipes.append({**method, **start, **overrides, **after, "out": str(out)})
         resolve(base, recipes[-1])  # every mistake is found before anything trains
@@ -127,6 +128,13 @@ def _method(density: float, before: float | None, teacher: str, *, once: bool) -
     return {f"sparsity.{key}": value for key, value in sparsity.items()} | (
         {} if once else {"distill.teacher": teacher}
     )
+
+
+def _rate(density: float, given: Config) -> dict[str, float]:
+    """Adam moves each weight by about its rate, so a layer with a tenth of them needs ten times that to move as far."""
+    rate = given.optimizer.lr
+    is_adam = given.optimizer.name in ("adam", "adamw")
+    return {"optimizer.lr": float(f"{min(rate / density, _MOST_RATE):.3g}")} if is_adam and rate < _MOST_RATE else {}
 
 
 def _sets(overrides: Mapping[str, Any], key: str) -> bool:
