@@ -2,8 +2,11 @@
 
 import json
 import shutil
+from dataclasses import replace
 from xml.etree import ElementTree
 
+import language_cases
+import pretrain_cases
 import pytest
 import torch
 from click.testing import CliRunner
@@ -76,6 +79,8 @@ def test_the_command_takes_a_list_of_densities_before_or_after_the_path(densitie
         (90, {}, "give a fraction below 1"),
         ([], {}, "from 1 to 50 densities"),
         (0.1, {"sparsity.density": 0.2}, "is what --density gives"),
+        (0.1, {"sparsity": None}, "without sparsity"),
+        (0.1, {"checkpoint": {"enabled": False}}, "leave out checkpoint.enabled"),
         ([0.2, 0.1], {"sparsity.blok": 4}, "sparsity.block"),
     ],
 )
@@ -132,7 +137,7 @@ def with_two_embeddings(config):
 
 
 def test_the_default_length_rate_distribution_and_frozen_tables(tmp_path, monkeypatch):
-    monkeypatch.setattr("regrow.jobs.prune.run._LEAST_STEPS", 9)
+    monkeypatch.setattr("regrow.jobs.prune.recipe._LEAST_STEPS", 9)
     recipe = TAGGING | {"task": f"{__file__}:with_two_embeddings"}
     source = train(recipe, tmp_path / "dense", {"sparsity": None, "train.steps": 2, "optimizer.lr": 1e-4})["out"]
     regrow.prune(source, 0.25, QUIET | {"out": tmp_path / "pruned"}, trust_code=True)
@@ -141,3 +146,64 @@ def test_the_default_length_rate_distribution_and_frozen_tables(tmp_path, monkey
     for layer in after.sparse.values():
         assert layer["blocks"] == pytest.approx(0.25 * layer["in_features"] * layer["out_features"], abs=1)
     assert after.config["optimizer"]["freeze"] == ["first.spare"]
+
+
+def test_each_default_gives_way_to_a_flag(dense, tmp_path):
+    flags = "--distill.temperature 4 --sparsity.start_density 0.8 --eval.patience 9 --sparsity.block 4x1"
+    arguments = [
+        "prune",
+        dense["out"],
+        "--density=0.2",
+        *flags.split(),
+        "--train",
+        "{steps: 4}",
+        "--out",
+        str(tmp_path),
+    ]
+    assert CliRunner().invoke(main, arguments, catch_exceptions=False).exit_code == 0
+    config = read_checkpoint(tmp_path).config
+    assert (config["distill"]["temperature"], config["eval"]["patience"], config["train"]["steps"]) == (4, 9, 4)
+    assert (config["sparsity"]["start_density"], config["sparsity"]["block"]) == (0.8, [4, 1])
+
+
+def test_a_model_that_was_cut_once_trains_on_from_its_real_density_and_blocks(dense, tmp_path, monkeypatch):
+    monkeypatch.setattr("regrow.jobs.prune.recipe._LEAST_STEPS", 6)
+    once = {"train.steps": 0, "sparsity.block": 4, "sparsity.exclude": ["hidden2.*"], "out": tmp_path / "once"}
+    regrow.prune(dense["out"], 0.5, QUIET | once)
+    for density, settings, message in (0.6, {}, "has the density 0.5"), (0.2, {"sparsity.block": 1}, "has blocks of 4"):
+        with pytest.raises(regrow.InputError, match=message):
+            regrow.prune(tmp_path / "once", density, settings)
+    results = regrow.prune(tmp_path / "once", 0.2, QUIET | {"out": tmp_path / "more"})["results"]
+    more = read_checkpoint(tmp_path / "more")
+    assert ([each["density"] for each in results], more.step, [*more.sparse]) == ([0.5, 0.2], 6, ["hidden1.linear"])
+
+
+def without_validation(config):
+    return replace(tagging(config), val=None)
+
+
+def test_the_sources_schedule_and_frozen_layers_are_left_behind_and_it_needs_no_validation(tmp_path):
+    own = {
+        "sparsity": None,
+        "schedule.duration": 1,
+        "optimizer.freeze": ["first"],
+        "eval.every": None,
+        "train.steps": 2,
+    }
+    source = train(TAGGING | {"task": f"{__file__}:without_validation"}, tmp_path / "dense", own)["out"]
+    results = regrow.prune(source, 0.5, SHORT | {"out": tmp_path / "pruned"}, trust_code=True)["results"]
+    config = read_checkpoint(tmp_path / "pruned").config
+    assert (config["schedule"]["duration"], config["optimizer"]["freeze"], results[1]["val"]) == (None, [], {})
+
+
+@pytest.mark.parametrize("task", ["language", "bert-pretrain"])
+def test_layers_are_taken_out_of_a_run_that_names_its_depth(task, tmp_path, monkeypatch):
+    monkeypatch.setenv("REGROW_CACHE", str(tmp_path / "cache"))
+    pretrain_cases.write_corpus(tmp_path)
+    (text := tmp_path / "text.txt").write_text(text.read_text()[:6000])
+    recipe = language_cases.tiny_recipe(text) if task == "language" else pretrain_cases.tiny_recipe(tmp_path)
+    source = train(recipe, tmp_path / "dense", {"sparsity": None, "train.steps": 1})["out"]
+    settings = QUIET | {"model.keep_layers": 1, "train.steps": 2, "out": tmp_path / "pruned"}
+    pruned = regrow.prune(source, 0.5, settings)["results"][1]
+    assert len(read_checkpoint(pruned["out"]).sparse) == {"language": 4, "bert-pretrain": 6}[task]
+    assert regrow.evaluate(pruned["out"])["results"][-1]["val"] == pruned["val"]

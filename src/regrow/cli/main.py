@@ -78,6 +78,7 @@ def train(recipe: str, overrides: dict[str, Any], **options: Any) -> None:
 @JSON
 @BEST
 @TRUST
+@ACCEPT
 def prune(path: str, density: tuple[float, ...], json: bool, overrides: dict[str, Any], **options: Any) -> None:
     """Prune a trained model, or resume its pruning.
 

@@ -23,6 +23,8 @@ def read(tmp_path):
     [
         (f"text,category\n{BODY}", {}),
         (f"Tickets,\n,\n TEXT ,Label\n{BODY}", {}),
+        (f"Tickets, March 2024\ntext,label\n{BODY}", {"header": True}),
+        (f"Export,2024-01-01\nphrase,kind\n{BODY}", {"text_key": "phrase", "label_key": "kind"}),
         (f"phrase,label\n{BODY}phrase,label\n", {}),
         (f"Phrase,Kind\n{BODY}", {"text_key": "phrase"}),
         (f"phrase,kind\n{BODY}", {"header": True}),
@@ -36,6 +38,13 @@ def read(tmp_path):
 )
 def test_the_columns_are_told_by_name_by_number_or_by_content(read, content, keys):
     assert [(*example.texts, example.label) for example in read(content, **keys)] == EXPECTED
+
+
+@pytest.mark.parametrize(("name", "between", "keys"), [("t.tsv", "\t", {}), ("t.csv", ";", {"separator": ";"})])
+def test_a_comma_in_every_text_is_no_separator(tmp_path, name, between, keys):
+    (tmp_path / name).write_text("".join(f"hello, card {row}{between}{'ab'[row % 2]}\n" for row in range(6)))
+    first = read_examples(tmp_path / name, TableSection(**keys))[0]
+    assert (first.texts, first.label) == (("hello, card 0",), "a")
 
 
 def test_a_pair_and_several_labels(read):

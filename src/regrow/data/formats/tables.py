@@ -41,7 +41,7 @@ class Table:
     rows: list[tuple[Any, ...]]
 
 
-def read_table(path: Path, *, quotes: bool = True) -> Table:
+def read_table(path: Path, *, quotes: bool = True, separator: str | None = None) -> Table:
     """All rows but the empty ones. The suffix tells JSON and Parquet, and any other file is taken for CSV or TSV."""
     duckdb = library("duckdb")
     with TemporaryDirectory() as scratch, duckdb.connect(config=_SETTINGS) as database:
@@ -53,6 +53,8 @@ def read_table(path: Path, *, quotes: bool = True) -> Table:
             except duckdb.Error as error:
                 raise InputError(_unreadable(path, str(error).replace(str(copy), path.name))) from None
 
+        if has_suffix(path, (".xlsx", ".xls", ".ods")):
+            raise InputError(f"{path} is a spreadsheet; save its sheet as CSV")
         if has_suffix(path, _PARQUET):
             with opened_whole(path) as content, copy.open("wb") as file:
                 shutil.copyfileobj(content, file)
@@ -60,7 +62,9 @@ def read_table(path: Path, *, quotes: bool = True) -> Table:
         copy.write_bytes(_ONLY_SPACES.sub("", whole_text(path)).encode())
         if has_suffix(path, _JSON):
             return _of_records(path, query("FROM read_json_objects($file, format='auto')"))
-        return _of_csv(path, query, _CSV.format('"' * quotes))
+        separator = separator or ("\t" if has_suffix(path, (".tsv",)) and b"\t" in copy.read_bytes() else None)
+        given = f", delim=chr({ord(separator)})" if separator else ""
+        return _of_csv(path, query, _CSV.format('"' * quotes) + given)
 
 
 def _of_csv(path: Path, query: Callable[[str], list[tuple[Any, ...]]], arguments: str) -> Table:

@@ -17,6 +17,7 @@ def prune(
     *,
     best: bool = False,
     trust_code: bool = False,
+    accept_changes: bool = False,
 ) -> dict[str, Any]:
     """Prune a trained model gradually, while it learns from its unpruned self. The same call resumes.
 
@@ -26,6 +27,7 @@ def prune(
         overrides: Settings to lay over the pruning recipe, by dotted key. With `train.steps` 0 it cuts only once.
         best: Start from the run's best checkpoint, and not its last.
         trust_code: Allow the run to name Python code, which is then run.
+        accept_changes: Resume although the data or your code has changed.
 
     Returns:
         `results`, the unpruned model first, each with its `density`, `out`, `val`, `nonzeros`, `bytes` and
@@ -40,4 +42,4 @@ def prune(
     from regrow.jobs.prune.run import prune_to
 
     falling = sorted(set(map(float, densities)), reverse=True)
-    return prune_to(path, falling, dict(overrides or {}), best=best, trust_code=trust_code)
+    return prune_to(path, falling, overrides or {}, best=best, trust_code=trust_code, accept_changes=accept_changes)

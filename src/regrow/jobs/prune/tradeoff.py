@@ -47,7 +47,8 @@ def _loaded(recipe: Recipe) -> tuple[dict[str, int], Callable[[], float]]:
     config = with_fixed_seed(recipe.config)
     task, precision = task_of(config, None, recipe.objects), Precision.of(config.precision, CPU)
     precision.cast_model(task.model)
-    blocks, data = blocks_of(task), Batches(task.val, task.collate, size=1, micro=1, shuffle=False, purpose="val")
+    blocks, rows = blocks_of(task), task.train if task.val is None else task.val
+    data = Batches(rows, task.collate, size=1, micro=1, shuffle=False, purpose="val")
     samples = [data.fetch(step, 0) for step in range(0, data.samples, -(-data.samples // _SAMPLES))]
 
     def call() -> float:

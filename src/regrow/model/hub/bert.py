@@ -40,7 +40,10 @@ def load_model(
     if section.hidden_act and section.hidden_act not in activations:
         raise InputError(f"model.hidden_act is {section.hidden_act!r}; {suggest(section.hidden_act, activations)}")
     if origin:
-        config = origin.config(**section.changes)
+        changes = section.changes
+        if origin.is_stored and section.keep_layers:  # the checkpoint has only the layers that were kept
+            changes.pop("num_hidden_layers", None)
+        config = origin.config(**changes)
         if kind == ANSWERING and not origin.is_stored:
             config.num_labels = 2  # the start and the end, whatever classes the weights were trained for
     else:

@@ -37,7 +37,7 @@ def read_examples(
     path: Path, section: TableSection, classes: Collection[str] = (), *, labelled: bool = True
 ) -> list[Example]:
     """`classes`, if they are known, help to tell that the first row is no header."""
-    table = read_table(path, quotes=section.quotes)
+    table = read_table(path, quotes=section.quotes, separator=section.separator)
     names, rows = _names_and_rows(table, section, classes)
     if not rows:
         raise InputError(f"{path} has no rows; give a table of texts and their labels")
@@ -71,11 +71,12 @@ def _names_and_rows(
     if section.header is False:
         return numbers, rows
     given = {_plain(key) for key in section.text_key + section.label_key if not key.isdecimal()}
-    at = next((at for at, row in enumerate(rows[: LONGEST_TITLE + 1]) if sum(map(bool, row)) > 1), 0)  # under any title
+    top = [{*map(_plain, row)} - {""} for row in rows[: LONGEST_TITLE + 1]]  # the header may stand under a title
+    named = (at for at, cells in enumerate(top) if (cells >= given if given else all(_has_usual_names(cells))))
+    at = next(named, next((at for at, row in enumerate(rows[: len(top)]) if sum(map(bool, row)) > 1), 0))
     first = rows[at]
     rest = [row for row in rows[at + 1 :] if row != first]  # files that were joined repeat the header
-    cells = {*map(_plain, first)}
-    names_text, names_label = any(cells >= {*usual} for usual in _USUAL_TEXTS), bool(cells & {*_USUAL_LABELS})
+    names_text, names_label = _has_usual_names(top[at])
     if section.header or given or (names_text and names_label):
         return first, rest
     is_example = any(  # a column's name would not occur among its values
@@ -90,6 +91,11 @@ def _names_and_rows(
         f"the first row of {path} ({_shown(first)}) may be a header or an example; "
         "name the columns with data.text_key and data.label_key, or set data.header to true or false"
     )
+
+
+def _has_usual_names(cells: set[str]) -> tuple[bool, bool]:
+    """For the text, and for the label."""
+    return any(cells >= {*usual} for usual in _USUAL_TEXTS), bool(cells & {*_USUAL_LABELS})
 
 
 def _column(key: str, setting: str, names: Sequence[str], path: Path) -> int:
@@ -132,7 +138,8 @@ def _require_several(names: Sequence[str], path: Path) -> None:
     if len(names) == 1:
         raise InputError(
             f"{path} reads as one column, so it has no labels, or its rows differ in their number of fields; give "
-            "every row a text and a label, and put a text that holds the separator in double quotes"
+            "every row a text and a label, put a text that holds the separator in double quotes, and take out any "
+            "footer, or title with more fields than the table"
         )
 
 
