@@ -96,11 +96,13 @@ struct HeldStack {
                   second.of_width(width), scale);
     }
 
-    void run(const Array& x, const Array& y, const Array& mask, const Array& cosines, const Array& sines,
-             const Array& cache, int64_t past, int threads) const {
+    void run(const Array& x, const Array& y, const Array& mask, const Array& skippable, const Array& cosines,
+             const Array& sines, const Array& cache, int64_t past, int threads) const {
         const Architecture& shape = stack.shape();
-        if (x.ndim() != 3 || !x.size() || !stack.depth() || cosines.is_valid() != sines.is_valid())
-            throw std::invalid_argument("a stack needs layers, [samples, length, width], and sines with cosines");
+        if (x.ndim() != 3 || !x.size() || !stack.depth() || cosines.is_valid() != sines.is_valid() ||
+            mask.is_valid() != skippable.is_valid())
+            throw std::invalid_argument(
+                "a stack needs layers, [samples, length, width], and both or neither of each pair");
         const int64_t samples = x.shape(0), length = x.shape(1), rows = samples * length;
         const int64_t slot = stack.depth() * 2 * samples * shape.key_heads * shape.head_size;
         const int64_t capacity = cache.is_valid() ? cache.size() / slot : length;
@@ -111,6 +113,7 @@ struct HeldStack {
                               checked<float>("x", x, rows * shape.width),
                               checked<float>("y", y, rows * shape.width),
                               checked<bool>("mask", mask, samples * (past + length)),
+                              checked<bool>("skippable", skippable, rows),
                               checked<float>("cosines", cosines, rows * shape.head_size),
                               checked<float>("sines", sines, rows * shape.head_size),
                               checked<float>("cache", cache, slot * capacity),
@@ -166,8 +169,8 @@ void define(nb::module_& module) {
              "heads"_a, "key_heads"_a, "head_size"_a, "norms_first"_a, "activation"_a, "causal"_a, "variant"_a)
         .def("add", &HeldStack::add, "projections"_a, "mix"_a, "gate"_a.none(), "up"_a, "down"_a, "first"_a, "second"_a,
              "scale"_a)
-        .def("run", &HeldStack::run, array("x"), array("y"), array("mask").none(), array("cosines").none(),
-             array("sines").none(), array("cache").none(), "past"_a, "threads"_a);
+        .def("run", &HeldStack::run, array("x"), array("y"), array("mask").none(), array("skippable").none(),
+             array("cosines").none(), array("sines").none(), array("cache").none(), "past"_a, "threads"_a);
 }
 
 }  // namespace regrow::inference

@@ -69,9 +69,10 @@ int64_t Stack::run_group(const Request& request, int64_t first, int threads) con
             const bool real = !mask || mask[place];
             if (real) slots.push_back(slot);
             if (place < past) continue;
-            if (real || padding < 0) {
+            const bool skips = !real && request.skippable[row];
+            if (!skips || padding < 0) {
                 tokens.push_back({row, int32_t(samples.size()), slot, int32_t(slots.size())});
-                if (!real) padding = row;
+                if (skips) padding = row;
             } else {
                 copies.emplace_back(row, padding);
             }

@@ -10,7 +10,8 @@ struct Request {
     int64_t samples, length, past;
     const float* x;
     float* y;
-    const bool* mask;  // [samples][past + length], false for padding; null if there is none
+    const bool* mask;       // [samples][past + length], false for padding; null if there is none
+    const bool* skippable;  // [samples][length], with the mask: the padding that needs no output of its own
     const float *cosines, *sines;
     float* cache;  // [layer][keys or values][sample][head][capacity][head_size]; null if nothing is kept
     int64_t capacity;
@@ -28,7 +29,7 @@ public:
     const Architecture& shape() const { return shape_; }
     int64_t depth() const { return layers_.size(); }
 
-    // Only a sample's first place of padding is computed. The others get a copy of its output.
+    // Only a sample's first skippable place is computed. The others get a copy of its output.
     void run(const Request& request, int threads) const;
 
 private:

@@ -135,9 +135,12 @@ def test_the_layer_that_int8_would_spoil_stays_in_floating_point(tmp_path):
 
 
 def test_a_users_task_ships_without_running_or_naming_its_code(tmp_path):
-    run, tokens = train(PLAIN_TAGGING, tmp_path / "run", {"sparsity.density": 0.5}), torch.randint(5, (2, 6))
+    run, tokens = (
+        train(PLAIN_TAGGING, tmp_path / "run", {"sparsity.density": 0.5, "data.args.file": "acme.csv"}),
+        torch.randint(5, (2, 6)),
+    )
     folder = regrow.export(run["out"], tmp_path / "folder", format="sparse")
-    assert "training_cases" not in (folder / "regrow.json").read_text()
+    assert not any(word in (folder / "regrow.json").read_text() for word in ("training_cases", "acme"))
     expected = regrow.load(run["out"], trust_code=True)(tokens)
     for source in folder, run["out"]:
         assert regrow.load(source, model=tagger(False))(tokens).equal(expected)

@@ -83,10 +83,11 @@ def test_a_samples_bits_depend_on_neither_its_batch_nor_the_threads(variant, nam
     assert all(row[: len(own)].equal(own) for row, own in zip(together, alone, strict=True))
 
 
-def test_padding_gets_the_output_of_its_first_place():
+def test_padding_gets_the_output_of_its_first_place_and_any_other_masked_token_its_own():
     (fused, dense), inputs = pair("distilbert"), inputs_for("distilbert", (9, 4))
+    inputs["input_ids"][1, 7:] = 3
     ours, theirs = fused(**inputs).start_logits[1], dense(**inputs).start_logits[1]
-    torch.testing.assert_close(ours[4:], theirs[4].expand(5))
+    torch.testing.assert_close(ours[4:], theirs[[4, 4, 4, 7, 8]])
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
@@ -143,6 +144,7 @@ def test_a_structure_that_computes_otherwise_is_found_out_by_its_outputs():
     fused.bert.encoder.layer[1].attention.self.scaling = 1.0
     assert not is_fused(fused)
     assert not is_fused(pair("electra")[0])
+    assert not is_fused(pair("bert", int8=True, is_decoder=True, use_cache=False, initializer_range=0.02)[0])
     assert not is_fused(pair("qwen2", use_sliding_window=True, sliding_window=20, max_window_layers=0)[0])
 
 
@@ -171,3 +173,16 @@ def test_threads_share_a_model_from_its_first_call_and_copies_have_their_own():
         assert all(twin(tokens).logits.equal(each) for tokens, each in zip(batches, found, strict=True))
         assert is_fused(twin)
         assert twin.transformer.forward.model is twin.transformer
+
+
+def test_gradients_from_the_embeddings_and_late_changes_of_attention_or_code_are_heeded():
+    (fused, dense), tokens = pair("llama"), torch.randint(100, (1, 9))
+    assert is_fused(fused)
+    assert error(fused(tokens, is_causal=False).logits, dense(tokens, is_causal=False).logits) < 1e-4
+    fused.enable_input_require_grads()
+    assert fused(tokens).logits.requires_grad
+    fused.disable_input_require_grads()
+    assert is_fused(fused)
+    for model in fused, dense:
+        model.model.layers[0].mlp.forward = torch.zeros_like
+    assert error(fused(tokens).logits, dense(tokens).logits) < 1e-4

@@ -43,6 +43,7 @@ class Mine(nn.Module):
 @pytest.fixture
 def mine():
     model = Mine()
+    model.shift += 1
     regrow.sparsify(model, 0.5, block=4)
     return model.eval()
 
@@ -211,3 +212,38 @@ def test_a_folder_of_format_1_gives_what_it_gave(tmp_path):
     recorded = json.loads((folder / "regrow.json").read_text())["card"]["scores"]
     assert recorded["run"]["loss"] == pytest.approx(0.9722663, rel=1e-5)
     assert regrow.evaluate(folder)["results"][0]["val"] == pytest.approx(recorded["folder"], rel=1e-3)
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
+@pytest.mark.parametrize("kind", ["t5", "bart"])
+def test_ties_are_those_that_were_saved_whatever_the_config_builds(kind, quantize, tmp_path):
+    sizes = {"d_model": 16, "d_ff": 16, "encoder_ffn_dim": 16, "decoder_ffn_dim": 16, "vocab_size": 30}
+    sizes |= {"num_layers": 1, "encoder_layers": 1, "decoder_layers": 1, "d_kv": 4}
+    auto, tokens = transformers.AutoModelForSeq2SeqLM, torch.randint(3, 30, (2, 5))
+    model = auto.from_config(transformers.AutoConfig.for_model(kind, **sizes)).eval().requires_grad_(False)
+    if kind == "t5":
+        model.lm_head.weight = nn.Parameter(torch.randn(30, 16), requires_grad=False)
+    expected = model(tokens, decoder_input_ids=tokens).logits
+    for loaded in shipped(model, tmp_path, quantize), auto.from_pretrained(tmp_path):
+        assert error(loaded(tokens, decoder_input_ids=tokens).logits, expected) < (0.1 if quantize else 1e-6)
+        assert quantize or (loaded.lm_head.weight is loaded.get_input_embeddings().weight) == (kind == "bart")
+
+
+def test_a_folder_loads_in_another_dtype_and_a_float_one_saves_as_a_plain_model(tmp_path):
+    model, inputs = sparse_model("bert").requires_grad_(False), inputs_for("bert")
+    halved = type(model).from_pretrained(regrow.save(model, tmp_path / "int8", "int8"), dtype=torch.bfloat16)
+    assert halved(**inputs).logits.dtype == torch.bfloat16
+    type(model).from_pretrained(regrow.save(model, tmp_path / "fp32")).save_pretrained(tmp_path / "dense")
+    assert (
+        error(type(model).from_pretrained(tmp_path / "dense")(**inputs).logits.detach(), model(**inputs).logits) < 1e-5
+    )
+
+
+def test_a_model_of_several_configs_that_was_in_bf16_loads_in_fp32(tmp_path):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.CLIPConfig(text_config=sizes, vision_config=sizes | {"image_size": 32}, projection_dim=4)
+    transformers.CLIPModel(config).save_pretrained(tmp_path / "dense")
+    loaded = shipped(
+        transformers.CLIPModel.from_pretrained(tmp_path / "dense", dtype=torch.bfloat16), tmp_path / "folder"
+    )
+    assert {parameter.dtype for parameter in loaded.parameters()} == {torch.float32}

@@ -7,7 +7,7 @@ import regrow
 
 VOCABULARY = 101
 _ENCODER = {"hidden_size": 40, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 72}
-_TEXT = {"vocab_size": VOCABULARY, "initializer_range": 0.2}
+_TEXT = {"vocab_size": VOCABULARY, "initializer_range": 0.2, "pad_token_id": 0}
 _DECODER = _ENCODER | _TEXT | {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 12}
 MODELS = {
     "bert": ("BertForSequenceClassification", _ENCODER | _TEXT),
@@ -45,7 +45,8 @@ def inputs_for(name, lengths=(37, 5, 21), left=False):
         return {"pixel_values": torch.randn(len(lengths), 3, 16, 16, generator=generator)}
     mask = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).long()
     tokens = torch.randint(2, VOCABULARY, mask.shape, generator=generator)
-    return {"input_ids": tokens, "attention_mask": mask.flip(1) if left else mask}
+    mask = mask.flip(1) if left else mask
+    return {"input_ids": tokens * mask, "attention_mask": mask}
 
 
 def real_outputs(model, inputs):

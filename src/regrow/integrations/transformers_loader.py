@@ -36,16 +36,21 @@ class ShippedLoader(HfQuantizer):
         return config
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
-        self.folder = Path(kwargs["checkpoint_files"][0]).parent
-        self.hidden = {table: vars(model)[table] for table in _TABLES}
-        vars(model).update({table: {} for table in _TABLES})
+        from regrow.runs.shipped import read_shipped
+
+        with torch.device("cpu"):
+            self.shipped = read_shipped(Path(kwargs["checkpoint_files"][0]).parent)
+        self.hidden = dict(vars(model))
+        vars(model).update({table: {} for table in _TABLES}, initialize_weights=lambda: None)
         model.stand_in = nn.Parameter(torch.empty(0))  # transformers asks a parameter for the model's device
         model._keys_to_ignore_on_load_unexpected = model._keys_to_ignore_on_load_missing = {".*"}
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         from regrow.model.hub.weights import fill
-        from regrow.runs.shipped import read_shipped
 
-        vars(model).update(vars(self).pop("hidden"))
-        fill(model, read_shipped(self.folder), "load it as the class that its config names")
+        vars(model).update({table: self.hidden[table] for table in _TABLES})
+        del model.initialize_weights, model.config.transformers_weights
+        self.remove_quantization_config(model)  # from here on it is what `regrow.load` gives
+        model.tie_weights()
+        fill(model, self.shipped, "load it as the class that its config names")
         return model

@@ -16,7 +16,7 @@ from regrow.model.hub.origin import Origin, quietly, transformers
 from regrow.model.hub.weights import fill, load_weights, to_be_loaded
 from regrow.optim.precision import Precision
 from regrow.runs.checkpoint import Checkpoint
-from regrow.runs.shipped import Shipped, read_model
+from regrow.runs.shipped import Shipped, distinct, read_model
 from regrow.sparse.packing import pack_state
 from regrow.tasks.building import task_of_checkpoint
 from regrow.tasks.recipes import stored_config
@@ -102,5 +102,5 @@ def _of_transformers(shipped: Shipped) -> nn.Module:
 def _as_shipped(checkpoint: Checkpoint) -> Shipped:
     if isinstance(checkpoint, Shipped):
         return checkpoint
-    tensors = dict(pack_state(checkpoint.model, checkpoint.sparse).tensors)
-    return replace(Shipped(**vars(checkpoint)), model=tensors)
+    tensors, same = distinct(pack_state(checkpoint.model, checkpoint.sparse).tensors)
+    return replace(Shipped(**vars(checkpoint)), model=tensors | {key: tensors[first] for key, first in same.items()})

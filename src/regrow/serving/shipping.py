@@ -61,7 +61,9 @@ def ship(folder: Path, shipped: Shipped, scores: Mapping[str, Any] | None = None
 
 def _hub_files(model: Any, parts: tuple[Any, ...]) -> dict[str, bytes]:
     files = {name: content for name, content in files_of(model, *parts).items() if name.startswith(FOLDER)}
-    fields = {key: value for key, value in json.loads(files[CONFIG]).items() if key != "dtype"}
+    fields = json.loads(
+        files[CONFIG], object_hook=lambda part: part | {"dtype": "float32"} if "dtype" in part else part
+    )
     files[CONFIG] = json.dumps(fields | {"dtype": "float32"}).encode()
     if model.can_generate():
         files[f"{FOLDER}generation_config.json"] = model.generation_config.to_json_string().encode()
@@ -78,19 +80,23 @@ def _without_places(config: Config, *, is_int8: bool) -> dict[str, Any]:
         section = kept[name] = {}
         for key, value in getattr(config, name):
             is_source = key in ("pretrained", "tokenizer") and isinstance(value, str)
-            if is_source and (os.path.lexists(os.path.expanduser(value)) or _has_path(value)):  # noqa: PTH111
+            if is_source and _is_place(value):
                 section[key] = "shipped"  # the folder has all that was read from there
-            elif key not in ("path", "val_path") and not _has_path(value, texts=not is_built_in):
+            elif key not in ("path", "val_path") and not isinstance(value, os.PathLike):
                 section[key] = plain[name][key]
+    if not is_built_in:  # any text among a user's own settings may be a file's name or a secret
+        kept |= {name: _without_texts(kept[name]) for name in ("model", "data")}
     return kept | ({"task": config.task} if is_built_in else {})
 
 
-def _has_path(value: Any, *, texts: bool = True) -> bool:
-    if isinstance(value, Mapping | list | tuple):
-        return any(_has_path(part, texts=texts) for part in (value.values() if isinstance(value, Mapping) else value))
-    if isinstance(value, str) and texts:  # a hub name has one slash, and starts with no dot or tilde
-        return value.startswith(("/", ".", "~")) or value.count("/") > 1 or ("/" in value and os.path.lexists(value))
-    return isinstance(value, os.PathLike)
+def _is_place(name: str) -> bool:
+    """A hub name has at most one slash, and starts with no dot or tilde."""
+    return name.startswith(("/", ".", "~")) or name.count("/") > 1 or os.path.lexists(name)
+
+
+def _without_texts(settings: Mapping[str, Any]) -> dict[str, Any]:
+    parts = {key: _without_texts(value) if isinstance(value, Mapping) else value for key, value in settings.items()}
+    return {key: part for key, part in parts.items() if isinstance(part, Mapping) or '"' not in json.dumps(part)}
 
 
 def _card_text(shipped: Shipped, card: Mapping[str, Any]) -> str:

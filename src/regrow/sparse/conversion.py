@@ -8,10 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from regrow.sparse.conv import SparseConv2d
+from regrow.sparse.int8 import Int8Linear
 from regrow.sparse.layer import SparseLayer
 from regrow.sparse.linear import SparseLinear
 from regrow.sparse.pattern import Grid
 
+_OURS = SparseLinear, Int8Linear
 _PRODUCT_NAMES = {"weight", "bias", "T", "t", "torch", "nn", "functional", "F", "linear", "matmul"}
 
 
@@ -153,7 +155,7 @@ def revert(layer: SparseLayer) -> None:
 def keep_inputs_padded(model: nn.Module) -> None:
     """Stop `nn.TransformerEncoder` from making nested tensors for sparse layers. It looks only at its first layer."""
     for module in model.modules():
-        if isinstance(module, nn.TransformerEncoder) and any(isinstance(m, SparseLinear) for m in module.modules()):
+        if isinstance(module, nn.TransformerEncoder) and any(isinstance(m, _OURS) for m in module.modules()):
             module.use_nested_tensor = False
 
 

@@ -32,6 +32,7 @@ from regrow.sparse.gaps import as_gaps, from_gaps
 from regrow.sparse.int8 import LINEAR_LIMIT, STORED_LIMIT, Int8Embedding, Int8Layer, Int8Linear, quantized, widened
 from regrow.sparse.kernels.inference import MOST_INPUTS
 from regrow.sparse.layer import SparseLayer, check_values
+from regrow.sparse.linear import SparseLinear
 from regrow.sparse.pattern import Grid
 from regrow.sparse.pretrained import wrap_save_pretrained
 from regrow.sparse.stored import Descriptions, describe, described_layers
@@ -79,7 +80,7 @@ def pack(model: nn.Module, int8: Collection[str] = (), outliers: Mapping[str, Te
     tensors = {**state, **{_BUFFER + key: buffer for key, buffer in buffers if key not in state and not buffer.is_meta}}
     for names in (names for names in quantizable(model) if names[0] in int8):
         first, layers = modules[names[0]], [modules[name] for name in names]
-        limit = LINEAR_LIMIT if Int8Linear in _int8_classes(layers).values() else STORED_LIMIT
+        limit = LINEAR_LIMIT if Int8Linear in map(_int8_class, layers) else STORED_LIMIT
         if isinstance(first, SparseLayer):
             values, scales = quantized(first.values, first._grid, first.positions, limit)
         else:
@@ -118,14 +119,15 @@ def quantizable(model: nn.Module) -> list[list[str]]:
 @torch.inference_mode(False)
 def unpack(model: nn.Module, packed: Packed) -> None:
     """Give a model its sparse and int8 layers and all its tensors. It ends frozen, and on the CPU."""
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise InputError("it has lazy layers, which have no size yet")
     state = {key: tensor for key, tensor in packed.tensors.items() if not key.startswith(_BUFFER)}
     modules, names = dict(model.named_modules(remove_duplicate=False)), module_names(model)
+    _untie(modules, state)
     sparse = described_layers(model, packed.sparse)
     if absent := [name for name in packed.int8 if name not in modules]:
         raise InputError(f"it has no layer {listed(absent)}")
-    classes: dict[nn.Module, type[Int8Layer] | None] = {}
-    for group in _by_weight([modules[name] for name in packed.int8]):
-        classes |= _int8_classes(group)
+    classes = {modules[name]: _int8_class(modules[name]) for name in packed.int8}
 
     for module in dict.fromkeys([*sparse, *classes]):
         name = names[module][0]
@@ -155,8 +157,9 @@ def unpack(model: nn.Module, packed: Packed) -> None:
     _assign(model.requires_grad_(False), state)
     for name, module in modules.items():
         for part, buffer in module._buffers.items():
-            if buffer is not None and buffer.is_meta:
-                module._buffers[part] = packed.tensors.get(_BUFFER + _key(name, part), buffer).clone()
+            saved = packed.tensors.get(_BUFFER + _key(name, part))
+            if buffer is not None and saved is not None and saved.shape == buffer.shape:
+                module._buffers[part] = saved.to(buffer.dtype, copy=True)
         held = vars(module) | module._buffers
         if empty := [part for part, value in held.items() if isinstance(value, Tensor) and value.is_meta]:
             raise InputError(f"{_key(name, empty[0])} is on the meta device, and is not stored")
@@ -197,28 +200,26 @@ def _assign(model: nn.Module, state: dict[str, Tensor]) -> None:
         raise InputError(f"{' '.join(str(error).partition(chr(10))[2].split()):.500}") from None
 
 
-def _by_weight(layers: Sequence[nn.Module]) -> list[list[nn.Module]]:
-    groups = defaultdict(list)
-    for layer in layers:
-        groups[id(layer._parameters.get("weight", layer))].append(layer)
-    return list(groups.values())
+def _untie(modules: Mapping[str, nn.Module], state: Mapping[str, Tensor]) -> None:
+    """Parameters stay tied only where the same is stored for them. transformers builds Flan-T5 tied, and it is not."""
+    versions: dict[Tensor, dict[int, nn.Parameter]] = defaultdict(dict)
+    for name, module in modules.items():
+        for part, parameter in module._parameters.items():
+            stored = state.get(_key(name, part), state.get(_key(name, "values")))
+            if parameter is not None and stored is not None:
+                known = versions[parameter]
+                own = nn.Parameter(torch.empty_like(parameter, device="meta"), False) if known else parameter
+                module._parameters[part] = known.setdefault(stored.data_ptr(), own)
 
 
-def _int8_classes(layers: Sequence[nn.Module]) -> dict[nn.Module, type[Int8Layer] | None]:
-    """What layers that share a weight become. None if one has no int8 kernel: then the weight is widened on loading."""
-
-    def class_for(layer: nn.Module) -> type[Int8Layer] | None:
-        if type(layer) is nn.Embedding and layer.max_norm is None and "forward" not in vars(layer):
-            return Int8Embedding
-        if isinstance(layer, SparseLayer):
-            is_plain = type(layer).forward is SparseLayer.forward
-        else:
-            is_plain = has_sparse_form(layer) and not obstacles(layer)
-        is_plain &= type(layer) is not nn.modules.linear.NonDynamicallyQuantizableLinear  # attention reads its weight
-        return Int8Linear if is_plain and len(shape := shape_of(layer)) == 2 and shape[1] <= MOST_INPUTS else None
-
-    classes = {layer: class_for(layer) for layer in layers}
-    return classes if all(classes.values()) else dict.fromkeys(layers)
+def _int8_class(layer: nn.Module) -> type[Int8Layer] | None:
+    """What an int8 layer becomes. None if there is no kernel for it: then its weight is widened on loading."""
+    if type(layer) is nn.Embedding and layer.max_norm is None and "forward" not in vars(layer):
+        return Int8Embedding
+    # A subclass may have members of its own, and that of nn.MultiheadAttention has its weight read directly.
+    is_dense = type(layer) is nn.Linear or type(layer).__module__.startswith("transformers.")
+    is_plain = type(layer) is SparseLinear or (is_dense and has_sparse_form(layer) and not obstacles(layer))
+    return Int8Linear if is_plain and len(shape := shape_of(layer)) == 2 and shape[1] <= MOST_INPUTS else None
 
 
 def _check_int8(name: str, stored: Mapping[str, Tensor | None], shape: torch.Size, *, is_sparse: bool) -> None:
@@ -234,7 +235,7 @@ def _become(
 ) -> None:
     """As in `convert`, the object stays and changes its class."""
     grid, transposed = grid or Grid.of(shape_of(module), 1), is_transposed(module)
-    module._parameters = {key: value for key, value in module._parameters.items() if key not in ("weight", "values")}
+    weight = cast(Tensor, module._parameters.pop("values" if isinstance(module, SparseLayer) else "weight"))
     module._buffers.pop("positions", None)
     for key in ("_key", "_planned", "_dense_class"):
         vars(module).pop(key, None)
@@ -242,7 +243,7 @@ def _become(
     vars(module).update(_grid=grid, _transposed=transposed, _name=name)
     if kind is Int8Linear:
         vars(module).update(in_features=grid.in_features, out_features=grid.out_features)
-    module._buffers.update(stored)
+    module._buffers.update(stored, scales=cast(Tensor, stored["scales"]).to(weight.dtype))
 
 
 def _key(layer: str, part: str) -> str:

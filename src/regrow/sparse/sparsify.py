@@ -23,6 +23,7 @@ from regrow.sparse.conversion import (
     weight_of,
 )
 from regrow.sparse.densities import DISTRIBUTIONS, KEEPING_ZEROS, choose_densities, choose_targets
+from regrow.sparse.int8 import require_floats
 from regrow.sparse.layer import SparseLayer, allow_resizing, fresh_bias, fresh_values
 from regrow.sparse.pattern import BlockSize, Grid, block_size, draw_positions, require_density
 from regrow.sparse.pruning.calibration import Calibration, Cut, calibrated, calibration_for
@@ -155,6 +156,7 @@ def densify(model: nn.Module) -> None:
     Their weights are new parameters, so an optimiser must be made afterwards.
     """
     _names_in(model, "densify")
+    require_floats(model, "densify")
     layers = sparse_layers(model)
     if odd := [name for name, layer in layers.items() if not can_revert(layer)]:
         raise InputError(

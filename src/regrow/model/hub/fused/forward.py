@@ -40,6 +40,7 @@ class _Snapshot:
         self.modules = [*model.modules()]
         self.tables = [table for module in self.modules for table in _TABLES(module)]
         self.entries = [*chain.from_iterable(map(dict.values, self.tables))]  # held, so that no id is used again
+        self.attributes = [*map(vars, self.modules[1:])]  # a `forward` that is set would be one more
         self.parameters = [*model.parameters()]
         self.tensors = [*self.parameters, *model.buffers()]
         self.versioned = [tensor for tensor in self.tensors if not tensor.is_inference()]
@@ -48,6 +49,7 @@ class _Snapshot:
     def _stamp(self) -> list[object]:
         return [
             *map(len, self.tables),
+            *map(len, self.attributes),
             *map(id, chain.from_iterable(map(dict.values, filter(None, self.tables)))),
             *map(type, self.modules),
             *map(Tensor.data_ptr, self.tensors),

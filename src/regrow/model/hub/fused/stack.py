@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -24,6 +24,13 @@ _ACTIVATIONS: dict[str, Any] = {
 }
 
 
+class Padding(NamedTuple):
+    visible: Tensor
+    """Which tokens are attended to, the past ones too."""
+    skippable: Tensor
+    """Which of the new ones need no output of their own, if they are not visible."""
+
+
 class Stack:
     """Raises `ValueError` for layers that the kernels cannot take."""
 
@@ -40,15 +47,15 @@ class Stack:
     def __call__(
         self,
         x: Tensor,
-        mask: Tensor | None = None,
+        padding: Padding | None = None,
         turns: Sequence[Tensor] | None = None,
         cache: Tensor | None = None,
         past: int = 0,
     ) -> Tensor:
-        """`mask` marks the real tokens, the `past` ones too. `turns` are the cosines and sines of rotary positions."""
+        """`turns` are the cosines and sines of rotary positions."""
         y = x.new_empty(x.shape)
         cosines, sines = (each.expand(len(x), -1, -1) for each in turns) if turns else (None, None)
-        arrays = map(as_array, (x, y, None if mask is None else mask.bool(), cosines, sines, cache))
+        arrays = map(as_array, (x, y, *(padding or (None, None)), cosines, sines, cache))
         self._native.run(*arrays, past, torch.get_num_threads())
         return y
 
