@@ -310,6 +310,7 @@ def test_more_processes_than_the_memory_could_hold_are_refused(monkeypatch):
         run_on_layout(print, LayoutSection(replicas=1_000_000))
 
 
+@pytest.mark.slow
 def test_all_ranks_restart_after_a_failure_but_not_after_bad_input(tmp_path, caplog):
     def job(topology):
         attempts = tmp_path / str(topology.world.rank)
@@ -382,6 +383,7 @@ def test_a_signal_reaches_every_rank_and_the_save_is_waited_for(running, tmp_pat
     assert_none_remains(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_signal_before_the_job_has_handlers_ends_it_as_interrupted(running, tmp_path):
     process = running("unprepared")
     process.send_signal(signal.SIGINT)
@@ -391,6 +393,7 @@ def test_a_signal_before_the_job_has_handlers_ends_it_as_interrupted(running, tm
     assert_none_remains(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_does_not_wait_for_the_save(running, tmp_path):
     process = running("hangs")
     process.send_signal(signal.SIGINT)
@@ -407,6 +410,7 @@ def test_a_signal_does_not_wait_for_the_imports(tmp_path, monkeypatch):
         run_on_layout(lazily("stuck:job"), TWO, threads=1)
 
 
+@pytest.mark.slow
 def test_nothing_outlives_a_killed_supervisor(running, tmp_path):
     process = running("saves")
     assert list((tmp_path / "scratch").glob("regrow-*"))

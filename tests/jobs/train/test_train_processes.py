@@ -119,6 +119,7 @@ def test_a_signal_saves_at_the_end_of_the_step_and_exits_with_75(recipe, unbroke
     assert_resumes(recipe, unbroken)
 
 
+@pytest.mark.slow
 def test_when_the_launcher_is_killed_no_process_remains_and_the_run_resumes(recipe, unbroken):
     with running(recipe, "--layout.stages", 2, "--layout.workers", 1) as process:
         _, children = wait_for_the_fifth_step(process, recipe)
@@ -128,6 +129,7 @@ def test_when_the_launcher_is_killed_no_process_remains_and_the_run_resumes(reci
     assert_resumes(recipe, unbroken)
 
 
+@pytest.mark.slow
 def test_when_a_rank_raises_its_error_is_shown_and_all_exit(recipe):
     with running(recipe, "--layout.stages", 2) as process:
         _, children = wait_for_the_fifth_step(process, recipe)
@@ -140,6 +142,7 @@ def test_when_a_rank_raises_its_error_is_shown_and_all_exit(recipe):
     assert_gone(children)
 
 
+@pytest.mark.slow
 def test_a_killed_rank_is_restarted_from_the_last_checkpoint(recipe, unbroken):
     with running(recipe, "--layout.stages", 2, "--layout.restarts", 1) as process:
         waiting, _ = wait_for_the_fifth_step(process, recipe)
@@ -153,6 +156,7 @@ def test_a_killed_rank_is_restarted_from_the_last_checkpoint(recipe, unbroken):
     assert untimed(recipe.parent / "run") == untimed(unbroken["out"])
 
 
+@pytest.mark.slow
 def test_two_torchrun_nodes_with_separate_folders_go_on_from_whichever_has_the_run(recipe, unbroken, port):
     (recipe.parent / "hold").unlink()
     regrow.train(recipe, QUIET | {"out": recipe.parent / "second"}, stop_at=3)

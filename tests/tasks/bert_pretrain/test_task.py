@@ -85,11 +85,12 @@ def test_only_masked_positions_meet_the_vocabulary_and_only_in_chunks(corpus):
     assert (len(rows), sum(rows)) == (4, len(targets.tokens))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("processes", "layout"),
     [
-        pytest.param(2, {"replicas": 2, "workers": 1}, id="2x1", marks=pytest.mark.slow),
-        pytest.param(2, {"stages": 2}, id="1x2", marks=pytest.mark.slow),
+        pytest.param(2, {"replicas": 2, "workers": 1}, id="2x1"),
+        pytest.param(2, {"stages": 2}, id="1x2"),
         pytest.param(4, {"replicas": 2, "stages": 2, "shard_optimizer": True, "recompute": True}, id="2x2"),
     ],
 )

@@ -34,11 +34,12 @@ def dense_weights(run):
     return load_file(regrow.export(run, run.with_suffix(".safetensors")))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "layout",
     [
-        pytest.param({"replicas": 2}, id="2x1", marks=pytest.mark.slow),
-        pytest.param({"stages": 2}, id="1x2", marks=pytest.mark.slow),
+        pytest.param({"replicas": 2}, id="2x1"),
+        pytest.param({"stages": 2}, id="1x2"),
         pytest.param({"replicas": 2, "stages": 2, "shard_optimizer": True, "recompute": True}, id="2x2"),
     ],
 )
