@@ -1,7 +1,7 @@
 """The time of a text classifier's pruning run, beside that of the same recipe with masks in plain PyTorch.
 
 A masked step takes the same time at any density, so some steps are timed and stand for all. They have the run's
-batches, teacher, loss terms, frozen embeddings and threads, and no cuts or validation.
+micro-batches, teacher, loss terms, frozen embeddings and threads, and no cuts or validation.
 """
 
 import argparse
@@ -14,13 +14,24 @@ from statistics import mean
 import torch
 import torch.nn.functional as F
 from harness import machine_line
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.utils import prune
 
 import regrow
 from regrow.runs.checkpoint import read_trained
 from regrow.tasks.building import task_of
 from regrow.tasks.recipes import stored_config
+
+
+def distillation_loss(student: nn.Module, teacher: nn.Module, inputs: dict[str, Tensor]) -> Tensor:
+    with torch.no_grad():
+        taught = teacher(**inputs, output_hidden_states=True)
+    output, real = student(**inputs, output_hidden_states=True), inputs["attention_mask"].bool()
+    ours, theirs = ((each.logits / 2).log_softmax(1) for each in (output, taught))
+    loss = 4 * F.kl_div(ours, theirs, reduction="batchmean", log_target=True)
+    for ours, theirs in zip(output.hidden_states, taught.hidden_states, strict=True):
+        loss = loss + F.mse_loss(ours[real], theirs[real]) / theirs[real].square().mean()
+    return loss
 
 
 def main() -> None:
@@ -42,16 +53,10 @@ def main() -> None:
 
     seconds = []
     for rows in torch.randperm(len(data)).split(config.batch.size)[: args.steps + 1]:
-        inputs, _ = data.fetch(rows, 0)
-        started, real = time.perf_counter(), inputs["attention_mask"].bool()
-        with torch.no_grad():
-            taught = teacher(**inputs, output_hidden_states=True)
-        output = student(**inputs, output_hidden_states=True)
-        ours, theirs = ((each.logits / 2).log_softmax(1) for each in (output, taught))
-        loss = 4 * F.kl_div(ours, theirs, reduction="batchmean", log_target=True)
-        for ours, theirs in zip(output.hidden_states, taught.hidden_states, strict=True):
-            loss = loss + F.mse_loss(ours[real], theirs[real]) / theirs[real].square().mean()
-        loss.backward()
+        micros = [data.fetch(part, 0)[0] for part in rows.split(config.batch.micro_size)]
+        started = time.perf_counter()
+        for inputs in micros:
+            distillation_loss(student, teacher, inputs).backward()
         nn.utils.clip_grad_norm_(student.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
