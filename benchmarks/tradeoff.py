@@ -82,7 +82,7 @@ def main() -> None:
             if not (scores := file.with_name(f"{runtime}.json")).exists():
                 peer_task = replace(task, model=models[-1], blocks=None)
                 scores.write_text(json.dumps(score(peer_task, config, micro_batches(task, config))))
-            size = sum(each.stat().st_size for each in (file, file.with_suffix(".bin")) if each.exists())
+            size = (file.with_suffix(".bin") if file.suffix == ".xml" else file).stat().st_size
             value = json.loads(scores.read_text())[task.score]
             rows.append({"model": next(iter(runs)), "runtime": runtime, "before": None, "score": value, "bytes": size})
         for name, run in runs.items():

@@ -218,7 +218,7 @@ int main() {
         }
         for (const regrow::Shape block : {regrow::Shape{0, 0}, {1, 1}, {4, 1}, {4, 4}, {16, 16}}) {
             for (const int64_t rows : {1, 3, 21, 40, 70}) {
-                if (int8_passes(block, rows, variant)) continue;
+                if (regrow::int8_passes(block, rows, variant)) continue;
                 std::printf("%s: int8 at block %d x %d is wrong\n", variant.c_str(), block.outputs, block.inputs);
                 ++failures;
             }

@@ -99,7 +99,7 @@ class Pruning:
         if density >= before:
             raise InputError(f"{source.path} has the density {before:g} already; give a lower --density")
         start = before if before < 1 else min(max(_START_DENSITY, 2 * density), 1.0)
-        sparsity = {"density": density, "block": source.block or 1, "exclude": source.exclude}
+        sparsity: Settings = {"density": density, "block": source.block or 1, "exclude": source.exclude}
         sparsity |= _ONCE if self.once else _GRADUAL | {"start_density": start}
         own = {f"sparsity.{key}": value for key, value in sparsity.items()} | self._start()
         if not self.once:
@@ -137,7 +137,7 @@ class Pruning:
 
 def dotted(overrides: Mapping[str, Any]) -> Settings:
     """With each section taken apart into its settings, however it was written."""
-    flat = {}
+    flat: Settings = {}
     for key, value in overrides.items():
         if isinstance(value, Bare) and value.lstrip().startswith("{") and "." not in key:
             value = parse(value, f"--{key}")

@@ -42,7 +42,8 @@ def prune_to(
     outs = [str(folder / f"density-{density:.12g}" if len(densities) > 1 else folder) for density in densities]
 
     with interruptible():
-        scored = evaluate(base, pruning.unpruned) if pruning.is_scored else {"results": [{"val": {}}], "metric": ""}
+        unscored: dict[str, Any] = {"results": [{"val": {}}], "metric": ""}
+        scored = evaluate(base, pruning.unpruned) if pruning.is_scored else unscored
         results = [{"density": source.density, "out": source.path, "val": scored["results"][0]["val"]}]
         for density, settings, out in zip(densities, recipes, outs, strict=True):
             after = {"train.start_from": results[-1]["out"]} if len(results) > 1 else {}
