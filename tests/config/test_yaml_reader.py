@@ -117,7 +117,7 @@ def test_dotted_keys_dashes_anchors_and_empty_headings_work(load):
         ("sparsity:\n  density: 90", "run.yaml:4: sparsity.density is 90; give a fraction, such as 0.1 for 90% sparse"),
         ("sparsity:\n  layers:\n    a.b: 2", "run.yaml:5: sparsity.layers.a.b is 2; give a fraction"),
         ("sparsity: {density: 10%}", "run.yaml:3: sparsity.density is '10%'; give a fraction, such as 0.1 for 10%"),
-        ("sparsity: {block: 3}", "run.yaml:3: sparsity.block is 3; give 1, 4, 8, 16, 32 or 64"),
+        ("sparsity: {block: 3}", "run.yaml:3: sparsity.block is 3; give 1, 4, 8, 16, 32, 64, or [4, 1]"),
         ("sparsity: {exclude: [*.bias]}", "put quotes around a pattern that starts with *"),
         ("schedule: {name: table, table: {soon: 1}}", "run.yaml:3: schedule.table.soon is 1; as the key, give steps"),
         ("train: {epochs: 1, steps: 2}", "run.yaml:3: train: give epochs or steps, not both"),

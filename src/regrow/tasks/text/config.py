@@ -29,8 +29,8 @@ class TableSection(DataSection):
     """The column of the label, or a column of 0 and 1 for each label. By default a usual name, like `label`."""
     header: bool | None = None
     """Whether a CSV or TSV file has a row of column names. By default the names and the labels tell."""
-    separator: Literal[",", ";", "|", "\t"] | None = None
-    """What stands between the fields of a CSV or TSV file. By default the file tells."""
+    separator: Annotated[str, Field(min_length=1, max_length=1)] | None = None
+    """The character between the fields of a CSV or TSV file. By default the file tells."""
     quotes: bool = True
     """Whether double quotes enclose a field of a CSV or TSV file. If not, they are plain characters."""
     problem: Problem | None = None
