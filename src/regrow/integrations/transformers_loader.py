@@ -40,7 +40,7 @@ class ShippedLoader(HfQuantizer):
 
         with torch.device("cpu"):
             self.shipped = read_shipped(Path(kwargs["checkpoint_files"][0]).parent)
-        self.hidden = dict(vars(model))
+        self.hidden = {table: vars(model)[table] for table in _TABLES}
         vars(model).update({table: {} for table in _TABLES}, initialize_weights=lambda: None)
         model.stand_in = nn.Parameter(torch.empty(0))  # transformers asks a parameter for the model's device
         model._keys_to_ignore_on_load_unexpected = model._keys_to_ignore_on_load_missing = {".*"}
@@ -48,7 +48,7 @@ class ShippedLoader(HfQuantizer):
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         from regrow.model.hub.weights import fill
 
-        vars(model).update({table: self.hidden[table] for table in _TABLES})
+        vars(model).update(self.hidden)
         del model.initialize_weights, model.config.transformers_weights
         self.remove_quantization_config(model)  # from here on it is what `regrow.load` gives
         model.tie_weights()

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from functools import reduce
 from typing import Any
 
-from regrow.base.errors import InputError
 from regrow.base.numbers import CPU, read
 from regrow.base.task import Task
 from regrow.config.schema import Config
@@ -12,13 +11,12 @@ from regrow.model.blocks import blocks_of, evaluating, one_block, widen
 from regrow.model.metric_sums import MetricSums, add, items, scores
 from regrow.model.objective import Objective, shifts_labels
 from regrow.optim.precision import Precision
-from regrow.training.evaluation import validation_batches
+from regrow.training.evaluation import require_validation, validation_batches
 
 
 def micro_batches(task: Task, config: Config, most_samples: int | None = None) -> Sequence[int]:
     """Those of the validation data: all, or evenly spaced ones with about so many samples."""
-    if task.val is None:
-        raise InputError(f"the task {config.task} has no validation data; give it some, as Task.val or data.val_path")
+    require_validation(task, config)
     batches = validation_batches(task, config)
     return range(0, batches.steps_per_epoch, -(-batches.samples // most_samples) if most_samples else 1)
 

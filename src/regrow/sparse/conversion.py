@@ -42,8 +42,8 @@ def weight_of(module: nn.Module) -> Tensor:
 
 
 def shape_of(module: nn.Module) -> torch.Size:
-    """A dense or sparse layer's `[out, in, *kernel]`."""
-    return module._grid.shape if isinstance(module, SparseLayer) else weight_of(module).shape
+    """A dense, sparse or int8 layer's `[out, in, *kernel]`."""
+    return module._grid.shape if isinstance(module, SparseLayer | Int8Linear) else weight_of(module).shape
 
 
 def obstacles(model: nn.Module) -> dict[nn.Module, str]:

@@ -35,7 +35,7 @@ from regrow.sparse.layer import SparseLayer, check_values
 from regrow.sparse.linear import SparseLinear
 from regrow.sparse.pattern import Grid
 from regrow.sparse.pretrained import wrap_save_pretrained
-from regrow.sparse.stored import Descriptions, describe, described_layers
+from regrow.sparse.stored import Descriptions, describe, described_layers, misfit
 
 _BUFFER = "buffer:"
 _KINDS = SparseLayer, nn.Embedding, nn.EmbeddingBag
@@ -197,7 +197,7 @@ def _assign(model: nn.Module, state: dict[str, Tensor]) -> None:
     try:
         model.load_state_dict(state, assign=True)
     except RuntimeError as error:
-        raise InputError(f"{' '.join(str(error).partition(chr(10))[2].split()):.500}") from None
+        raise InputError(misfit(error)) from None
 
 
 def _untie(modules: Mapping[str, nn.Module], state: Mapping[str, Tensor]) -> None:

@@ -82,6 +82,11 @@ def described_layers(model: nn.Module, descriptions: Descriptions) -> dict[nn.Mo
     return changes
 
 
+def misfit(error: RuntimeError) -> str:
+    """What `load_state_dict` found wrong, on one line."""
+    return " ".join(str(error).partition("\n")[2].split())[:500]
+
+
 def densify(state_dict: Mapping[str, Tensor], descriptions: Descriptions) -> dict[str, Tensor]:
     """The state dict of the model as it was before `sparsify`, with zeros for the missing connections."""
     dense = dict(state_dict)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from regrow.base.errors import InputError
 from regrow.base.numbers import read
 from regrow.base.task import Task
 from regrow.config.schema import Config
@@ -12,6 +13,11 @@ from regrow.model.metric_sums import MetricSums, items, scores, subtrees_of, tot
 from regrow.training.pipeline import Pass, Pipeline
 
 _IN_FLIGHT = 4  # micro-batches in memory for each stage after the first, which keeps a pipeline mostly full
+
+
+def require_validation(task: Task, config: Config) -> None:
+    if task.val is None:
+        raise InputError(f"the task {config.task} has no validation data; give it some, as Task.val or data.val_path")
 
 
 def validation_batches(task: Task, config: Config) -> Batches:

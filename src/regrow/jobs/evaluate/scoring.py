@@ -36,7 +36,7 @@ from regrow.tasks.recipes import Objects, Recipe, for_another_job, stored_config
 from regrow.tasks.registry import spec_of
 from regrow.training.console import speaking
 from regrow.training.device import computing, require_gpus
-from regrow.training.evaluation import evaluate, validation_batches
+from regrow.training.evaluation import evaluate, require_validation, validation_batches
 from regrow.training.goal import Goal
 from regrow.training.ownership import assign_ownership
 from regrow.training.pipeline import Pipeline
@@ -161,8 +161,7 @@ def _score_pretrained(recipe: Recipe, topology: Topology) -> Outcome:
 
 
 def _build(config: Config, task: Task, stored: Descriptions | None, topology: Topology) -> tuple[Pipeline, Batches]:
-    if task.val is None:
-        raise InputError(f"the task {config.task} has no validation data; give it some, as Task.val or data.val_path")
+    require_validation(task, config)
     if topology.world.size > 1:
         data = {"val": fingerprint(task.val, "Task.val").digest}
         require_agreement(topology.world, "data", data, "give every host the same files")

@@ -48,7 +48,7 @@ def ship_checkpoint(checkpoint: Checkpoint, folder: Path, quantize: str | None, 
 def _task_to_score(checkpoint: Checkpoint, config: Config) -> Task | None:
     try:
         task = trained_task(checkpoint, config)
-        micro_batches(task, config)
+        micro_batches(task, config)  # a task may read its data only now
     except InputError as error:
         log.warning("The int8 model is not scored, so all its layers are quantised unchecked: %s", error)
         return None

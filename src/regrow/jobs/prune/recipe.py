@@ -79,7 +79,7 @@ class Pruning:
         self.shared = {key: value for key, value in overrides.items() if not _is_among(key, *_ONLY_FOR_PRUNED)}
         self.unpruned = self.shared | {"train.start_from" if is_saved(source.path) else "model.pretrained": source.path}
         recipe = resolve(source.recipe, self.unpruned)
-        self.config, self.base = recipe.config, source.recipe
+        self.config = recipe.config
         self.once = self._sets("train.steps") and self.config.train.steps == 0
         if self._sets("sparsity.density"):
             raise InputError("sparsity.density is what --density gives; leave it out")

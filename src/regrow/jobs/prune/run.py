@@ -30,8 +30,9 @@ def prune_to(
     accept_changes: bool,
 ) -> dict[str, Any]:
     """What `regrow.prune` returns, for densities that are checked and sorted from high to low."""
-    source = Source.of(path, dotted(overrides), best=best, trust_code=trust_code)
-    pruning = Pruning(source, dotted(overrides))
+    given = dotted(overrides)
+    source = Source.of(path, given, best=best, trust_code=trust_code)
+    pruning = Pruning(source, given)
     base = pruning.base
     # Every mistake is found before anything trains.
     recipes = [pruning.settings(*pair) for pair in zip(densities, [source.density, *densities], strict=False)]

@@ -19,7 +19,7 @@ from regrow.sparse.conversion import weight_of
 from regrow.sparse.layer import check_values
 from regrow.sparse.packing import Packed, unpack, without_weights
 from regrow.sparse.pattern import Grid
-from regrow.sparse.stored import restore
+from regrow.sparse.stored import misfit, restore
 
 _MASKED, _SPARSE = ("_orig", "_mask"), (".values", ".positions")
 
@@ -39,8 +39,7 @@ def load_weights(
     try:
         model.load_state_dict(checkpoint.model, assign=assign)
     except RuntimeError as error:
-        fault = " ".join(str(error).partition("\n")[2].split())
-        raise InputError(f"{checkpoint.path} does not fit the model ({fault:.500}); {hint}") from None
+        raise InputError(f"{checkpoint.path} does not fit the model ({misfit(error)}); {hint}") from None
 
 
 def to_be_loaded(checkpoint: Checkpoint) -> AbstractContextManager[None]:

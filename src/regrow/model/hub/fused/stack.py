@@ -69,7 +69,7 @@ def _sizes(parts: Parts) -> tuple[int, int, int, int, str]:
 def _shape(layer: nn.Module) -> torch.Size:
     if not (type(layer) in (Int8Linear, SparseLinear) or has_sparse_form(layer)):
         raise ValueError(f"a {type(layer).__name__} stands where a linear layer was")
-    return layer._grid.shape if isinstance(layer, Int8Linear) else shape_of(layer)
+    return shape_of(layer)
 
 
 def _kind_of(activation: Any) -> str:
