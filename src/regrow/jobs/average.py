@@ -96,7 +96,7 @@ def _with_new_statistics(config: Config, checkpoint: Checkpoint, alone: Topology
         pipeline = Pipeline(plan.network, plan.ownership, alone)
         _recompute_statistics(pipeline, plan.batches)
     measured = pipeline.state()
-    return checkpoint.model | {key: measured[key].cpu() for key in measured if key.endswith(_STATISTICS)}
+    return dict(checkpoint.model) | {key: measured[key].cpu() for key in measured if key.endswith(_STATISTICS)}
 
 
 @torch.no_grad()

@@ -1,7 +1,7 @@
 """Where two runs start to differ, by how much, and the likely reason: `regrow compare`."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -139,7 +139,7 @@ def _first_difference(a: Checkpoint, b: Checkpoint) -> dict[str, Any] | None:
     return None
 
 
-def _tensors(checkpoint: Checkpoint) -> Iterator[dict[str, Tensor]]:
+def _tensors(checkpoint: Checkpoint) -> Iterator[Mapping[str, Tensor]]:
     """In the order in which they are compared: the weights, their moving averages, and the optimiser's state."""
     yield checkpoint.model
     yield {f"{name}.ema": average for name, average in checkpoint.ema.items()}

@@ -11,12 +11,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from torch import Tensor
 
 from regrow.base.errors import InputError
-from regrow.runs.durable import atomically, write_tensors
+from regrow.base.lazy_tensors import LazyTensor, LazyTensors, lazy
+from regrow.runs.durable import atomically
 from regrow.runs.state_file import STATE, Damaged, read_state, write_state
+from regrow.runs.tensor_file import open_tensors, write_tensors
 
 CHECKPOINTS = "checkpoints"
 AVERAGES = "averages"
@@ -35,13 +37,16 @@ log = logging.getLogger("regrow")
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A run after `step` steps. It is the same whatever layout trained it."""
+    """A run after `step` steps. It is the same whatever layout trained it.
+
+    One that was read has `LazyTensors`, which go to the disk at each lookup.
+    """
 
     step: int
     config: dict[str, Any]
-    model: dict[str, Tensor] = field(repr=False)
+    model: Mapping[str, Tensor] = field(repr=False)
     """The model's state dict. A tied tensor is there under each of its names."""
-    optimizer: dict[str, dict[str, Tensor]] = field(repr=False)
+    optimizer: Mapping[str, Mapping[str, Tensor]] = field(repr=False)
     """Each parameter's optimiser state, by the parameter's name."""
     sparse: dict[str, Any]
     """The description of each sparse layer."""
@@ -51,7 +56,7 @@ class Checkpoint:
     """The task's files, such as a tokenizer."""
     path: Path | None = None
     """The folder that it was read from."""
-    ema: dict[str, Tensor] = field(default_factory=dict, repr=False)
+    ema: Mapping[str, Tensor] = field(default_factory=dict, repr=False)
     """With `train.ema`, the moving average of the tensors in `model` that training changes."""
 
     def without_tensors(self) -> "Checkpoint":
@@ -76,19 +81,18 @@ def by_step(folder: Path, suffix: str = "") -> dict[int, Path]:
 
 def write_checkpoint(folder: Path, checkpoint: Checkpoint, allow: Callable[[], object] = bool) -> None:
     """Make `folder`, whole or not at all. `allow` is called at the last moment, and may raise."""
-    state = {f"{name}.{key}": tensor for name, held in checkpoint.optimizer.items() for key, tensor in held.items()}
     files = {_FILES + name: content for name, content in checkpoint.files.items()}
-    tensors = {_MODEL: checkpoint.model, _OPTIMIZER: state} | ({_EMA: checkpoint.ema} if checkpoint.ema else {})
+    tensors = {_MODEL: checkpoint.model, _OPTIMIZER: _joined(checkpoint.optimizer)}
+    tensors |= {_EMA: checkpoint.ema} if checkpoint.ema else {}
     with atomically(folder, allow) as partial:
         partial.mkdir()
-        for name, held in tensors.items():
-            write_tensors(partial / name, held)
+        checksums = {name: write_tensors(partial / name, held) for name, held in tensors.items()}
         for name, content in files.items():
             if not stays_inside(name):
                 raise InputError(f"a checkpoint cannot hold a file named {name!r}; give a name without '..'")
             (partial / name).parent.mkdir(parents=True, exist_ok=True)
             (partial / name).write_bytes(content)
-        checksums = {name: sha256_of(partial / name) for name in (*tensors, *files)}
+            checksums[name] = hashlib.sha256(content).hexdigest()
         write_state(partial, {key: getattr(checkpoint, key) for key in _FIELDS} | {"files": checksums})
 
 
@@ -116,7 +120,7 @@ def refuse_shipped(folder: Path) -> None:
 def read_trained(path: str | Path, *, best: bool = False) -> Checkpoint:
     """A checkpoint to score or to use: without the optimiser, and with the averaged weights if it has them."""
     checkpoint = read_checkpoint(path, optimizer=False, best=best)
-    return replace(checkpoint, model=checkpoint.model | checkpoint.ema, ema={})
+    return replace(checkpoint, model=lazy(checkpoint.model) | checkpoint.ema, ema={})
 
 
 def last_whole_checkpoint(run: Path, *, optimizer: bool = True) -> Checkpoint | None:
@@ -175,7 +179,7 @@ def require_checksums(folder: Path, needed: Iterable[str], checksums: Mapping[st
 def read_some_tensors(folder: Path, names: Iterable[str]) -> dict[str, Tensor]:
     """Those of these that the model of a verified checkpoint has. The rest of it is not loaded."""
     with reading(folder):
-        return _read_tensors(folder / _MODEL, set(names))
+        return dict(open_tensors(folder / _MODEL).only(names))
 
 
 def _best_of(run: Path) -> Path:
@@ -204,13 +208,10 @@ def _best_step(run: Path, newest: Path) -> int | None:
 
 def _load(folder: Path, with_optimizer: bool) -> Checkpoint:
     content = verify(folder)
-    optimizer: dict[str, dict[str, Tensor]] = {}
     with reading(folder):
-        model = _read_tensors(folder / _MODEL)
-        for key, tensor in (_read_tensors(folder / _OPTIMIZER) if with_optimizer else {}).items():
-            name, _, state_key = key.rpartition(".")
-            optimizer.setdefault(name, {})[state_key] = tensor
-        ema = _read_tensors(folder / _EMA) if _EMA in content["files"] else {}
+        model = open_tensors(folder / _MODEL)
+        optimizer = _split(open_tensors(folder / _OPTIMIZER)) if with_optimizer else {}
+        ema = open_tensors(folder / _EMA) if _EMA in content["files"] else LazyTensors({})
         names = [name for name in content["files"] if name.startswith(_FILES)]
         files = {name.removeprefix(_FILES): (folder / name).read_bytes() for name in names}
     return Checkpoint(
@@ -218,11 +219,18 @@ def _load(folder: Path, with_optimizer: bool) -> Checkpoint:
     )
 
 
-def _read_tensors(path: Path, only: set[str] | None = None) -> dict[str, Tensor]:
-    """Copies, since the reader's tensors map the file, and lie at addresses that could change a kernel's rounding."""
-    with safe_open(path, "pt") as file:
-        names = file.keys()
-        return {name: file.get_tensor(name).clone() for name in names if only is None or name in only}
+def _joined(optimizer: Mapping[str, Mapping[str, Tensor]]) -> LazyTensors:
+    """The optimiser's state under names such as `head.weight.exp_avg`."""
+    parts = {name: lazy(state).entries for name, state in optimizer.items()}
+    return LazyTensors({f"{name}.{key}": entry for name, part in parts.items() for key, entry in part.items()})
+
+
+def _split(joined: LazyTensors) -> dict[str, LazyTensors]:
+    parts: dict[str, dict[str, LazyTensor]] = {}
+    for whole_name, entry in joined.entries.items():
+        name, _, key = whole_name.rpartition(".")
+        parts.setdefault(name, {})[key] = entry
+    return {name: LazyTensors(entries) for name, entries in parts.items()}
 
 
 @contextmanager

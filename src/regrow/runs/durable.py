@@ -3,15 +3,13 @@
 import errno
 import os
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from safetensors import SafetensorError
-from safetensors.torch import save_file
-from torch import Tensor
 
-from regrow.base.errors import InputError, RunError
+from regrow.base.errors import RunError
 
 PARTIAL = ".partial-"
 
@@ -52,25 +50,6 @@ def write_text(path: Path, text: str) -> None:
             return
     with atomically(path) as partial:
         partial.write_bytes(text.encode())
-
-
-def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None) -> None:
-    """A safetensors file that has every name. The format has no views, so tied tensors are stored once for each."""
-    separate: dict[str, Tensor] = {}
-    storages: set[int] = set()
-    for name, tensor in tensors.items():
-        if not isinstance(tensor, Tensor):
-            raise InputError(f"{name} is a {type(tensor).__name__}, and a checkpoint holds only tensors; make it one")
-        dense = tensor.detach().cpu().contiguous()
-        storage = dense.untyped_storage()
-        is_alone = storage.data_ptr() not in storages and storage.nbytes() == dense.nbytes
-        separate[name] = dense if is_alone else dense.clone()
-        storages.add(separate[name].untyped_storage().data_ptr())
-    path.touch()
-    mode = path.stat().st_mode  # what the umask gives; safetensors would leave the file to its owner alone
-    save_file(separate, path, {"format": "pt", **(metadata or {})})
-    with suppress(PermissionError):  # some network disks have no modes
-        path.chmod(mode)
 
 
 def sync(path: Path) -> None:

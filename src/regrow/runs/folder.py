@@ -31,6 +31,7 @@ from regrow.runs.lock import LOCK, Lock, locking
 from regrow.runs.metrics import METRICS, append_record, drop_records_after, strict_json
 from regrow.runs.patterns import PATTERNS, SUFFIX
 from regrow.runs.state_file import STATE, Damaged
+from regrow.runs.tensor_file import write_tensors
 from regrow.runs.trackers import TRACKERS
 
 MLPERF_LOG = "mlperf.log"
@@ -165,7 +166,7 @@ class RunFolder:
         """Record each sparse layer's positions, with the descriptions that say what they index."""
         file = self._patterns / f"{step_name(step)}{SUFFIX}"
         with self._writing(file), durable.atomically(file, self._require_ownership) as partial:
-            durable.write_tensors(partial, positions, {"sparse": json.dumps(sparse)})
+            write_tensors(partial, positions, {"sparse": json.dumps(sparse)})
 
     def save_profile(self, step: int, files: Mapping[str, str]) -> Path:
         """Add texts to the profile of the steps from `step` on, and return its folder."""

@@ -15,8 +15,9 @@ from typing import Any
 from torch import Tensor
 
 from regrow.base.errors import InputError
-from regrow.runs.durable import PARTIAL, atomically, explaining_failure, sync, write_tensors, write_text
+from regrow.runs.durable import PARTIAL, atomically, explaining_failure, sync, write_text
 from regrow.runs.folder import is_part_of_a_run
+from regrow.runs.tensor_file import write_tensors
 
 PRODUCER = "regrow"
 

@@ -27,9 +27,9 @@ from regrow.runs.checkpoint import (
     sha256_of,
     stays_inside,
 )
-from regrow.runs.durable import write_tensors
 from regrow.runs.outputs import filling
 from regrow.runs.state_file import Damaged, Format, read_state, write_state
+from regrow.runs.tensor_file import write_tensors
 
 WEIGHTS = "weights.safetensors"
 CARD = "README.md"

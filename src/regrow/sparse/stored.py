@@ -12,12 +12,14 @@ layer stores its weight as `[in, out]`, and `aliases` are the other names of a l
 """
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from regrow.base.errors import InputError
+from regrow.base.lazy_tensors import LazyTensor, LazyTensors, lazy
 from regrow.sparse.conversion import (
     convert,
     has_sparse_form,
@@ -89,22 +91,34 @@ def misfit(error: RuntimeError) -> str:
 
 def densify(state_dict: Mapping[str, Tensor], descriptions: Descriptions) -> dict[str, Tensor]:
     """The state dict of the model as it was before `sparsify`, with zeros for the missing connections."""
-    dense = dict(state_dict)
+    return dict(lazily_dense(state_dict, descriptions))
+
+
+def lazily_dense(state_dict: Mapping[str, Tensor], descriptions: Descriptions) -> LazyTensors:
+    """As `densify`, but each weight is made only when it is looked up."""
+    dense = dict(lazy(state_dict).entries)
     for name, description in descriptions.items():
         grid, count = read_description(name, description)
+        transposed = not grid.kernel and description["transposed"]
         for alias in (name, *description["aliases"]):
             prefix = f"{alias}." if alias else ""
             try:
                 positions, values = dense.pop(f"{prefix}positions"), dense.pop(f"{prefix}values")
             except KeyError as missing:
                 raise InputError(f"the stored tensors lack {missing}; the checkpoint is damaged") from None
-            grid.check(positions, count, f"{prefix}positions")
-            check_values(values, count, grid, f"{prefix}values")
-            weight = grid.to_dense(values.detach(), positions)
-            dense[f"{prefix}weight"] = (
-                weight.T.contiguous() if not grid.kernel and description["transposed"] else weight
-            )
-    return dense
+            load = partial(_dense_weight, prefix, grid, count, positions, values, transposed=transposed)
+            dense[f"{prefix}weight"] = LazyTensor(values.dtype, grid.shape[:: -1 if transposed else 1], load)
+    return LazyTensors(dense)
+
+
+def _dense_weight(
+    prefix: str, grid: Grid, count: int, positions: LazyTensor, values: LazyTensor, *, transposed: bool
+) -> Tensor:
+    places, blocks = positions.load(), values.load()
+    grid.check(places, count, f"{prefix}positions")
+    check_values(blocks, count, grid, f"{prefix}values")
+    weight = grid.to_dense(blocks.detach(), places)
+    return weight.T.contiguous() if transposed else weight
 
 
 def _stored_block(block: BlockSize) -> int | list[int]:

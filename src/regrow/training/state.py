@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from regrow.base.errors import InputError, RunError
+from regrow.base.lazy_tensors import lazy
 from regrow.base.pytree import map_tensors
 from regrow.distributed.topology import Topology
 from regrow.distributed.writer import Writer
@@ -146,7 +147,12 @@ class TrainState:
             )
         writer.broadcast(lambda: require_fit(checkpoint, self.plan.network))
         load_weights(self.pipeline, writer, checkpoint)
-        self.optimizer.load_state_dict(_hand_out(writer, checkpoint.optimizer, self.pipeline.updated), resumed=resumed)
+        self.optimizer.load_state_dict(
+            _hand_out(
+                writer, {name: dict(state) for name, state in checkpoint.optimizer.items()}, self.pipeline.updated
+            ),
+            resumed=resumed,
+        )
         if self.ema:
             self.ema.load_state_dict(_hand_out(writer, checkpoint.ema, self.pipeline.state()))
         self.step, saved = checkpoint.step, checkpoint.state
@@ -246,7 +252,7 @@ def load_weights(pipeline: Pipeline, writer: Writer, checkpoint: Checkpoint) -> 
 
 
 def require_fit(checkpoint: Checkpoint, network: Network) -> None:
-    saved = {name: tensor.shape for name, tensor in checkpoint.model.items()}
+    saved = {name: entry.shape for name, entry in lazy(checkpoint.model).entries.items()}
     for name in {**network.shapes, **saved}:
         layer = name.rpartition(".")[0]
         if name not in saved:

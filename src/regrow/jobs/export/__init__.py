@@ -21,7 +21,7 @@ from regrow.serving.shipping import require_quantize, ship, shipped_of
 from regrow.serving.signature import signatures_of_checkpoint, signatures_of_module
 from regrow.sparse.int8 import require_floats
 from regrow.sparse.packing import pack
-from regrow.sparse.stored import densify, describe
+from regrow.sparse.stored import describe, lazily_dense
 from regrow.tasks.registry import spec_of
 
 FORMATS = ("sparse", "safetensors", "onnx", "hf")
@@ -76,9 +76,9 @@ def export(
     elif format == "onnx":
         _export_onnx(source, target, example, trust_code)
     elif isinstance(source, nn.Module):
-        save_tensors(target, densify(source.state_dict(), describe(source)))
+        save_tensors(target, lazily_dense(source.state_dict(), describe(source)))
     else:
-        save_tensors(target, densify(source.model, source.sparse))
+        save_tensors(target, lazily_dense(source.model, source.sparse))
     return target
 
 
