@@ -71,3 +71,11 @@ def test_batches_are_bounded_and_keep_a_module_together():
     state = LazyTensors({name: LazyTensor(torch.uint8, (size << 20,), pytest.fail) for name, size in sizes.items()})
     batches = [list(batch) for batch in in_batches(state)]
     assert batches == [["a.values", "a.positions"], ["b.weight", "c.weight"], ["d.weight"]]
+
+
+def test_more_files_can_be_in_use_than_a_process_may_hold_open(tmp_path):
+    write_tensors(tmp_path / "file", {"a": torch.ones(1)})
+    before = psutil.Process().num_fds()
+    files = [open_tensors(tmp_path / "file") for _ in range(300)]
+    assert sum(int(file["a"]) for file in files) == 300
+    assert psutil.Process().num_fds() - before <= 100

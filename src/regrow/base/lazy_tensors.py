@@ -11,6 +11,7 @@ from torch import Tensor
 from regrow.base.errors import InputError
 
 _BATCH_BYTES = 16 << 20
+_PIECE_ENTRIES = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class LazyTensor:
 class LazyTensors(Mapping[str, Tensor]):
     """Every lookup loads its tensor anew, and nothing is kept. So `dict(tensors)` loads them all.
 
-    `entries` has the dtypes and shapes, which cost nothing. `|` and `only` load nothing either.
+    `entries` has the dtypes and shapes, which cost nothing. `|` and the methods below load nothing either.
     """
 
     def __init__(self, entries: Mapping[str, LazyTensor]) -> None:
@@ -54,6 +55,14 @@ class LazyTensors(Mapping[str, Tensor]):
         """Those of these names that it has, in their order."""
         return LazyTensors({name: self.entries[name] for name in names if name in self.entries})
 
+    def prefixed(self, prefix: str) -> "LazyTensors":
+        return LazyTensors({prefix + name: entry for name, entry in self.entries.items()})
+
+    def under(self, prefix: str) -> "LazyTensors":
+        """Those whose names start with `prefix`, named without it."""
+        names = [name for name in self.entries if name.startswith(prefix)]
+        return LazyTensors({name.removeprefix(prefix): self.entries[name] for name in names})
+
 
 def lazy(tensors: Mapping[str, Tensor]) -> LazyTensors:
     """Any tensors in the lazy form. Those that are in memory already are not copied."""
@@ -65,6 +74,11 @@ def lazy(tensors: Mapping[str, Tensor]) -> LazyTensors:
             raise InputError(f"{name} is a {type(tensor).__name__}, and a checkpoint holds only tensors; make it one")
         entries[name] = LazyTensor(tensor.dtype, tensor.shape, partial(tensors.__getitem__, name))
     return LazyTensors(entries)
+
+
+def pieces(tensor: Tensor) -> tuple[Tensor, ...]:
+    """Runs of its entries, so that arithmetic in a wider dtype needs no copy of it all. Views, if it is contiguous."""
+    return tensor.reshape(-1).split(_PIECE_ENTRIES)
 
 
 def in_batches(state: Mapping[str, Tensor]) -> Iterator[LazyTensors]:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +11,14 @@ import torch
 from torch import Tensor
 
 from regrow.base.errors import InputError
+from regrow.base.lazy_tensors import LazyTensors, lazy, pieces
 from regrow.base.seeding import keeping_generators
 from regrow.config.layout import LayoutSection
 from regrow.config.schema import Config
 from regrow.data.batches import Batches
 from regrow.distributed.launch.world import run_alone
 from regrow.distributed.topology import Topology
+from regrow.distributed.writer import Writer
 from regrow.model.metric_sums import MetricSums, add
 from regrow.runs import durable
 from regrow.runs.checkpoint import AVERAGES, Checkpoint, checkpoints_of, read_checkpoint, read_trained, write_checkpoint
@@ -28,6 +30,7 @@ from regrow.tasks.recipes import for_another_job, stored_config
 from regrow.training.device import computing
 from regrow.training.pipeline import Pass, Pipeline
 from regrow.training.plan import make_plan
+from regrow.training.state import load_weights, require_fit
 
 _STATISTICS = ("running_mean", "running_var")
 _ENOUGH_SAMPLES = 50_000
@@ -76,27 +79,27 @@ def average(
     require_writable(folder)
 
     newest = newest if newest.step == steps[-1] else read_checkpoint(found[steps[-1]])
-    each = (read_trained(found[step]) for step in steps)
-    model = _average_weights(each, _shares(len(steps), decay), newest)
+    model = _average_weights((read_trained(found[step]) for step in steps), _shares(len(steps), decay), newest)
     if any(key.endswith(_STATISTICS) for key in model):
         config = stored_config(for_another_job(newest.config), overrides, trust_code=trust_code)
         weights = replace(newest, model=model)
-        model = run_alone(lambda alone: _with_new_statistics(config, weights, alone), LayoutSection(), 1)
+        model |= run_alone(lambda alone: _new_statistics(config, weights, alone), LayoutSection(), 1)
     if folder.exists():
         durable.remove(folder)
     write_checkpoint(folder, replace(newest, model=model, ema={}, state=newest.state | {"average_of": steps}))
     return folder
 
 
-def _with_new_statistics(config: Config, checkpoint: Checkpoint, alone: Topology) -> dict[str, Tensor]:
+def _new_statistics(config: Config, checkpoint: Checkpoint, alone: Topology) -> dict[str, Tensor]:
     with keeping_generators(), computing(config, alone) as alone:
         task = task_of_checkpoint(checkpoint, config)
         plan = make_plan(task, config, alone, checkpoint.sparse, resumed=True)
-        task.model.load_state_dict(checkpoint.model)
+        require_fit(checkpoint, plan.network)
         pipeline = Pipeline(plan.network, plan.ownership, alone)
+        load_weights(pipeline, Writer(alone.world, 0), checkpoint)
         _recompute_statistics(pipeline, plan.batches)
     measured = pipeline.state()
-    return dict(checkpoint.model) | {key: measured[key].cpu() for key in measured if key.endswith(_STATISTICS)}
+    return {key: measured[key].cpu() for key in measured if key.endswith(_STATISTICS)}
 
 
 @torch.no_grad()
@@ -127,25 +130,39 @@ def _shares(count: int, decay: float | None) -> list[float]:
     return [decay ** (count - 1 - index) * (1 - decay if index else 1) for index in range(count)]
 
 
-def _average_weights(checkpoints: Iterable[Checkpoint], parts: Sequence[float], last: Checkpoint) -> dict[str, Tensor]:
-    """Summed in float64, one checkpoint at a time. Integer tensors, such as positions, are taken from `last`."""
-    sums = {name: torch.zeros_like(t, dtype=torch.float64) for name, t in last.model.items() if t.is_floating_point()}
+def _average_weights(checkpoints: Iterable[Checkpoint], parts: Sequence[float], last: Checkpoint) -> LazyTensors:
+    """Each is summed when it is looked up. Integer tensors, such as positions, are taken from `last`."""
+    models, outline = [], _outline(last)
+    for checkpoint in checkpoints:
+        if _outline(checkpoint) != outline:
+            raise InputError(f"{checkpoint.path} and {last.path} hold different models; average one run's checkpoints")
+        models.append(checkpoint.model)
     layers = [alias for name, layer in last.sparse.items() for alias in (name, *layer["aliases"])]
     positions_of = {f"{layer}.values".lstrip("."): f"{layer}.positions".lstrip(".") for layer in layers}
-    for checkpoint, part in zip(checkpoints, parts, strict=True):
-        if _outline(checkpoint) != _outline(last):
-            raise InputError(f"{checkpoint.path} and {last.path} hold different models; average one run's checkpoints")
-        for name, total in sums.items():
-            tensor = checkpoint.model[name]
-            if key := positions_of.get(name):
-                tensor = realigned(tensor, checkpoint.model[key], last.model[key])
-            total.add_(tensor, alpha=part)
-    return {name: sums[name].to(tensor.dtype) if name in sums else tensor for name, tensor in last.model.items()}
+    entries = lazy(last.model).entries
+
+    def term(model: Mapping[str, Tensor], name: str) -> Tensor:
+        key = positions_of.get(name)
+        return realigned(model[name], model[key], last.model[key]) if key else model[name]
+
+    def mean(name: str) -> Tensor:
+        total = torch.zeros(entries[name].shape, dtype=torch.float64)
+        for model, part in zip(models, parts, strict=True):
+            _add(total, term(model, name), part)
+        return total.to(entries[name].dtype)
+
+    floats = [name for name, entry in entries.items() if entry.dtype.is_floating_point]
+    return LazyTensors({**entries, **{name: replace(entries[name], load=partial(mean, name)) for name in floats}})
+
+
+def _add(total: Tensor, term: Tensor, share: float) -> None:
+    for sums, piece in zip(pieces(total), pieces(term), strict=True):
+        sums.add_(piece, alpha=share)
 
 
 def _outline(checkpoint: Checkpoint) -> tuple[object, object]:
     """The model, but for its sparse layers' numbers of blocks, which gradual pruning changes."""
     layers = [alias for name, layer in checkpoint.sparse.items() for alias in (name, *layer["aliases"])]
     sized = {f"{layer}.{key}".lstrip(".") for layer in layers for key in ("values", "positions")}
-    shapes = {name: tensor.shape[name in sized :] for name, tensor in checkpoint.model.items()}
+    shapes = {name: entry.shape[name in sized :] for name, entry in lazy(checkpoint.model).entries.items()}
     return shapes, {name: {**layer, "blocks": None} for name, layer in checkpoint.sparse.items()}

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from regrow.base.errors import InputError
+from regrow.base.lazy_tensors import LazyTensors, lazy, pieces
 from regrow.config.identity import DATA_PLACES, RECIPE_KEYS, differences
 from regrow.runs.checkpoint import Checkpoint, checkpoints_of, in_natural_order, is_checkpoint, read_checkpoint
 from regrow.runs.digests import bytes_of
@@ -142,8 +143,9 @@ def _first_difference(a: Checkpoint, b: Checkpoint) -> dict[str, Any] | None:
 def _tensors(checkpoint: Checkpoint) -> Iterator[Mapping[str, Tensor]]:
     """In the order in which they are compared: the weights, their moving averages, and the optimiser's state."""
     yield checkpoint.model
-    yield {f"{name}.ema": average for name, average in checkpoint.ema.items()}
-    yield {f"{name} ({key})": tensor for name, state in checkpoint.optimizer.items() for key, tensor in state.items()}
+    yield LazyTensors({f"{name}.ema": entry for name, entry in lazy(checkpoint.ema).entries.items()})
+    states = {name: lazy(state).entries for name, state in checkpoint.optimizer.items()}
+    yield LazyTensors({f"{name} ({key})": entry for name, state in states.items() for key, entry in state.items()})
 
 
 def _form(tensor: Tensor | None) -> str:
@@ -158,14 +160,17 @@ def _measure(a: Tensor | None, b: Tensor | None) -> dict[str, Any]:
     """`relative` is the largest difference over the largest entry: about 1e-7 if only fp32 rounding differs."""
     if a is None or b is None or _form(a) != _form(b):
         return {"difference": f"{_form(a)} against {_form(b)}", "largest": None, "relative": None}
-    unequal = (bytes_of(a) != bytes_of(b)).view(a.numel(), -1).any(1)
-    text = f"{int(unequal.sum()):,} of {a.numel():,} entries differ"
+    count, largest, scale = 0, torch.zeros((), dtype=torch.float64), 0.0
     wide = torch.complex128 if a.is_complex() else torch.float64
-    a, b = a.to(wide).flatten(), b.to(wide).flatten()
-    largest = (a - b)[unequal].abs().max()
+    for left, right in zip(pieces(a), pieces(b), strict=True):
+        unequal = (bytes_of(left) != bytes_of(right)).view(len(left), -1).any(1)
+        left, right = left.to(wide), right.to(wide)
+        count += int(unequal.sum())
+        largest = largest.maximum((left - right).abs().where(unequal, 0).max())
+        scale = max(scale, float(torch.maximum(left.abs(), right.abs()).nan_to_num(0, 0).max()))
+    text = f"{count:,} of {a.numel():,} entries differ"
     if not largest.isfinite():
         return {"difference": f"{text}, and not all are finite", "largest": None, "relative": None}
-    scale = torch.maximum(a.abs(), b.abs()).nan_to_num(0, 0).max()
     relative = float(largest / scale) if scale else 0.0
     text += f", by up to {float(largest):.3g} ({relative:.2g} of the largest entry)"
     return {"difference": text, "largest": float(largest), "relative": relative}

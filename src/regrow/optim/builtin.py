@@ -154,12 +154,12 @@ class BuiltinOptimizer:
             self._state[name] = self._new_state(self._parameters[name], on_host=self._offloads)
             self._updates[name] = int(saved["step"])
             for key, tensor in self._state[name].items():
-                if saved[key].shape != tensor.shape:
+                if (stored := saved[key]).shape != tensor.shape:  # each lookup may read it anew
                     raise InputError(
-                        f"the saved {key} of {name} has shape {list(saved[key].shape)}, but the parameter has "
+                        f"the saved {key} of {name} has shape {list(stored.shape)}, but the parameter has "
                         f"{list(tensor.shape)}; give the model and sparsity that the checkpoint was made with"
                     )
-                tensor.copy_(saved[key])
+                tensor.copy_(stored)
 
     def _new_state(self, weight: Tensor, *, on_host: bool = False) -> dict[str, Tensor]:
         full, device = torch.promote_types(weight.dtype, torch.float32), CPU if on_host else weight.device

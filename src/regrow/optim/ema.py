@@ -33,8 +33,8 @@ class MovingAverage:
         return {name: self.averages[weight] for name, weight in self._weights.items() if weight in self.averages}
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        saved = {weight: state[name] for name, weight in self._weights.items() if name in state}
-        self.averages = {weight: _wide_copy(weight).copy_(average) for weight, average in saved.items()}
+        saved = {weight: name for name, weight in self._weights.items() if name in state}
+        self.averages = {weight: _wide_copy(weight).copy_(state[name]) for weight, name in saved.items()}
 
 
 @contextmanager

@@ -63,6 +63,15 @@ class Checkpoint:
         """Small enough to give to every process."""
         return replace(self, model={}, optimizer={}, ema={})
 
+    def tensors(self) -> LazyTensors:
+        """Those of the model, the optimiser and the moving average together, as `with_tensors` takes them."""
+        model, optimizer, ema = lazy(self.model), _joined(self.optimizer), lazy(self.ema)
+        return model.prefixed("model/") | optimizer.prefixed("optimizer/") | ema.prefixed("ema/")
+
+    def with_tensors(self, tensors: LazyTensors) -> "Checkpoint":
+        model, optimizer, ema = map(tensors.under, ("model/", "optimizer/", "ema/"))
+        return replace(self, model=model, optimizer=_split(optimizer), ema=ema)
+
 
 def step_name(step: int) -> str:
     return f"step-{step:08d}"

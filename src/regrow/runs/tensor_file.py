@@ -23,6 +23,8 @@ from regrow.runs.digests import bytes_of
 from regrow.runs.state_file import Damaged
 
 _LENGTH_BYTES = 8  # the file starts with the length of its header
+_LONGEST_READ = 1 << 30  # macOS refuses one of 2 GiB
+_MOST_HELD_OPEN = 100  # a process may have as few as 256 open files, and an average may span more checkpoints
 _METADATA = "__metadata__"
 _DTYPES = {
     "F64": torch.float64,
@@ -46,17 +48,18 @@ _DTYPES = {
     "BOOL": torch.bool,
 }
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
+_held_open: "weakref.WeakSet[_File]" = weakref.WeakSet()
 
 
 def open_tensors(path: Path) -> LazyTensors:
-    """The file's tensors in order of name. It stays open while any is within reach, so a run may delete it meanwhile.
+    """The file's tensors in order of name. It is held open while any is in use, so a live run may delete it.
 
     Raises `SafetensorError` if it is not such a file.
     """
-    file = _OpenFile(path)
-    with safe_open(path, "pt", backend="pread"):
-        length = int.from_bytes(os.pread(file.descriptor, _LENGTH_BYTES, 0), "little")
-        header = json.loads(os.pread(file.descriptor, length, _LENGTH_BYTES))
+    file = _File(path)
+    with safe_open(path, "pt", backend="pread"), path.open("rb") as opened:
+        length = int.from_bytes(opened.read(_LENGTH_BYTES), "little")
+        header = json.loads(opened.read(length))
     entries = {}
     for name in sorted(header.keys() - {_METADATA}):
         stored = header[name]
@@ -102,20 +105,24 @@ def _content(entry: LazyTensor) -> memoryview:
     return bytes_of(tensor).numpy().data
 
 
-class _OpenFile:
+class _File:
     def __init__(self, path: Path) -> None:
-        self._path, self.descriptor = path, os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self.descriptor)
+        self._path = path
+        self._held: int | None = None
+        if len(_held_open) < _MOST_HELD_OPEN:
+            self._held = os.open(path, os.O_RDONLY)
+            weakref.finalize(self, os.close, self._held)
+            _held_open.add(self)
 
     def read(self, start: int, dtype: torch.dtype, shape: torch.Size) -> Tensor:
         tensor = torch.empty(shape, dtype=dtype, device="cpu")
         rest = bytes_of(tensor).numpy().data
-        while rest:  # one read gives at most 2 GiB
-            try:
-                count = os.preadv(self.descriptor, [rest[: 1 << 30]], start)
-            except OSError as error:
-                raise InputError(f"cannot read {self._path}: {error.strerror}; check its disk") from None
-            if not count:
-                raise Damaged(self._path.parent, f"{self._path.name} was cut short while it was being read")
-            rest, start = rest[count:], start + count
+        try:
+            with open(self._path if self._held is None else self._held, "rb", 0, closefd=self._held is None) as file:
+                while rest and (count := os.preadv(file.fileno(), [rest[:_LONGEST_READ]], start)):
+                    rest, start = rest[count:], start + count
+        except OSError as error:
+            raise InputError(f"cannot read {self._path}: {error.strerror}; see that it is still there") from None
+        if rest:
+            raise Damaged(self._path.parent, f"{self._path.name} was cut short while it was being read")
         return tensor

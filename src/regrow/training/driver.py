@@ -120,10 +120,13 @@ class Driver:
 
     def _save(self) -> None:
         self._state.callbacks = self._callbacks.state_dict()
-        checkpoint, keep = self._state.to_checkpoint(self._writer), self._config.checkpoint.keep
+        checkpoint, keep = self._state.to_checkpoint(), self._config.checkpoint.keep
         # While updates are being skipped the weights may be past saving, and must not push the good ones out.
         count = None if keep == "best" or self._scores_checkpoints or self._state.loss_scale.skips_in_a_row else keep
-        log.debug("Saved %s.", self._writer.broadcast(lambda: self._folder.save(checkpoint, count)))
+        folder = self._writer.collect(
+            checkpoint.tensors(), lambda whole: self._folder.save(checkpoint.with_tensors(whole), count)
+        )
+        log.debug("Saved %s.", folder)
         self._saved_at = time.monotonic()
 
     def _judge(self) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """All that a checkpoint holds, spread over the processes of a run. A checkpoint bears no trace of how it was spread."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from fractions import Fraction
 from typing import Any, TypeVar
 
@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from regrow.base.errors import InputError, RunError
-from regrow.base.lazy_tensors import lazy
-from regrow.base.pytree import map_tensors
+from regrow.base.lazy_tensors import in_batches, lazy
 from regrow.distributed.topology import Topology
 from regrow.distributed.writer import Writer
 from regrow.model.network import Network
@@ -108,19 +107,15 @@ class TrainState:
         counts = self.block_counts()
         return {name: {**described, "blocks": counts[name]} for name, described in self.plan.network.sparse.items()}
 
-    def to_checkpoint(self, writer: Writer) -> Checkpoint:
-        """Only the writer's has the tensors."""
+    def to_checkpoint(self) -> Checkpoint:
+        """With only this process's share of the tensors, which are the live ones. `Writer.collect` joins the shares."""
         config, network = self.plan.config, self.plan.network
         self.history.catch_up()
         self._checksum(self.pipeline.state())
         first = self.topology.replicas.rank == 0
-        mine = (
-            self.pipeline.state() if first else {},
-            self.optimizer.state_dict() if first or self.plan.ownership.owners is not None else {},
-            self.ema.state_dict() if first and self.ema else {},
-        )
-        parts = writer.gather(map_tensors(Tensor.cpu, mine))
-        model, optimizer, ema = (merged(part[index] for part in parts) for index in range(3))
+        model = self.pipeline.state() if first else {}
+        optimizer = self.optimizer.state_dict() if first or self.plan.ownership.owners is not None else {}
+        ema = self.ema.state_dict() if first and self.ema else {}
         state = {
             **self.provenance.record(),
             "epoch": self.step / self.plan.timeline.steps_per_epoch,
@@ -146,15 +141,12 @@ class TrainState:
                 "goes on from its step, so raise train.steps or train.epochs"
             )
         writer.broadcast(lambda: require_fit(checkpoint, self.plan.network))
-        load_weights(self.pipeline, writer, checkpoint)
-        self.optimizer.load_state_dict(
-            _hand_out(
-                writer, {name: dict(state) for name, state in checkpoint.optimizer.items()}, self.pipeline.updated
-            ),
-            resumed=resumed,
-        )
-        if self.ema:
-            self.ema.load_state_dict(_hand_out(writer, checkpoint.ema, self.pipeline.state()))
+        with writer.sharing(checkpoint.tensors()) as tensors:
+            shared = checkpoint.with_tensors(tensors)
+            _load_own_weights(self.pipeline, shared)
+            self.optimizer.load_state_dict(shared.optimizer, resumed=resumed)
+            if self.ema:
+                self.ema.load_state_dict(shared.ema)
         self.step, saved = checkpoint.step, checkpoint.state
         if not resumed:
             self._require_final_sizes()
@@ -245,10 +237,16 @@ def values_name(layer: str) -> str:
 
 def load_weights(pipeline: Pipeline, writer: Writer, checkpoint: Checkpoint) -> None:
     """Load this process's part of the writer's model. Sparse layers take their sizes from the checkpoint."""
+    with writer.sharing(checkpoint.model) as model:
+        _load_own_weights(pipeline, replace(checkpoint, model=model))
+
+
+def _load_own_weights(pipeline: Pipeline, checkpoint: Checkpoint) -> None:
     for name, layer in pipeline.layers.items():
         if (count := checkpoint.sparse[name]["blocks"]) != len(layer.positions):
             layer._shrink(torch.zeros(count, dtype=torch.int64))
-    pipeline.network.task.model.load_state_dict(_hand_out(writer, checkpoint.model, pipeline.state()), strict=False)
+    for batch in in_batches(lazy(checkpoint.model).only(pipeline.state())):
+        pipeline.network.task.model.load_state_dict(batch, strict=False)
 
 
 def require_fit(checkpoint: Checkpoint, network: Network) -> None:
@@ -266,12 +264,6 @@ def require_fit(checkpoint: Checkpoint, network: Network) -> None:
         else:
             continue
         raise InputError(f"{checkpoint.path} does not fit: {fault}; give the model and sparsity that it was made with")
-
-
-def _hand_out(writer: Writer, values: Mapping[str, T], mine: Iterable[str]) -> dict[str, T]:
-    """Each process gets those of the writer's `values` that it names."""
-    wanted = writer.gather(list(mine))
-    return writer.scatter([{name: values[name] for name in names if name in values} for names in wanted])
 
 
 def merged(parts: Iterable[Mapping[str, T]]) -> dict[str, T]:

@@ -16,7 +16,7 @@ from regrow.runs.trackers.entry import Entry
 from regrow.training.console import showing_progress
 from regrow.training.history import StepRecord
 from regrow.training.machine import peak_memory
-from regrow.training.state import TrainState, merged
+from regrow.training.state import TrainState
 from regrow.training.step import Trainer
 
 log = logging.getLogger("regrow")
@@ -94,9 +94,8 @@ class PatternLog(Callback):
 
     def on_regrowth(self, event: Event) -> None:
         layers = {} if self._state.topology.replicas.rank else self._state.pipeline.layers
-        parts = self._writer.gather({name: layer.positions.cpu() for name, layer in layers.items()})
-        positions, described = merged(parts), self._state.sparse_layers()
-        self._writer.broadcast(lambda: self._folder.save_pattern(event.step, positions, described))
+        mine, described = {name: layer.positions for name, layer in layers.items()}, self._state.sparse_layers()
+        self._writer.collect(mine, lambda positions: self._folder.save_pattern(event.step, positions, described))
 
 
 class Tracking(Callback):
