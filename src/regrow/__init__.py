@@ -8,6 +8,7 @@ from regrow.integrations.registration import register_with_transformers
 if TYPE_CHECKING:
     from regrow.base.callback import Callback as Callback
     from regrow.base.callback import Event as Event
+    from regrow.base.deferred import defer_weights as defer_weights
     from regrow.base.errors import InputError as InputError
     from regrow.base.errors import Interrupted as Interrupted
     from regrow.base.errors import RunError as RunError
@@ -51,6 +52,7 @@ _HOMES = {
     "Task": "base.task",
     "average": "jobs.average",
     "compare": "jobs.compare",
+    "defer_weights": "base.deferred",
     "densify": "sparse.sparsify",
     "evaluate": "jobs.evaluate",
     "export": "jobs.export",

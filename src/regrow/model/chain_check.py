@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from regrow.base.deferred import on_demand, value_of
 from regrow.base.errors import InputError
 from regrow.base.pytree import map_tensors, tensors_in
 from regrow.base.seeding import generator_at, seed_all
@@ -19,7 +20,7 @@ _HINT = "give blocks whose chain computes just what the model does, or leave Tas
 def require_same_as_model(model: nn.Module, blocks: Sequence[Block], inputs: Sequence[Any], tolerance: float) -> None:
     """Refuse blocks that fail on one of `inputs`, or whose output is further from the model's than `tolerance`."""
     only_holds_them = type(model).forward is nn.Module.forward and "forward" not in vars(model)
-    with evaluating(model, blocks), with_values(_varied_constants(model)):
+    with evaluating(model, blocks), with_values(_varied_constants(model)), on_demand(model):
         for value in inputs:
             chained, chain_drops = _floats_of(lambda x: _through_blocks(blocks, x), value)
             if only_holds_them:
@@ -114,8 +115,9 @@ def _left_out(model: nn.Module, blocks: Sequence[Block]) -> str:
 def _varied_constants(model: nn.Module) -> dict[Tensor, Tensor]:
     """Random values for the constant parameters. A new norm or a layer of zeros would hide a fault until it learns."""
     generator = generator_at("chain")
-    return {
-        parameter: parameter.data + torch.rand(parameter.shape, generator=generator).to(parameter) / 8
-        for parameter in model.parameters()
-        if parameter.is_floating_point() and parameter.numel() and torch.equal(*parameter.data.aminmax())
-    }
+    varied: dict[Tensor, Tensor] = {}
+    for parameter in model.parameters():
+        value = value_of(parameter)
+        if value.is_floating_point() and value.numel() and torch.equal(*value.aminmax()):
+            varied[parameter] = value + torch.rand(value.shape, generator=generator).to(value) / 8
+    return varied

@@ -1,6 +1,7 @@
 """From a task to a network that is ready to train: sparse, in its precision, cut into blocks and profiled.
 
-Every process does this to the whole model, so all of them come to the same answers.
+Every process does this to the whole model, so all of them come to the same answers. Deferred weights are loaded for
+one block at a time, unless this process is going to hold them all.
 """
 
 import logging
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from regrow.base.deferred import drop, is_absent, is_deferred, load, tensors_of
 from regrow.base.errors import InputError
 from regrow.base.numbers import CPU
 from regrow.base.pytree import map_tensors
@@ -30,7 +32,7 @@ from regrow.model.compiling import compiled
 from regrow.model.denominators import find_denominators
 from regrow.model.lessons import Lessons, is_worth_keeping
 from regrow.model.objective import Objective, shifts_labels
-from regrow.model.placement import Feeder, host_embeddings, move, tensors_of, visiting
+from regrow.model.placement import Feeder, host_embeddings, move, visiting
 from regrow.model.profiling import (
     TRIAL,
     Entangled,
@@ -45,11 +47,13 @@ from regrow.model.profiling import (
 from regrow.model.teacher import Teacher
 from regrow.optim.precision import Precision
 from regrow.optim.settings import ParameterSettings, parameter_settings
+from regrow.sparse.deferred import defer_layer
 from regrow.sparse.densities import choose_targets
+from regrow.sparse.pattern import Grid
 from regrow.sparse.pruning.one_shot import CALIBRATED
 from regrow.sparse.pruning.schedule import Target
 from regrow.sparse.sparsify import pruned_layers, sparse_layers, sparsify
-from regrow.sparse.stored import Descriptions, describe, restore
+from regrow.sparse.stored import Descriptions, blank, describe, restore
 
 _TRIALS = 3
 
@@ -95,12 +99,14 @@ def prepare(
     *,
     resumed: bool = False,
     calibrate: bool = True,
+    holding: bool = True,
 ) -> Network:
     """Changes the task's model in place. What would go wrong hours into the run is refused here.
 
     Without a timeline the network will only be scored, so it is profiled in eval mode. `stored` describes the sparse
     layers of a checkpoint that is about to be loaded, and then decides which layers are sparse, and their sizes.
     Without `calibrate`, magnitudes stand in for Wanda and SparseGPT, which gives layers of the same sizes at once.
+    Without `holding`, even a layout of one process loads only a block at a time.
     """
     model = task.model
     if not isinstance(model, nn.Module):
@@ -108,12 +114,12 @@ def prepare(
     sparsity = config.sparsity or SparsitySection()
     if not (timeline and timeline.total_steps):  # no step would make the later cuts
         sparsity = sparsity.model_copy(update={"start_density": None})
+    _require_untouched(model)
+    holds_all = holding and len(set(config.layout.stage_processes)) == 1
     if stored is not None:
-        restore(model, stored)
-        for name, layer in sparse_layers(model).items():  # zeros would hide from the trial what the loss depends on
-            layer.values.data.normal_(std=0.02, generator=generator_at("trial", name))
+        _restore_for_trial(model, stored)
     elif config.sparsity or timeline:
-        _make_sparse(sparsity, task, int(config.seed), calibrate=calibrate)
+        _make_sparse(sparsity, task, int(config.seed), calibrate=calibrate, holds_all=holds_all)
     targets = _targets(sparsity, task)
     _check_state(model)
     trainable = parameter_settings(model, config.optimizer)
@@ -124,14 +130,14 @@ def prepare(
             module.train(timeline is not None)
 
     on_host = _tables_on_host(model, config, device, trainable if timeline else ())
-    fits_whole = device == CPU or len(set(config.layout.stage_processes)) == 1
-    placed = [module for module in (task.loss, model if fits_whole else None) if isinstance(module, nn.Module)]
-    move((tensor for tensor in tensors_of(*placed) if tensor not in on_host), device)
+    placed = tensors_of(*(each for each in (task.loss, model if holds_all else None) if isinstance(each, nn.Module)))
+    load(placed)
+    move((tensor for tensor in placed if tensor not in on_host), device)
     visit, feed = partial(visiting, device=device, staying=on_host), Feeder(device)
 
     norms, trials = BatchNorms(model), _trial_batches(batches)
     if task.blocks is not None and task.check_blocks:
-        inputs = [feed(batch.inputs) if fits_whole else batch.inputs for batch in trials]
+        inputs = [feed(batch.inputs) if holds_all else batch.inputs for batch in trials]
         with watching_state(model):
             require_same_as_model(model, blocks, *_as_stored(model, inputs, tf32=config.precision.tf32))
     precision = Precision.of(config.precision, device)
@@ -147,6 +153,8 @@ def prepare(
             tried = [try_loss(blocks, objective, precision, visit, feed(batch)) for batch in trials]
             split = timeline is not None and len(batches.micro_rows(0)) > 1
             objective = replace(objective, denominators=find_denominators(tried, split=split, resumed=resumed))
+    # What the trial wrote to a deferred weight is lost where a block is dropped, so it must be lost here too.
+    drop(filter(is_deferred, tensors_of(*map(model.get_submodule, stateful))))
     return Network(
         task=task,
         blocks=compiled(blocks, exact=config.compute.exact) if config.compute.compile else blocks,
@@ -192,7 +200,29 @@ def with_teacher(network: Network, teacher_task: Task, config: Config, batches: 
     return replace(network, teacher=replace(teacher, lessons=Lessons(separate), flops=flops, kept_bytes=sizes))
 
 
-def _make_sparse(section: SparsitySection, task: Task, seed: int, *, calibrate: bool) -> None:
+def _require_untouched(model: nn.Module) -> None:
+    for name, parameter in model.named_parameters():
+        if is_deferred(parameter) and not is_absent(parameter):
+            raise InputError(f"{name} was converted or replaced after defer_weights; call that when the model is done")
+
+
+def _restore_for_trial(model: nn.Module, stored: Descriptions) -> None:
+    """With random values, since zeros would hide from the trial what the loss depends on."""
+
+    def for_trial(name: str, grid: Grid, count: int) -> tuple[Tensor, Tensor]:
+        positions, values = blank(grid, count)
+        return positions, values.normal_(std=0.02, generator=generator_at("trial", name))
+
+    restore(model, stored)
+    for name, layer in sparse_layers(model).items():
+        make = partial(for_trial, name, layer._grid, len(layer.values))
+        if is_absent(layer.values):
+            defer_layer(layer, make)
+        else:
+            layer.values.data.copy_(make()[1])
+
+
+def _make_sparse(section: SparsitySection, task: Task, seed: int, *, calibrate: bool, holds_all: bool) -> None:
     """Layers that were pruned before keep their zeros, unless the section excludes them or asks for a dense model."""
     model, exclude = task.model, (*section.exclude, *task.dense)
     init: str | None = section.init or ("fresh" if task.from_scratch else None)
@@ -206,6 +236,7 @@ def _make_sparse(section: SparsitySection, task: Task, seed: int, *, calibrate: 
     if section.density is not None or section.layers or init in ("nonzero", "pruned"):
         if init in CALIBRATED and not calibrate:
             init = "magnitude"
+        on_disk = not holds_all and any(map(is_absent, model.parameters()))
         sparsify(
             model,
             section.density,
@@ -215,7 +246,9 @@ def _make_sparse(section: SparsitySection, task: Task, seed: int, *, calibrate: 
             exclude=exclude,
             layers=section.layers,
             seed=seed,
-            calibration=calibration_of(task, section.calibration, seed) if init in CALIBRATED else None,
+            calibration=calibration_of(task, section.calibration, seed, on_disk=on_disk)
+            if init in CALIBRATED
+            else None,
             start_density=section.start_density,
         )
 
@@ -262,12 +295,13 @@ def _check_state(model: nn.Module) -> None:
         if nn.parameter.is_lazy(tensor):
             raise InputError(f"{name} belongs to a lazy module; call the model once before you return the task")
         if tensor.device.type != "cpu":
-            raise InputError(f"{name} is on the device {tensor.device}; return the model with its weights on the CPU")
+            hint = "call regrow.defer_weights" if tensor.is_meta else "return the model with its weights on the CPU"
+            raise InputError(f"{name} is on the device {tensor.device}; {hint}")
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if tensor.layout != torch.strided:
             raise InputError(f"{name} is a {tensor.layout} tensor; store it dense, or as its indices and its values")
     for parameter in model.parameters():
-        if torch.empty_like(parameter, device="meta").stride() != parameter.stride():
+        if not is_absent(parameter) and torch.empty_like(parameter, device="meta").stride() != parameter.stride():
             parameter.data = parameter.data.clone()  # a view with gaps, which fused optimisers would misread
 
 

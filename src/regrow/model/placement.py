@@ -3,20 +3,15 @@
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Iterator
 from contextlib import contextmanager
-from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from regrow.base.deferred import present, tensors_of
 from regrow.base.numbers import CPU
 from regrow.base.pytree import map_tensors
 from regrow.base.serialization import standard_format
-
-
-def tensors_of(*modules: nn.Module) -> list[Tensor]:
-    """Their parameters and buffers, each once."""
-    return list(dict.fromkeys(tensor for module in modules for tensor in chain(module.parameters(), module.buffers())))
 
 
 def move(tensors: Iterable[Tensor], device: torch.device) -> list[Tensor]:
@@ -33,12 +28,13 @@ def move(tensors: Iterable[Tensor], device: torch.device) -> list[Tensor]:
 
 @contextmanager
 def visiting(module: nn.Module, device: torch.device, staying: Collection[Tensor]) -> Iterator[None]:
-    """Have a module on the device for a while. That lets one GPU try out a model that only several can hold."""
-    guests = move((tensor for tensor in tensors_of(module) if tensor not in staying), device)
-    try:
-        yield
-    finally:
-        move(guests, CPU)
+    """Have a module loaded and on the device for a while, so that one process can try a model that it cannot hold."""
+    with present(tensors := tensors_of(module)):
+        guests = move((tensor for tensor in tensors if tensor not in staying), device)
+        try:
+            yield
+        finally:
+            move(guests, CPU)
 
 
 def host_embeddings(model: nn.Module, device: torch.device) -> dict[Tensor, str]:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
+from regrow.base.deferred import is_deferred
 from regrow.base.pytree import map_tensors, tensors_in
 from regrow.data.batches import MicroBatch
 from regrow.model.blocks import Block, cut, widen
@@ -72,8 +73,11 @@ def measure(
             if backward:  # which cuDNN refuses for a recurrent layer in eval mode
                 propagate(outputs, [torch.ones_like(output) for output in outputs])
                 block.module.zero_grad()
+            # A deferred layer has its plan only during the visit.
+            per_block = {
+                name: meter.per_block[x._planned] for name, x in layers.items() if x._planned in meter.per_block
+            }
         elsewhere |= dict.fromkeys(inputs, f"a result of block {block.name!r}")
-        per_block = {name: meter.per_block[x._planned] for name, x in layers.items() if x._planned in meter.per_block}
         measures.append(Measure(meter.flops, sum(saved.values()), sum(map(_bytes_of, inputs)), per_block))
     return measures
 
@@ -108,7 +112,9 @@ def watching_state(model: nn.Module) -> Iterator[list[str]]:
     """On leaving, the list names the modules that changed their saved state inside, and their buffers are put back."""
     tensors = model.state_dict(keep_vars=True)
     versions = {name: tensor._version for name, tensor in tensors.items()}
-    buffers = {name: buffer.clone() for name, buffer in model.named_buffers() if name in tensors}
+    buffers = {
+        name: buffer.clone() for name, buffer in model.named_buffers() if name in tensors and not is_deferred(buffer)
+    }
     changed: list[str] = []
     yield changed
     for name, now in model.state_dict(keep_vars=True).items():

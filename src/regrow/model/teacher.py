@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from regrow.base.deferred import tensors_of
 from regrow.base.errors import InputError
 from regrow.base.pytree import tensors_in
 from regrow.base.task import Task
@@ -17,9 +18,8 @@ from regrow.config.schema import DistillSection
 from regrow.model.blocks import Block, blocks_of, widen
 from regrow.model.lessons import Lessons, joined
 from regrow.model.objective import IGNORED, TEACHER, is_labels
-from regrow.model.placement import tensors_of
 from regrow.optim.precision import Precision
-from regrow.runs.digests import tensor_digests, weights_sha256
+from regrow.runs.digests import model_digests, weights_sha256
 
 _EPS = 1e-6
 
@@ -46,7 +46,7 @@ class Teacher:
         cls, teacher: Task, student: Task, count: int, section: DistillSection, precision: Precision, *, shifted: bool
     ) -> Self:
         """For a student of `count` blocks. It freezes the teacher's model."""
-        checksum = weights_sha256(tensor_digests(teacher.model.state_dict()))
+        checksum = weights_sha256(model_digests(teacher.model))
         blocks = blocks_of(teacher)
         for module in (teacher.model, *(block.module for block in blocks)):
             module.eval().requires_grad_(False)

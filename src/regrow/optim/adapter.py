@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from regrow.base.deferred import forget, is_absent, placeholder
 from regrow.base.errors import InputError
 from regrow.base.wording import listed
 
@@ -31,9 +32,10 @@ class TorchOptimizers:
     """One call of the user's function, on all of the model's trainable parameters."""
 
     def __init__(self, make: Maker, parameters: Mapping[str, Tensor]) -> None:
-        self.stand_ins = {name: nn.Parameter(widened(parameter)) for name, parameter in parameters.items()}
+        self.stand_ins = {name: nn.Parameter(_stand_in(parameter)) for name, parameter in parameters.items()}
         for name, stand_in in self.stand_ins.items():
             vars(stand_in).update(vars(parameters[name]))  # some models mark parameters, as with `_no_weight_decay`
+        forget(self.stand_ins.values())
         made = make(NamedParameters(self.stand_ins.items()))
         self.optimizers: list[torch.optim.Optimizer] = list(made) if isinstance(made, list | tuple) else [made]
         if odd := [type(each).__name__ for each in self.optimizers if not isinstance(each, torch.optim.Optimizer)]:
@@ -131,6 +133,12 @@ class TorchOptimizers:
                 device = "cpu" if key in on_host else stand_in.device
                 state[key] = torch.empty_like(like, dtype=tensor.dtype, device=device).copy_(tensor)
         self.optimizer_of(name).state[stand_in] = state
+
+
+def _stand_in(parameter: Tensor) -> Tensor:
+    if is_absent(parameter):
+        return placeholder(parameter.shape, torch.promote_types(parameter.dtype, torch.float32))
+    return widened(parameter)
 
 
 def widened(weight: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from regrow.base.deferred import drop, is_absent
 from regrow.base.numbers import CPU
 from regrow.config.precision import PrecisionSection
 
@@ -41,6 +42,9 @@ class Precision:
             sharing.setdefault(memory, []).append(tensor)
             dtypes[memory] = torch.float32 if needs_fp32 else self.weights
         for memory, tensors in sharing.items():
+            if is_absent(tensors[0]):
+                drop(tensors, dtypes[memory])
+                continue
             converted = tensors[0].data.to(dtypes[memory])
             for tensor in tensors:
                 tensor.data = converted

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from regrow.base.deferred import value_of
 from regrow.base.errors import InputError
 from regrow.base.optimizer_state import per_weight_state, require_movable_state
 from regrow.base.seeding import generator_at, seed_all
@@ -54,7 +55,7 @@ def try_optimizers(
     tried = [
         name for name in sorted(parameters, key=together.group_index.__getitem__) if name in by_kind[kinds[name]][:2]
     ]
-    weights = {name: widened(parameters[name]).to(device) for name in tried}
+    weights = {name: widened(value_of(parameters[name])).to(device) for name in tried}
 
     _start(together, weights)
     _run(together, range(len(_SIZES) - 1))

@@ -2,9 +2,12 @@
 
 import hashlib
 from collections.abc import Mapping
+from itertools import groupby
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from regrow.base.deferred import values_of
 
 
 def tensor_digest(tensor: Tensor) -> str:
@@ -15,6 +18,15 @@ def tensor_digest(tensor: Tensor) -> str:
 
 def tensor_digests(tensors: Mapping[str, Tensor]) -> dict[str, str]:
     return {name: tensor_digest(tensor) for name, tensor in tensors.items()}
+
+
+def model_digests(model: nn.Module) -> dict[str, str]:
+    """Those of its state dict. Deferred weights are loaded for one module at a time."""
+    digests = {}
+    for _, own in groupby(model.state_dict(keep_vars=True).items(), key=lambda item: item[0].rpartition(".")[0]):
+        tensors = dict(own)
+        digests |= zip(tensors, map(tensor_digest, values_of(*tensors.values())), strict=True)
+    return digests
 
 
 def weights_sha256(digests: Mapping[str, str]) -> str:

@@ -7,6 +7,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from regrow.base.deferred import value_of
 from regrow.sparse.conv import SparseConv2d
 from regrow.sparse.int8 import Int8Linear
 from regrow.sparse.layer import SparseLayer
@@ -37,13 +38,15 @@ def is_transposed(module: nn.Module) -> bool:
 
 def weight_of(module: nn.Module) -> Tensor:
     """A dense layer's weight, as `[out, in, *kernel]`."""
-    weight = cast(Tensor, module.weight).detach()
+    weight = value_of(cast(Tensor, module.weight))
     return weight.T if is_transposed(module) else weight
 
 
 def shape_of(module: nn.Module) -> torch.Size:
     """A dense, sparse or int8 layer's `[out, in, *kernel]`."""
-    return module._grid.shape if isinstance(module, SparseLayer | Int8Linear) else weight_of(module).shape
+    if isinstance(module, SparseLayer | Int8Linear):
+        return module._grid.shape
+    return cast(Tensor, module.weight).shape[:: -1 if is_transposed(module) else 1]
 
 
 def obstacles(model: nn.Module) -> dict[nn.Module, str]:

@@ -3,9 +3,11 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from torch import Tensor, nn
 
+from regrow.base.deferred import value_of
 from regrow.base.names import matches, matches_any
 from regrow.sparse.conversion import bare_matrices, has_sparse_form, module_names, obstacles, shape_of, weight_of
 from regrow.sparse.layer import SparseLayer
@@ -59,7 +61,7 @@ def choose_densities(
             reasons["erk gives so small a layer all its weights"].append(name)
     for name, module in bare_matrices(model).items():
         wanted = density not in (None, 1) or (
-            init in KEEPING_ZEROS and looks_pruned(model.get_parameter(name).detach())
+            init in KEEPING_ZEROS and looks_pruned(value_of(model.get_parameter(name)))
         )
         if wanted and module not in whole and not matches_any(name, exclude):
             reasons["a bare parameter, not the weight of a linear layer or convolution"].append(name)
@@ -118,11 +120,11 @@ def _pruned_modules(model: nn.Module, init: str) -> set[nn.Module]:
     """A parametrised weight is not looked at, since computing it may change the layer's state."""
     found = set()
     for module in model.modules() if init in KEEPING_ZEROS else ():
-        weight = module._parameters.get("weight", vars(module).get("weight"))
+        weight: Any = module._parameters.get("weight", vars(module).get("weight"))
         is_layer = type(weight) in (Tensor, nn.Parameter) and (
             has_sparse_form(module) or hasattr(module, "kernel_size")
         )
-        if is_layer and weight_of(module).is_floating_point() and looks_pruned(weight_of(module)):
+        if is_layer and weight.is_floating_point() and looks_pruned(weight_of(module)):
             found.add(module)
     if init != "pruned":
         return found

@@ -7,6 +7,7 @@ from typing import Any, Self, cast
 import torch
 from torch import Tensor, nn
 
+from regrow.base.deferred import value_of
 from regrow.base.errors import InputError
 from regrow.sparse.copied import CopiedPositions, protect
 from regrow.sparse.current_plan import TracedPlan, current_pattern_id, current_positions, enrol, fits_plan
@@ -155,7 +156,7 @@ class SparseLayer(nn.Module):
     def nonzeros(self) -> int:
         """The number of connections."""
         if self._grid.clipped and not self.positions.is_meta:
-            return int(self._grid.inside(self.positions).count_nonzero())
+            return int(self._grid.inside(value_of(self.positions)).count_nonzero())
         return self.values.numel()
 
     @property

@@ -7,14 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from regrow.base.deferred import is_absent, value_of, values_of
 from regrow.base.errors import InputError
 from regrow.base.group import Group
 from regrow.base.names import require_matches, suggest
-from regrow.base.seeding import generator_at
 from regrow.sparse.conversion import (
     bare_matrices,
     can_revert,
-    convert,
     has_sparse_form,
     is_transposed,
     keep_inputs_padded,
@@ -24,15 +23,14 @@ from regrow.sparse.conversion import (
 )
 from regrow.sparse.densities import DISTRIBUTIONS, KEEPING_ZEROS, choose_densities, choose_targets
 from regrow.sparse.int8 import require_floats
-from regrow.sparse.layer import SparseLayer, allow_resizing, fresh_bias, fresh_values
-from regrow.sparse.pattern import BlockSize, Grid, block_size, draw_positions, require_density
-from regrow.sparse.pruning.calibration import Calibration, Cut, calibrated, calibration_for
+from regrow.sparse.layer import SparseLayer, allow_resizing
+from regrow.sparse.pattern import BlockSize, block_size, require_density
+from regrow.sparse.pruning.calibration import Calibration, calibrated, calibration_for
+from regrow.sparse.pruning.first_cut import Cut, cut_dense, cut_sparse, dense_scores, sparse_scores
 from regrow.sparse.pruning.one_shot import CALIBRATED
 from regrow.sparse.pruning.schedule import Target, pooled_weights
 from regrow.sparse.pruning.shrinking import shrink
-from regrow.sparse.pruning.threshold import counts_above_threshold, magnitudes
-from regrow.sparse.selection import RunningBest, all_finite, best_positions
-from regrow.sparse.zeros import has_many_zeros
+from regrow.sparse.pruning.threshold import counts_above_threshold
 
 log = logging.getLogger("regrow")
 
@@ -95,43 +93,26 @@ def sparsify(
         targets = choose_targets(model, density, start_density, block, distribution, exclude, layers)
         densities |= _first_cut(model, targets, by_magnitude=init != "fresh")
 
-    made, shrunk, emptier = [], [], []
+    cuts: dict[nn.Module, Cut] = {}
+    emptier, swollen = [], []
     for module, share in densities.items():
         name = names[module][0]
-        if isinstance(module, SparseLayer):
-            if (count := module._grid.count(share)) < len(module.positions):
-                shrunk.append((module, _largest_values(module, count, block, name)))
-            continue
-        weight = weight_of(module)
-        grid = Grid.of(weight.shape, block)
-        generator = None if seed is None else generator_at(seed, "sparsify", name)
-        if init == "fresh":
-            positions = draw_positions(grid, grid.count(share), generator)
-            values = fresh_values(grid, positions, generator, weight.dtype)
-        else:
-            positions = _largest_blocks(weight, grid, grid.count(share), generator, name)
-            values = grid.take(weight, positions)
-            if init in KEEPING_ZEROS:
-                _require_whole_blocks(grid, positions, values, name)
-            elif len(positions) < grid.count(share):
-                emptier.append(name)
-        bias = fresh_bias(grid, generator, weight.dtype) if weight.is_meta else None
-        made.append((module, name, grid, positions, values, bias))
-    corrected: dict[SparseLayer, Tensor] = {}
+        if not isinstance(module, SparseLayer):
+            cut = cuts[module] = cut_dense(module, name, share, block, init, seed)
+            emptier += [name] * (init not in KEEPING_ZEROS and len(cut.positions) < cut.grid.count(share))
+            swollen += [name] * (cut.values.numel() > cut.grid.shape.numel())
+        elif (count := module._grid.count(share)) < len(module.positions):
+            cuts[module] = cut_sparse(module, name, count, block)
     if samples:
-        cuts = {module: Cut(name, grid, positions, values) for module, name, grid, positions, values, _ in made}
-        for layer, kept in shrunk:
-            cuts[layer] = Cut(names[layer][0], layer._grid, layer.positions[kept], layer.values.detach()[kept])
         cuts = calibrated(model, cuts, init, samples)
-        made = [(module, *cuts[module], None) for module, *_ in made]
-        shrunk = [(layer, torch.searchsorted(layer.positions, cuts[layer].positions)) for layer, _ in shrunk]
-        corrected = {layer: cuts[layer].values for layer, _ in shrunk}
+    # A sparse layer in memory keeps its parameter, which an optimiser may hold.
+    shrunk = [layer for layer in cuts if isinstance(layer, SparseLayer) and not is_absent(layer.values)]
     if shrunk:
-        shrink(dict(shrunk))
-    for layer, values in corrected.items():
-        layer.values.detach().copy_(values)
-    for parts in made:
-        convert(*parts)
+        shrink({layer: torch.searchsorted(layer.positions, value_of(cuts[layer].positions)) for layer in shrunk})
+    for layer in shrunk:
+        layer.values.detach().copy_(value_of(cuts.pop(layer).values))
+    for module, cut in cuts.items():
+        cut.apply(module)
     keep_inputs_padded(model)
     if start_density is not None:
         allow_resizing(sparse_layers(model).values())
@@ -140,7 +121,7 @@ def sparsify(
         log.warning("Left dense: %s (%s).", _listed(dense), reason)
     if emptier:
         log.warning("These keep fewer weights than was asked, since all their others are zero: %s.", _listed(emptier))
-    if swollen := [name for _, name, grid, _, values, _ in made if values.numel() > grid.shape.numel()]:
+    if swollen:
         log.warning(
             "In blocks of %s, these store more than if dense: %s. Give a smaller block, or exclude them.",
             block,
@@ -230,55 +211,12 @@ def _first_cut(model: nn.Module, targets: Mapping[str, Target], *, by_magnitude:
     def scores_of(name: str) -> Tensor:
         module, grid = model.get_submodule(name), targets[name].grid
         if isinstance(module, SparseLayer):
-            _require_magnitudes(module.values.detach(), name)
-            return magnitudes(grid.clip(module.values.detach(), module.positions))
-        _require_magnitudes(weight := weight_of(module), name)
-        tiles = (weight[grid.outputs_of(rows)] for rows in grid.tiles())
-        return torch.cat([magnitudes(grid.as_blocks(tile)) for tile in tiles])
+            positions, values = values_of(module.positions, module.values)
+            return sparse_scores(positions, values, grid, name)
+        return dense_scores(weight_of(module), grid, name)
 
     shares = {name: target.start for name, target in targets.items()}
     if by_magnitude and (areas := {name: each.grid.block_area for name, each in targets.items() if each.pooled}):
         counts = counts_above_threshold(scores_of, areas, pooled_weights(targets.values(), 1), Group())
         shares |= {name: count / targets[name].grid.size for name, count in counts.items()}
     return {model.get_submodule(name): share for name, share in shares.items()}
-
-
-def _largest_blocks(weight: Tensor, grid: Grid, count: int, generator: torch.Generator | None, name: str) -> Tensor:
-    """At most `count` positions. A block of zeros was pruned before, and does not become a connection again."""
-    _require_magnitudes(weight, name)
-    best, nonzero = RunningBest(count), 0
-    for rows in grid.tiles():
-        sizes = magnitudes(grid.as_blocks(weight[grid.outputs_of(rows)]))
-        best.offer(rows.start * grid.columns, sizes)
-        nonzero += int(sizes.count_nonzero())
-    # In a layer that starts at zero all blocks tie, and the first ones would serve only its first outputs.
-    positions = best_positions(best.held, min(count, nonzero)) if nonzero else draw_positions(grid, count, generator)
-    return positions.to(weight.device, grid.index_dtype)
-
-
-def _largest_values(layer: SparseLayer, count: int, block: BlockSize, name: str) -> Tensor:
-    """The indices into `values` of a sparse layer's `count` largest blocks."""
-    if block not in (1, layer.block):
-        raise InputError(
-            f"layer {name!r} has blocks of {layer.block}, and keeps them; leave out block={block}, "
-            "or call regrow.densify(model) first"
-        )
-    values = layer._grid.clip(layer.values.detach(), layer.positions)
-    _require_magnitudes(values, name)
-    best = RunningBest(count)
-    best.offer(0, magnitudes(values))
-    return best_positions(best.held, count).to(values.device)
-
-
-def _require_magnitudes(weight: Tensor, name: str) -> None:
-    if weight.is_meta or not all_finite(weight):
-        fault = "is on the meta device" if weight.is_meta else "has weights that are not finite"
-        raise InputError(f"layer {name!r} {fault}, so none are the largest; load its weights, or give init='fresh'")
-
-
-def _require_whole_blocks(grid: Grid, positions: Tensor, values: Tensor, name: str) -> None:
-    if grid.block != 1 and values.any() and has_many_zeros(values[grid.inside(positions)]):
-        raise InputError(
-            f"the zeros of layer {name!r} do not lie in whole blocks of {grid.block}, so they would fill in; "
-            "give a smaller block"
-        )

@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from regrow.base.deferred import is_absent
 from regrow.base.errors import InputError
 from regrow.base.lazy_tensors import LazyTensor, LazyTensors, lazy
 from regrow.sparse.conversion import (
@@ -28,6 +29,7 @@ from regrow.sparse.conversion import (
     obstacles,
     shape_of,
 )
+from regrow.sparse.deferred import convert_later, stored_weights
 from regrow.sparse.int8 import Int8Linear
 from regrow.sparse.layer import SparseLayer, check_values
 from regrow.sparse.pattern import BlockSize, Grid, is_whole
@@ -52,12 +54,20 @@ def describe(model: nn.Module) -> dict[str, dict[str, Any]]:
 def restore(model: nn.Module, descriptions: Descriptions) -> None:
     """Make the described layers sparse, ready for `load_state_dict`. Until then their weights mean nothing."""
     for module, (name, grid, count) in described_layers(model, descriptions).items():
-        values = torch.zeros(count, *grid.block_shape, device="cpu")
-        if isinstance(module, SparseLayer) and module.values.shape == values.shape and not module.values.is_meta:
+        weights = stored_weights(module)
+        if isinstance(module, SparseLayer) and weights.shape == (count, *grid.block_shape) and not weights.is_meta:
             continue
-        positions = torch.arange(count, dtype=grid.index_dtype, device="cpu")
-        convert(module, name, grid, positions, values, values.new_zeros(grid.out_features))
+        if is_absent(weights):
+            convert_later(module, name, grid, count, partial(blank, grid, count))
+        else:
+            convert(module, name, grid, *blank(grid, count), torch.zeros(grid.out_features, device="cpu"))
     keep_inputs_padded(model)
+
+
+def blank(grid: Grid, count: int) -> tuple[Tensor, Tensor]:
+    """The first `count` positions, and zeros for their values."""
+    positions = torch.arange(count, dtype=grid.index_dtype, device="cpu")
+    return positions, torch.zeros(count, *grid.block_shape, device="cpu")
 
 
 def described_layers(model: nn.Module, descriptions: Descriptions) -> dict[nn.Module, tuple[str, Grid, int]]:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from regrow.base.callback import Callback
+from regrow.base.deferred import deferring
 from regrow.base.errors import InputError
 from regrow.base.seeding import seed_all
 from regrow.base.task import Task
@@ -53,6 +54,13 @@ def task_of(config: Config, checkpoint: Checkpoint | None, objects: Objects = NO
         return custom.make(config, files, function) if function else spec_of(config.task).make(config, files)
 
 
+def deferred_task_of(config: Config, checkpoint: Checkpoint | None, objects: Objects = NO_OBJECTS) -> Task:
+    """As `task_of`, but weights that can be deferred are absent. `prepare` and `Pipeline` load what they need."""
+    with deferring():
+        return task_of(config, checkpoint, objects)
+
+
+@deferring()
 def teacher_of(config: Config, student: Task, objects: Objects) -> Task | None:
     """The recipe's own task, with the teacher's `model` section and weights. So it runs no code that a file names."""
     if not config.distill:

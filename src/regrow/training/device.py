@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from regrow.base.deferred import tensors_of
 from regrow.base.errors import InputError, RunError
 from regrow.base.numbers import CPU
 from regrow.base.wording import counted
@@ -19,7 +20,7 @@ from regrow.config.layout import ComputeSection
 from regrow.config.schema import Config
 from regrow.distributed.topology import Topology
 from regrow.model.compiling import compiler_set_up
-from regrow.model.placement import host_embeddings, move, tensors_of
+from regrow.model.placement import host_embeddings, move
 from regrow.optim.precision import Precision
 from regrow.sparse.current_plan import trusting_versions
 

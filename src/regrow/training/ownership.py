@@ -1,12 +1,13 @@
 """Parameter ownership: each stage's blocks, the processes that hold a weight, and the replica that updates it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from itertools import chain
 
 from torch import Tensor, nn
 
+from regrow.base.deferred import forget, settle, tensors_of
 from regrow.base.errors import InputError
 from regrow.base.names import matches_any, suggest
 from regrow.config.layout import LayoutSection
@@ -15,7 +16,6 @@ from regrow.distributed.planner import BlockCost, choose_split, given_split
 from regrow.distributed.shards import assign_owners
 from regrow.model.blocks import Block
 from regrow.model.network import Network
-from regrow.model.placement import tensors_of
 from regrow.optim.builtin import bytes_per_weight
 from regrow.sparse.sparsify import sparse_layers
 
@@ -72,15 +72,28 @@ def assign_ownership(network: Network, config: Config, replicas: int, micro_coun
     return Ownership(split, recomputed, processes, uses, owners)
 
 
-def release_others(network: Network, ownership: Ownership, process: int) -> set[Tensor]:
-    """Free the tensors that only other processes' blocks use, and return them, now empty."""
-    mine: set[Tensor] = set()
+def keep_own(parts: Sequence[Iterable[Tensor]], ownership: Ownership, process: int) -> tuple[set[Tensor], set[Tensor]]:
+    """Of each block's tensors, load this process's and free the rest. Returns both kinds, the freed ones empty."""
+    mine: dict[Tensor, None] = {}
     others: set[Tensor] = set()
-    for block, holder in zip(network.blocks, ownership.block_processes, strict=True):
-        (mine if holder == process else others).update(tensors_of(block.module))
-    for tensor in others - mine:
+    for tensors, holder in zip(parts, ownership.block_processes, strict=True):
+        (mine if holder == process else others).update(dict.fromkeys(tensors))
+    forget(released := others.difference(mine))
+    for tensor in released:
         tensor.data = tensor.new_empty(0)
-    return others - mine
+    settle(mine)
+    return set(mine), released
+
+
+def release_others(network: Network, ownership: Ownership, process: int) -> set[Tensor]:
+    """Free the tensors that only other processes' blocks use, and return them, now empty. All others are loaded."""
+    model = network.task.model
+    _, released = keep_own([tensors_of(block.module) for block in network.blocks], ownership, process)
+    settle(tensors_of(model))  # those that belong to no block
+    for layer in sparse_layers(model).values():
+        if layer.values in released:
+            layer._planned = None
+    return released
 
 
 def block_costs(network: Network, config: Config, replicas: int = 1, share: int = 1) -> list[BlockCost]:

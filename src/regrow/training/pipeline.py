@@ -8,6 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from regrow.base.deferred import tensors_of
 from regrow.base.numbers import number
 from regrow.base.pytree import tensors_in
 from regrow.base.seeding import seed_all
@@ -20,15 +21,15 @@ from regrow.model.metric_sums import MetricSums
 from regrow.model.network import Network
 from regrow.model.non_finite import Inspector
 from regrow.model.objective import Counts, count_of
-from regrow.model.placement import Feeder, move, tensors_of
+from regrow.model.placement import Feeder, move
 from regrow.model.stage import Gradients, GradientSink, Observer, Stage, Visit, blocks_sharing_a_graph
 from regrow.sparse.sparsify import sparse_layers
-from regrow.training.ownership import Ownership, release_others
+from regrow.training.ownership import Ownership, keep_own, release_others
 from regrow.training.stopwatch import Stopwatch
 
 
 class Pipeline:
-    """This process's stages, and its link to the processes that run the others. Making it frees the others' weights.
+    """This process's stages, and its link to the processes that run the others. It keeps only its own weights.
 
     Attributes:
         uses: Each trainable parameter of these stages, by its name and the index of a block that uses it.
@@ -95,14 +96,10 @@ class Pipeline:
 
 def _place_teacher(network: Network, ownership: Ownership, topology: Topology) -> None:
     """Move the teacher's blocks that run in this process to its device, and free the others."""
-    mine: set[Tensor] = set()
-    others: set[Tensor] = set()
-    for index, process in enumerate(ownership.block_processes if network.teacher else ()):
-        assert network.teacher
-        (mine if process == topology.pipeline.rank else others).update(network.teacher.tensors(index))
-    move(mine, topology.device)
-    for tensor in others - mine:
-        tensor.data = tensor.new_empty(0)
+    if teacher := network.teacher:
+        parts = [teacher.tensors(block.index) for block in network.blocks]
+        mine, _ = keep_own(parts, ownership, topology.pipeline.rank)
+        move(mine, topology.device)
 
 
 @dataclass(frozen=True)

@@ -54,10 +54,13 @@ def make_plan(
     resumed: bool = False,
     calibrate: bool = True,
     teacher: Task | None = None,
+    holding: bool = True,
 ) -> Plan:
     """Refuses what would go wrong later. `stored` describes the sparse layers of a checkpoint that will be loaded."""
     batches, timeline = training_batches(task, config)
-    network = prepare(task, config, batches, timeline, topology.device, stored, resumed=resumed, calibrate=calibrate)
+    network = prepare(
+        task, config, batches, timeline, topology.device, stored, resumed=resumed, calibrate=calibrate, holding=holding
+    )
     if teacher:
         network = with_teacher(network, teacher, config, batches, timeline.total_steps / timeline.steps_per_epoch)
     ownership = assign_ownership(network, config, topology.replicas.size, len(batches.micro_rows(0)))

@@ -24,7 +24,7 @@ log = logging.getLogger("regrow")
 
 
 def announce(plan: Plan, topology: Topology) -> None:
-    """To be called while this process still has the whole model."""
+    """To be called before the other processes' weights are released, since it needs their shapes."""
     config, network, batches, timeline = plan.config, plan.network, plan.batches, plan.timeline
     log.info("%s", _layer_table(network.task.model, None if config.log.level == "debug" else _MOST_LAYERS))
     micro_count, threads = len(batches.micro_rows(0)), config.compute.threads or 1

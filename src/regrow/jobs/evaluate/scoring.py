@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from regrow.base.deferred import deferring
 from regrow.base.errors import InputError
 from regrow.base.seeding import keeping_generators
 from regrow.base.task import Task
@@ -31,7 +32,7 @@ from regrow.runs.state_file import Damaged
 from regrow.serving.loading import trained_task
 from regrow.serving.scoring import micro_batches, score
 from regrow.sparse.stored import Descriptions
-from regrow.tasks.building import task_of, task_of_checkpoint, with_fixed_seed
+from regrow.tasks.building import deferred_task_of, task_of_checkpoint, with_fixed_seed
 from regrow.tasks.recipes import Objects, Recipe, for_another_job, stored_config
 from regrow.tasks.registry import spec_of
 from regrow.training.console import speaking
@@ -81,7 +82,8 @@ def check_layout(request: Request, alone: Topology) -> None:
     def check(config: Config, checkpoint: Checkpoint | None, objects: Objects) -> None:
         require_gpus(config)
         with computing(config, alone) as placed:
-            _build(config, task_of(config, checkpoint, objects), checkpoint.sparse if checkpoint else None, placed)
+            task = deferred_task_of(config, checkpoint, objects)
+            _build(config, task, checkpoint.sparse if checkpoint else None, placed)
 
     with speaking(request.given.log, aloud=False):
         if isinstance(source, Recipe):
@@ -123,7 +125,8 @@ def _score_checkpoints(folders: Sequence[Path], request: Request, topology: Topo
                 built.close()
                 built_for = config, checkpoint.files, checkpoint.sparse
                 placed = built.enter_context(computing(config, topology))
-                task = task_of_checkpoint(checkpoint, config)
+                with deferring():
+                    task = task_of_checkpoint(checkpoint, config)
                 pipeline, batches = _build(config, task, checkpoint.sparse, placed)
             writer.broadcast(partial(require_fit, checkpoint, pipeline.network))
             load_weights(pipeline, writer, checkpoint)
@@ -151,7 +154,7 @@ def _score_pretrained(recipe: Recipe, topology: Topology) -> Outcome:
         raise InputError(f"the recipe {recipe.name} has no trained weights; give its run, or model.pretrained")
     where = {"checkpoint": str(pretrained or config.task), "step": 0, "epoch": 0.0}
     with computing(config, topology) as placed:
-        task = task_of(config, None, recipe.objects)
+        task = deferred_task_of(config, None, recipe.objects)
         if untrained := task.untrained:
             raise InputError(
                 f"{pretrained} has no weights for {listed(untrained)} that fit this task and data, so the scores would "

@@ -22,7 +22,7 @@ from regrow.jobs.train.run import make_trainer
 from regrow.jobs.train.start import Start, preview_start
 from regrow.model.network import Network
 from regrow.sparse.sparsify import sparse_layers
-from regrow.tasks.building import callbacks_of, task_of, teacher_of
+from regrow.tasks.building import callbacks_of, deferred_task_of, teacher_of
 from regrow.tasks.recipes import Recipe
 from regrow.training.console import speaking
 from regrow.training.ownership import Ownership, assign_ownership, block_costs
@@ -41,7 +41,7 @@ def _plan(recipe: Recipe, start: Start, alone: Topology) -> dict[str, Any]:
     count = recipe.config.layout.replicas or 1
     replicas = [Topology(replicas=Group(rank, count)) for rank in range(count)]
     config = start.settle(recipe.config, replicas[0])
-    task = task_of(config, start.checkpoint, recipe.objects)
+    task = deferred_task_of(config, start.checkpoint, recipe.objects)
     stored, teacher = start.sparse_layers(config), teacher_of(config, task, recipe.objects)
     plan = make_plan(task, config, replicas[0], stored, resumed=start.resumed, calibrate=False, teacher=teacher)
     network, ownership, micro_count = plan.network, plan.ownership, len(plan.batches.micro_rows(0))

@@ -7,11 +7,11 @@ from operator import add
 import torch
 from torch import Tensor
 
+from regrow.base.deferred import tensors_of
 from regrow.base.ordered_sum import OrderedSum
 from regrow.config.schema import Config
 from regrow.distributed.planner import process_memory
 from regrow.model.network import Network
-from regrow.model.placement import tensors_of
 from regrow.optim.builtin import bytes_per_weight
 from regrow.training.ownership import Ownership, block_costs
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from regrow.base.deferred import load, tensors_of
 from regrow.base.errors import InputError
 from regrow.base.group import Group
 from regrow.base.seeding import keeping_generators
@@ -19,10 +20,18 @@ from regrow.distributed.topology import Topology, require_agreement
 from regrow.distributed.writer import Writer
 from regrow.jobs.train.start import Start, default_out, find_start, preview_start, shared_settings, warn_of_unlike_hosts
 from regrow.model.compiling import compiler_cache
-from regrow.runs.digests import tensor_digests
+from regrow.runs.digests import model_digests
 from regrow.runs.folder import RunFolder, newest_step
 from regrow.runs.trackers import require_installed
-from regrow.tasks.building import callbacks_of, optimizer_of, rule_of, task_of, teacher_of, user_code, with_fixed_seed
+from regrow.tasks.building import (
+    callbacks_of,
+    deferred_task_of,
+    optimizer_of,
+    rule_of,
+    teacher_of,
+    user_code,
+    with_fixed_seed,
+)
 from regrow.tasks.recipes import Recipe
 from regrow.training.callbacks import mlperf
 from regrow.training.callbacks.dispatch import Callbacks
@@ -68,7 +77,7 @@ def run(
                 mlperf.library()
             topology = stack.enter_context(computing(config, topology))
 
-        task = task_of(config, start.checkpoint, recipe.objects)
+        task = deferred_task_of(config, start.checkpoint, recipe.objects)
         provenance = Provenance(task, config, topology, user_code(config, recipe.objects), start.origin)
         require_agreement(world, "data", provenance.data, _SAME_FILES)
         require_agreement(world, "code", provenance.code, _SAME_FILES)
@@ -96,7 +105,8 @@ def run(
             provenance.note_teacher(plan.network.teacher.checksum, recorded, accept_changes=accept_changes)
         if world.size > 1:
             hint = "have the task draw only from the global generators, which are seeded, and load the same files"
-            require_agreement(world, "starting weights", tensor_digests(task.model.state_dict()), hint)
+            if not start.checkpoint:  # whose weights all get from the writer
+                require_agreement(world, "starting weights", model_digests(task.model), hint)
             warn_of_unlike_hosts(world, config.compute)
         announce(plan, topology)
         trainer = make_trainer(recipe, plan, topology, provenance)
@@ -120,6 +130,9 @@ def make_trainer(recipe: Recipe, plan: Plan, topology: Topology, provenance: Pro
     """With the recipe's optimiser and regrowth rule. It frees the weights of other processes' stages."""
     config, objects = plan.config, recipe.objects
     provenance = provenance or Provenance(plan.network.task, config, topology)
+    for block, process in zip(plan.network.blocks, plan.ownership.block_processes, strict=True):
+        if process == topology.pipeline.rank:  # a user's optimiser may read its weights when it is made
+            load(tensors_of(block.module))
     return Trainer(TrainState(plan, topology, provenance, optimizer_of(config, objects)), rule_of(config, objects))
 
 
@@ -132,9 +145,11 @@ def check_layout(recipe: Recipe, alone: Topology, *, source: Path | None, writes
         if not (start and start.result):  # a finished run only gives its result, on any machine
             require_gpus(config)
             alone = stack.enter_context(computing(config, alone))
-        task = task_of(config, start.checkpoint if start else None, recipe.objects)
+        task = deferred_task_of(config, start.checkpoint if start else None, recipe.objects)
         stored, resumed = (start.sparse_layers(config), start.resumed) if start else (None, False)
-        plan = make_plan(task, config, replace(alone, replicas=replicas), stored, resumed=resumed, calibrate=False)
+        plan = make_plan(
+            task, config, replace(alone, replicas=replicas), stored, resumed=resumed, calibrate=False, holding=False
+        )
         plan.network.norms.refuse_synchronised()
 
 
@@ -142,7 +157,7 @@ def load_only(recipe: Recipe, topology: Topology, *, stop_at: int | None) -> dic
     """Fetch the batches of the first epoch, or of `stop_at` steps, as a run would. Nothing is trained or written."""
     config, layout = with_fixed_seed(recipe.config), recipe.config.layout
     with speaking(config.log, aloud=topology.world.rank == 0) as console, keeping_generators():
-        batches, timeline = training_batches(task_of(config, None, recipe.objects), config)
+        batches, timeline = training_batches(deferred_task_of(config, None, recipe.objects), config)
         steps = range(min(stop_at or timeline.steps_per_epoch, timeline.total_steps))
         shown = config.log.progress and topology.world.rank == 0
         mine = steps if topology.pipeline.rank == 0 else range(0)
@@ -171,7 +186,7 @@ def compile_only(recipe: Recipe, topology: Topology) -> dict[str, Any]:
         torch.enable_grad(),
         computing(config, topology) as topology,
     ):
-        task = task_of(config, None, recipe.objects)
+        task = deferred_task_of(config, None, recipe.objects)
         plan = make_plan(task, config, topology, calibrate=False, teacher=teacher_of(config, task, recipe.objects))
         announce(plan, topology)
         trainer, batches = make_trainer(recipe, plan, topology), plan.batches

@@ -4,21 +4,26 @@ import json
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from regrow.base.deferred import defer, is_absent
 from regrow.base.errors import InputError
+from regrow.base.lazy_tensors import LazyTensor, lazy
 from regrow.config.sparsity import SparsitySection
 from regrow.model.hub.fused.forward import fuse
 from regrow.runs.checkpoint import Checkpoint
 from regrow.runs.shipped import Shipped
 from regrow.sparse.conversion import weight_of
+from regrow.sparse.deferred import defer_layer
 from regrow.sparse.layer import check_values
 from regrow.sparse.packing import Packed, unpack, without_weights
 from regrow.sparse.pattern import Grid
+from regrow.sparse.sparsify import sparse_layers
 from regrow.sparse.stored import misfit, restore
 
 _MASKED, _SPARSE = ("_orig", "_mask"), (".values", ".positions")
@@ -37,9 +42,37 @@ def load_weights(
         return fill(model, checkpoint, hint)
     restore(model, checkpoint.sparse)
     try:
+        if any(map(is_absent, model.parameters())):
+            return load_later(model, checkpoint.model)
         model.load_state_dict(checkpoint.model, assign=assign)
     except RuntimeError as error:
         raise InputError(f"{checkpoint.path} does not fit the model ({misfit(error)}); {hint}") from None
+
+
+def load_later(model: nn.Module, state: Mapping[str, Tensor]) -> None:
+    """As `load_state_dict`, but an absent tensor only gets its entry in `state` as its source."""
+    entries, own = lazy(state).entries, model.state_dict(keep_vars=True)
+    for name in {**own, **entries}:
+        if name not in own or name not in entries:
+            raise RuntimeError(f"\n{'the model' if name in entries else 'it'} has no {name}")
+        if (shape := entries[name].shape) != own[name].shape:
+            raise RuntimeError(f"\nits {name} has shape {list(shape)}, and the model's {list(own[name].shape)}")
+    model.load_state_dict({name: state[name] for name in own if not is_absent(own[name])}, strict=False)
+    for name in filter(lambda name: is_absent(own[name]), own):
+        defer([own[name]], partial(read_one, entries[name]))
+    for name, layer in sparse_layers(model).items():
+        if is_absent(layer.values):
+            defer_layer(layer, partial(_read_layer, entries, f"{name}." if name else "", layer._grid))
+
+
+def read_one(entry: LazyTensor) -> list[Tensor]:
+    return [entry.load()]
+
+
+def _read_layer(entries: Mapping[str, LazyTensor], prefix: str, grid: Grid) -> list[Tensor]:
+    positions, values = (entries[prefix + key].load() for key in ("positions", "values"))
+    grid.check(positions, len(values), f"{prefix}positions")
+    return [positions, values]
 
 
 def to_be_loaded(checkpoint: Checkpoint) -> AbstractContextManager[None]:

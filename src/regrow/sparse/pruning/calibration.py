@@ -18,12 +18,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from regrow.base.deferred import is_absent, on_demand, present, tensors_of
 from regrow.base.errors import InputError
 from regrow.base.pytree import map_tensors, tensors_in
 from regrow.base.seeding import keeping_generators, seed_all
 from regrow.base.wording import listed
-from regrow.sparse.conversion import convert
-from regrow.sparse.pattern import Grid
+from regrow.sparse.deferred import Scratch, defer_layer
+from regrow.sparse.layer import SparseLayer
+from regrow.sparse.pruning.first_cut import Cut
 from regrow.sparse.pruning.one_shot import CALIBRATED, InputStatistics, prune_layer
 from regrow.sparse.selection import all_finite
 
@@ -39,15 +41,8 @@ class Calibration:
 
     module: nn.Module
     batches: Sequence[Any]
-
-
-class Cut(NamedTuple):
-    """What a layer keeps."""
-
-    name: str
-    grid: Grid
-    positions: Tensor
-    values: Tensor
+    scratch: Scratch | None = None
+    """Where the pruned blocks wait, if this process is not to hold them all."""
 
 
 def calibration_for(model: nn.Module, init: str, given: Any) -> Calibration | None:
@@ -75,32 +70,54 @@ def calibrated(
     """In place of cuts by magnitude, the method's own with as many blocks. The model is not changed."""
     found = dict(cuts)
     # There is nothing to choose in a layer that keeps all, or holds only zeros.
-    layers = [layer for layer, cut in cuts.items() if len(cut.positions) < cut.grid.size and cut.values.any()]
+    layers = [
+        layer
+        for layer, cut in cuts.items()
+        if len(cut.positions) < cut.grid.size and (is_absent(cut.values) or cut.values.any())
+    ]
     walks = [_Walk(calibration.module, batch, index) for index, batch in enumerate(calibration.batches)]
     unseen = []
     with _evaluating(model, calibration.module), ExitStack() as stack:
-        blocks = _blocks_of(calibration.module, layers, walks[0].restarted()) if layers else []
+        with on_demand(model):
+            blocks = _blocks_of(calibration.module, layers, walks[0].restarted()) if layers else []
         for block in blocks:
             statistics = {layer: InputStatistics(layer, cuts[layer].grid, method) for layer in block.layers}
-            for walk in walks:
-                walk.observe(block, statistics)
+            with on_demand(model, keep=True):
+                for walk in walks:
+                    walk.observe(block, statistics)
             for layer in block.layers:
-                cut, total = cuts[layer], statistics.pop(layer).total
-                if total is None or not total.any():
-                    unseen.append(cut.name or "the model")
-                elif not all_finite(total):
-                    raise InputError(
-                        f"layer {cut.name!r} gets inputs that are not finite, or too large to square; "
-                        "look for such values in the calibration batches, and in the layers before it"
-                    )
+                if cut := _calibrated_cut(layer, cuts[layer], statistics.pop(layer).total):
+                    found[layer] = cut
                 else:
-                    found[layer] = Cut(cut.name, cut.grid, *prune_layer(layer, cut.grid, len(cut.positions), total))
-                stack.enter_context(_forwarding(layer, _sparse_copy(layer, found[layer]).forward))
-            for walk in walks if block is not blocks[-1] else ():
-                walk.advance(block)
+                    unseen.append(cuts[layer].name or "the model")
+            copies = {layer: _sparse_copy(layer, found[layer]) for layer in block.layers}
+            for layer, copy in copies.items():
+                stack.enter_context(_forwarding(layer, partial(_call_loaded, copy)))
+            with on_demand(model, keep=True):
+                for walk in walks if block is not blocks[-1] else ():
+                    walk.advance(block)
+            for layer, copy in copies.items():
+                copy._planned = None
+                if calibration.scratch and not is_absent(copy.values):
+                    make = calibration.scratch.keep(copy.positions, copy.values.detach())
+                    found[layer] = Cut.later(copy._name, copy._grid, len(copy.positions), copy.values.dtype, make)
+                    defer_layer(copy, make)
     if unseen:
         log.warning("Pruned by magnitude, since the calibration gave them no input but zeros: %s.", listed(unseen, 5))
     return found
+
+
+def _calibrated_cut(layer: nn.Module, cut: Cut, statistics: Tensor | None) -> Cut | None:
+    """None if the layer got no input but zeros."""
+    if statistics is None or not statistics.any():
+        return None
+    if not all_finite(statistics):
+        raise InputError(
+            f"layer {cut.name!r} gets inputs that are not finite, or too large to square; "
+            "look for such values in the calibration batches, and in the layers before it"
+        )
+    with present(tensors_of(layer)):
+        return Cut(cut.name, cut.grid, *prune_layer(layer, cut.grid, len(cut.positions), statistics))
 
 
 class _Block(NamedTuple):
@@ -235,11 +252,16 @@ def _without_padding(inputs: Tensor, batch: Any) -> Tensor:
     return inputs if real is None else inputs[real.to(inputs.device)]
 
 
-def _sparse_copy(layer: nn.Module, cut: Cut) -> nn.Module:
-    copy = object.__new__(type(layer))
+def _sparse_copy(layer: nn.Module, cut: Cut) -> SparseLayer:
+    copy: Any = object.__new__(type(layer))
     vars(copy).update({key: value.copy() if isinstance(value, dict) else value for key, value in vars(layer).items()})
-    convert(copy, *cut, None)
+    cut.apply(copy)
     return copy
+
+
+def _call_loaded(layer: SparseLayer, /, *args: Tensor, **kwargs: Tensor) -> Tensor:
+    with present(tensors_of(layer)):
+        return layer.forward(*args, **kwargs)
 
 
 def _copy(value: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -9,10 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from regrow.base.deferred import defer_weights
 from regrow.base.seeding import generator_at
 from regrow.model.hub.causal import CAUSAL
 from regrow.model.hub.origin import CONFIG
 from regrow.model.hub.weights import load_weights
+from regrow.model.initial import initializer_of
 from regrow.model.logits import LazyLogits, product_dtype
 from regrow.runs.checkpoint import Checkpoint
 from regrow.tasks.encoder import longest_input, trained_encoder
@@ -30,8 +32,8 @@ class Embedding(nn.Module):
     def __init__(self, section: TransformerSection, vocab_size: int) -> None:
         super().__init__()
         features = section.embedding or section.width
-        self.tokens = nn.Embedding(vocab_size, features)
-        nn.init.normal_(self.tokens.weight, std=_EMBEDDING_STD)
+        # Left to itself it would draw its table, which on the meta device imports the compiler.
+        self.tokens = nn.Embedding.from_pretrained(torch.empty(vocab_size, features), freeze=False)
         self.project = _projection(features, section.width)
         self.dropout = nn.Dropout(section.dropout)
 
@@ -43,16 +45,14 @@ class Embedding(nn.Module):
 class Layer(nn.Module):
     """Its linear maps keep PyTorch's initialisation, whose output variance a fresh sparse layer matches."""
 
-    def __init__(self, section: TransformerSection, *, deferred: bool) -> None:
+    def __init__(self, section: TransformerSection) -> None:
         super().__init__()
         width, ffn, bias = section.width, section.ffn or 4 * section.width, section.bias
-        linear_device = torch.device("meta") if deferred else torch.get_default_device()
         self.attention_norm = nn.LayerNorm(width, bias=bias)
-        with linear_device:
-            self.attention = Attention(width, section.heads, section.context, bias=bias)
+        self.attention = Attention(width, section.heads, section.context, bias=bias)
         self.ffn_norm = nn.LayerNorm(width, bias=bias)
-        self.ffn_in = nn.Linear(width, ffn, bias=bias, device=linear_device)
-        self.ffn_out = nn.Linear(ffn, width, bias=bias, device=linear_device)
+        self.ffn_in = nn.Linear(width, ffn, bias=bias)
+        self.ffn_out = nn.Linear(ffn, width, bias=bias)
         self.dropout = nn.Dropout(section.dropout)
 
     def forward(self, x: Tensor, cache: KeyValueCache | None = None) -> Tensor:
@@ -87,14 +87,18 @@ class LazyHead(nn.Module):
         return LazyLogits(features, self.head.weight, product_dtype(features), self.chunks)
 
 
-def transformer(section: TransformerSection, vocab_size: int, *, deferred: bool = False) -> nn.Sequential:
-    """A model from `[batch, tokens]` to logits `[batch, tokens, vocab_size]`.
+def transformer(section: TransformerSection, vocab_size: int) -> nn.Sequential:
+    """A model from `[batch, tokens]` to logits `[batch, tokens, vocab_size]`."""
+    model = _on_meta(section, vocab_size)
+    defer_weights(model, initializer_of(model, embedding_std=_EMBEDDING_STD))
+    return model
 
-    With `deferred`, the layers' linear maps stay on the meta device, so those that become sparse are never dense.
-    """
-    embedding = Embedding(section, vocab_size)
-    layers = {f"layer{index}": Layer(section, deferred=deferred) for index in range(section.depth)}
-    return nn.Sequential(OrderedDict(embedding=embedding, **layers, head=Head(section, embedding.tokens.weight)))
+
+def _on_meta(section: TransformerSection, vocab_size: int) -> nn.Sequential:
+    with torch.device("meta"):
+        embedding = Embedding(section, vocab_size)
+        layers = {f"layer{index}": Layer(section) for index in range(section.depth)}
+        return nn.Sequential(OrderedDict(embedding=embedding, **layers, head=Head(section, embedding.tokens.weight)))
 
 
 def chain_of(model: nn.Sequential, chunks: int | None) -> dict[str, nn.Module]:
@@ -117,8 +121,7 @@ def trained_model(checkpoint: Checkpoint, config: LanguageConfig) -> nn.Module:
     if CONFIG in checkpoint.files:
         return trained_encoder(CAUSAL, checkpoint, config)
     vocab_size = tokenizer_of(checkpoint.files, config.data.vocab_size).size
-    with torch.device("meta"):
-        model = transformer(sized(config.model, checkpoint.files), vocab_size)
+    model = _on_meta(sized(config.model, checkpoint.files), vocab_size)
     load_weights(model, checkpoint, assign=True)
     return model.float().eval()
 

@@ -3,7 +3,7 @@
 import json
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
@@ -24,7 +24,7 @@ from regrow.model.hub.depth import kept_layers
 from regrow.model.hub.origin import CONFIG, Origin, files_of
 from regrow.model.hub.weights import load_weights, prunes_anew
 from regrow.runs.checkpoint import Checkpoint, checkpoints_of, is_checkpoint, read_trained
-from regrow.sparse.stored import densify, describe, restore
+from regrow.sparse.stored import describe, lazily_dense, restore
 from regrow.tasks.language.config import LanguageConfig, TransformerSection
 from regrow.tasks.language.model import SIZES, SIZES_FILE, chain_of, sized, tokenizer_of, transformer
 from regrow.tasks.language.tokenizer import Tokenizer, holds_tokenizer, pretrained_tokenizer, stored_tokenizer
@@ -90,7 +90,7 @@ def _built_in(config: LanguageConfig, section: TransformerSection, files: Files,
     if run is None:
         restore(model, json.loads(files[_SPARSE]))
     elif prunes_anew(config.sparsity):
-        model.load_state_dict(densify(run.model, run.sparse))
+        load_weights(model, replace(run, model=lazily_dense(run.model, run.sparse), sparse={}))
     else:
         load_weights(model, run)
     if run and section.keep_layers:

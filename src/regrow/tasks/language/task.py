@@ -8,7 +8,6 @@ from torch import Tensor
 from regrow.base.errors import InputError
 from regrow.base.numbers import Number
 from regrow.base.task import Task
-from regrow.config.sparsity import SparsitySection
 from regrow.data.corpus.source import Source
 from regrow.data.corpus.split import Split, files_with_split, held_out_of, sources_of, with_split
 from regrow.model.hub.origin import untrained_layers
@@ -38,8 +37,7 @@ def _task(config: LanguageConfig, files: Files, pretrained: Pretrained | None, s
     if pretrained:
         model, blocks, dense = pretrained.model, pretrained.blocks, pretrained.dense
     else:
-        deferred = _all_start_fresh(config.sparsity) and not config.train.start_from
-        model = transformer(config.model, tokenizer.size, deferred=deferred)
+        model = transformer(config.model, tokenizer.size)
         blocks, dense = chain_of(model, config.model.vocab_chunks), ("embedding", "head")
     return Task(
         model=model,
@@ -60,15 +58,6 @@ def _task(config: LanguageConfig, files: Files, pretrained: Pretrained | None, s
         files={**(pretrained.files if pretrained else {}), **tokenizer.files},
         check_blocks=False,  # the last block leaves the logits to the loss, which computes them in chunks
     )
-
-
-def _all_start_fresh(sparsity: SparsitySection | None) -> bool:
-    """Whether every linear map in the layers is sure to become sparse without a look at its dense weights."""
-    if sparsity is None or sparsity.exclude or sparsity.distribution != "uniform":
-        return False
-    if sparsity.init in ("magnitude", "wanda", "sparsegpt"):
-        return False
-    return max([sparsity.density or 1, *sparsity.layers.values()]) < 1
 
 
 def _data(
