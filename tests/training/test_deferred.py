@@ -1,0 +1,87 @@
+"""Deferred weights give the run that a whole model gives, and no process holds more than its part."""
+
+from functools import partial
+
+import deferred_cases
+import pytest
+import torch
+from deferred_cases import DEPTH, LAYER, SETTINGS, WIDTH, Peak, bits, initialize, make, meta_model
+from torch import nn
+from training_cases import on_processes, train
+
+import regrow
+
+WHOLE = {"model.args.whole": True}
+SPARSE = {"sparsity.density": 0.4, "sparsity.every": 1, "sparsity.calibration": 20}
+CASES = {
+    "dense": {},
+    "bf16": SPARSE | {"precision.mode": "bf16"},
+    "fresh": SPARSE | {"sparsity.init": "fresh", "sparsity.block": 4},
+    "global": SPARSE | {"sparsity.distribution": "global", "sparsity.start_density": 0.8},
+    "sparsegpt": SPARSE | {"sparsity.init": "sparsegpt"},
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_deferred_model_trains_as_the_whole_one_does(tmp_path, case):
+    assert bits(tmp_path / "deferred", CASES[case]) == bits(tmp_path / "whole", CASES[case] | WHOLE)
+
+
+@pytest.mark.slow
+def test_stages_hold_only_their_own_part_and_give_the_bits_of_one_process(tmp_path):
+    bits(tmp_path / "teacher", {})
+    cases = CASES | {
+        "taught": {"distill.teacher": str(tmp_path / "teacher"), "distill.blocks": 1, "train.ema": 0.5},
+        "changed by the trial": {"model.args.max_norm": 0.5, "train.steps": 0},
+    }
+
+    def on_stages(name, split, **options):
+        return partial(bits, tmp_path / name, cases[name] | {"layout.split": split}, **options)
+
+    calls = {f"start of {name}": on_stages(name, [1, 3, 2], stop_at=1) for name in ("global", "sparsegpt")}
+    calls |= {name: on_stages(name, [2, 2, 2], callbacks=[Peak(tmp_path / name)]) for name in cases}
+    staged = on_processes(3, calls)
+    for name, settings in cases.items():
+        assert staged[name] == bits(tmp_path / f"one-{name}", settings), name
+    for name in ("dense", "taught"):  # the teacher's weights come from its checkpoint, and are not counted
+        held = [(tmp_path / f"{name}-rank{rank}.txt").read_text().split() for rank in range(3)]
+        assert [[int(count) / LAYER for count in each] for each in held] == [[1, 1], [2, 2], [1, 1]]
+
+
+def test_sparsegpt_holds_the_dense_weights_of_one_block(tmp_path):
+    bits(tmp_path, CASES["sparsegpt"] | {"train.steps": 0})
+    assert 0 < max(deferred_cases.peaks) <= LAYER
+
+
+def test_a_sparse_run_is_cut_further_as_a_whole_model_is(tmp_path):
+    bits(tmp_path / "first", SPARSE)
+    for init in ("magnitude", "sparsegpt"):
+        again = SPARSE | {"sparsity.density": 0.2, "sparsity.init": init, "train.start_from": str(tmp_path / "first")}
+        assert bits(tmp_path / init, again) == bits(tmp_path / f"whole-{init}", again | WHOLE)
+
+
+def test_outside_a_run_the_model_is_filled_at_once():
+    model = meta_model()
+    regrow.defer_weights(model, initialize)
+    assert model[-1].table.weight is model[0].weight
+    assert torch.equal(model[1].gain, torch.linspace(0.5, 1, WIDTH))
+    matrices = torch.stack([layer.up.weight for layer in model[1:-1]])
+    assert len(matrices.unique(dim=0)) == DEPTH
+    assert float(matrices.detach().std()) == pytest.approx(0.3, rel=0.2)
+    assert model(torch.tensor([1, 2])).isfinite().all()
+
+
+@pytest.mark.parametrize("left", ["weight", "running_var", "num_batches_tracked"])
+def test_a_tensor_that_is_left_unset_is_named(left):
+    with pytest.raises(regrow.InputError, match=f"left {left} unset"):
+        regrow.defer_weights(nn.BatchNorm1d(3, device="meta"), lambda name, tensor: name == left or tensor.zero_())
+
+
+def test_a_model_that_is_converted_afterwards_is_refused(tmp_path):
+    def converted(config):
+        task = make(config)
+        task.model.double()
+        return task
+
+    with pytest.raises(regrow.InputError, match=r"0\.weight was converted or replaced after defer_weights"):
+        train(converted, tmp_path, SETTINGS)
