@@ -1,4 +1,8 @@
 import weakref
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import cache
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +15,11 @@ from regrow.distributed.launch.start import run_on_layout
 from regrow.distributed.topology import Topology
 
 MICRO_COUNTS = (7, 1, 0, 2, 3, 8, 13, 5)
+TRANSPORTS = {  # whether two ranks share memory
+    "one host": lambda one, other: True,
+    "two hosts, in pieces": lambda one, other: one // 2 == other // 2,
+    "four hosts": lambda one, other: False,
+}
 
 
 def weights():
@@ -76,22 +85,34 @@ def run_steps(group, exact, sharded):
     return results
 
 
-def every_setting(topology):
-    results = {}
+def every_setting(topology, transport):
+    results, me = {}, topology.world.rank
+    reached = {rank: channel for rank, channel in topology.world.channels.items() if TRANSPORTS[transport](me, rank)}
     for replicas in (1, 2, 3, 4):
         first = 4 - replicas  # so that a rank in the group is not the rank in the world
         handle = dist.new_group(list(range(first, 4)))
         if topology.world.rank >= first:
-            group = Group.of(handle)
+            channels = {rank - first: channel for rank, channel in reached.items() if rank >= first}
+            group = replace(Group.of(handle), channels=channels)
             for exact in (True, False):
                 for sharded in (True, False):
                     results[replicas, exact, sharded] = group.all_gather_object(run_steps(group, exact, sharded))
     return topology.world.broadcast(results, root=3)
 
 
-@pytest.fixture(scope="module")
-def results():
-    return run_on_layout(every_setting, LayoutSection(replicas=4), threads=1)
+@cache
+def results_over(transport):
+    def job(topology):
+        small_pieces = mock.patch("regrow.distributed.gradient_sums._piece_bytes", return_value=1024)
+        with small_pieces if "in pieces" in transport else nullcontext():
+            return every_setting(topology, transport)
+
+    return run_on_layout(job, LayoutSection(replicas=4), threads=1)
+
+
+@pytest.fixture(params=[pytest.param(name, marks=[pytest.mark.slow] * ("hosts" in name)) for name in TRANSPORTS])
+def results(request):
+    return results_over(request.param)
 
 
 def bits(tensor):
@@ -118,6 +139,16 @@ def test_each_replica_gets_its_sums_in_the_weights_strides(results, replicas, ex
                     assert bits(total) == bits(expected[key]), (count, key)
                 else:
                     torch.testing.assert_close(total, expected[key], rtol=1e-5, atol=1e-3)
+
+
+@pytest.mark.slow
+def test_even_inexact_sums_have_the_same_bits_over_shared_memory_as_over_gloo():
+    def all_bits(results):
+        steps = [step for by_rank in results.values() for by_count in by_rank for step in by_count.values()]
+        return [bits(total) for step in steps for total, _ in step.values()]
+
+    first, *others = (all_bits(results_over(transport)) for transport in TRANSPORTS)
+    assert others == [first, first]
 
 
 @pytest.mark.parametrize("exact", [True, False])

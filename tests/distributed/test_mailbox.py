@@ -1,5 +1,6 @@
 import time
 import weakref
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -99,13 +100,22 @@ def pipeline(topology, kind):
 
 
 @pytest.fixture(scope="module")
-def results():
-    def job(topology):
+def by_transport():
+    def check_all(topology):
         checks = (out_of_order, kept_apart, sends_around_a_collective, buffer_lifetime)
         found = {check.__name__: check(topology.pipeline) for check in checks}
         return found | {kind: pipeline(topology, kind) for kind in ("1f1b", "afab")}
 
+    def job(topology):
+        apart = replace(topology, pipeline=replace(topology.pipeline, channels={}))
+        return {"one host": check_all(topology), "two hosts": check_all(apart)}
+
     return run_on_layout(job, LayoutSection(placement=(0, 1, 1, 0)), threads=1)
+
+
+@pytest.fixture(params=["one host", "two hosts"])
+def results(by_transport, request):
+    return by_transport[request.param]
 
 
 def test_values_of_any_shape_are_received_in_any_order(results):

@@ -102,9 +102,9 @@ def test_sharding_leaves_the_fullest_replica_its_whole_parameters():
     config = recipe(layout={"replicas": 2})
     assert memory("optimizer", config) == [1200 * 8]
     assert memory("optimizer", config, {"layout.shard_optimizer": True}) == [800 * 8]
-    # A partial sum, a buffer to send it from, and the other replica's sum for this one's slice.
-    assert memory("gradients", config) == [(1200 + 1200 + 600) * 4]
-    assert memory("gradients", config, {"layout.shard_optimizer": True}) == [(1200 + 1200 + 800) * 4]
+    # A partial sum in the buffer that it is sent from, and the other replica's sum for this one's slice.
+    assert memory("gradients", config) == [(1200 + 600) * 4]
+    assert memory("gradients", config, {"layout.shard_optimizer": True}) == [(1200 + 800) * 4]
 
 
 @pytest.mark.parametrize("micro_count", [1, 2, 3, 6, 7, 8])

@@ -17,6 +17,10 @@ class RunError(RegrowError, RuntimeError):
     """A job that started well could not go on: the loss diverged, the disk filled up, a process died."""
 
 
+class LostContactError(RuntimeError):
+    """Another process of the job has ended. That one's failure is the one to explain."""
+
+
 class Interrupted(RegrowError):
     """A signal stopped the run, and the same command resumes it."""
 

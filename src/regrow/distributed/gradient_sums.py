@@ -2,11 +2,12 @@
 
 Each replica sums the subtrees of `base.ordered_sum` that lie within its share, and lays each one out flat. Every
 replica is in charge of one slice of that layout: it receives that slice of everyone's subtrees, finishes the tree for
-it, and sends the result to the others.
+it, and sends the result to the others. On the CPU it does so a piece at a time, so that what it receives takes little
+memory and is added while it is in the cache.
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import Generic, TypeVar
 
@@ -21,14 +22,14 @@ from regrow.base.serialization import aligned
 K = TypeVar("K", bound=Hashable)
 Span = tuple[int, int]  # a subtree's start and size
 
-_TAG = 1  # apart from a mailbox's messages
+NETWORK_PIECES = 16 << 20  # bytes of all replicas' pieces together: enough to outweigh a network's latency
 
 
 class GradientSums(Generic[K]):
     """Sums gradients by key. Made once, with the same keys in the same order on every replica in `group`.
 
     With `owners`, each sum ends up only on the replica that owns its key. Without `exact`, gradients are added as they
-    come and then all-reduced, which holds one copy of them instead of one for each level of the tree.
+    come and then across replicas, which holds one copy of them instead of one for each level of the tree.
     """
 
     def __init__(
@@ -63,11 +64,13 @@ class GradientSums(Generic[K]):
         if self._ordered:
             if key not in self._trees:
                 self._trees[key] = OrderedSum(Tensor.add_, self._share.start)
-            self._trees[key].push(micro, self._conform(key, gradient))
+                self._trees[key].push(micro, self._first_term(key, gradient))
+            else:
+                self._trees[key].push(micro, self._conform(key, gradient))
         elif key in self._running:
             self._running[key].add_(gradient)
         else:
-            self._running[key] = self._homes[key].copy_(gradient) if self._homes else self._conform(key, gradient)
+            self._running[key] = self._first_term(key, gradient)
 
     def finish(self) -> dict[K, Tensor]:
         """The sums, in at least fp32 and in `like`'s strides, valid until the next `begin`. All replicas must call it.
@@ -82,6 +85,10 @@ class GradientSums(Generic[K]):
             sums = {key: self._homes[key] for index, key in enumerate(self._forms) if index in present}
         self.begin(range(0), 0)
         return {key: total for key, total in sums.items() if key in self._mine}
+
+    def _first_term(self, key: K, gradient: Tensor) -> Tensor:
+        """Later terms are added to it in place. With replicas it goes straight to the row that will be sent."""
+        return self._homes[key].copy_(gradient) if self._homes else self._conform(key, gradient)
 
     def _conform(self, key: K, gradient: Tensor) -> Tensor:
         form, address = self._forms[key], gradient.data_ptr()
@@ -98,14 +105,15 @@ class GradientSums(Generic[K]):
         for key in self._homes.keys() - self._running.keys():
             self._homes[key].zero_()
         for flat in self._flats:
-            dist.all_reduce(flat.row(0), group=self._group.handle)
+            flat.all_reduce()
         return set().union(*present)
 
     def _exchange_subtrees(self) -> set[int]:
         mine = self._indices(self._trees)
         subtrees = self._take_subtrees()
         spans = sorted(subtrees)
-        for row, span in enumerate(spans):
+        # Row 0 comes last: a key whose first terms were missing has a later subtree there.
+        for row, span in reversed([*enumerate(spans)]):
             gradients = subtrees.pop(span)
             for flat in self._flats:
                 flat.fill(row, gradients)
@@ -156,6 +164,7 @@ class _Flat(Generic[K]):
         self._slices = [slice(start, stop) for start, stop in pairwise(bounds)]
         self._rows = [torch.zeros(length, dtype=dtype, device=device)]
         self._inbox: list[Tensor] = []
+        self._piece = padded(_piece_bytes(group) // dtype.itemsize) if device.type == "cpu" else max(length, 1)
 
     def row(self, index: int) -> Tensor:
         return _grown(self._rows, index, like=self._rows[0])
@@ -166,14 +175,29 @@ class _Flat(Generic[K]):
 
     def fill(self, index: int, gradients: Mapping[K, Tensor]) -> None:
         for key, view in self.views(index).items():
-            if key in gradients:
-                view.copy_(gradients[key])
-            else:
+            if key not in gradients:
                 view.fill_(-0.0)  # adding it changes no bit of any number, whereas 0.0 would turn -0.0 into 0.0
+            elif gradients[key].data_ptr() != view.data_ptr():
+                view.copy_(gradients[key])
 
-    def finish_tree(self, spans: Iterable[list[Span]]) -> None:
+    def finish_tree(self, spans: Sequence[list[Span]]) -> None:
         """Sum the rows of all replicas, given for each replica which subtrees its rows hold."""
-        me, mine = self._group.rank, self._slices[self._group.rank]
+        longest = max(each.stop - each.start for each in self._slices)
+        for start in range(0, longest, self._piece):
+            begins = [min(each.start + start, each.stop) for each in self._slices]
+            ends = [min(begin + self._piece, each.stop) for begin, each in zip(begins, self._slices, strict=True)]
+            self._finish_pieces(spans, list(map(slice, begins, ends)))
+
+    def all_reduce(self) -> None:
+        """Sum the replicas' first rows. On the CPU the tree is quicker than gloo's all-reduce, and needs no more."""
+        if self._rows[0].is_cpu:
+            self.finish_tree([[(rank, 1)] for rank in range(self._group.size)])
+        else:
+            dist.all_reduce(self._rows[0], group=self._group.handle)
+
+    def _finish_pieces(self, spans: Sequence[list[Span]], pieces: Sequence[slice]) -> None:
+        """One round, in which each replica sums one piece of its slice."""
+        me, mine = self._group.rank, pieces[self._group.rank]
         peers = [rank for rank in range(self._group.size) if rank != me]
         home = self.row(0)[mine]
         subtrees: list[Subtree[Tensor]] = []
@@ -183,20 +207,26 @@ class _Flat(Generic[K]):
             for index, span in enumerate(held):
                 if rank == me:
                     part = self.row(index)[mine]
-                    sends += [(peer, self.row(index)[self._slices[peer]]) for peer in peers]
-                else:
-                    part = _grown(self._inbox, len(receives), like=home)
+                    sends += [(peer, self.row(index)[pieces[peer]]) for peer in peers]
+                else:  # a step's first piece is its longest
+                    part = _grown(self._inbox, len(receives), like=home)[: len(home)]
                     receives.append((rank, part))
                 subtrees.append(Subtree(*span, part))
-        _swap(self._group, sends, receives)
+        self._group.swap(sends, receives)
         total = finish(subtrees, Tensor.add_)
         if total is None:
             return
         if total.data_ptr() != home.data_ptr():
             home.copy_(total)
         if not self._sharded:
-            theirs = [(peer, self.row(0)[self._slices[peer]]) for peer in peers]
-            _swap(self._group, [(peer, home) for peer in peers], theirs)
+            self._group.swap([(peer, home) for peer in peers], [(peer, self.row(0)[pieces[peer]]) for peer in peers])
+
+
+def _piece_bytes(group: Group) -> int:
+    """The same on every member. A channel's ring holds a piece and its answer with room to spare, so no send waits."""
+    if group.shares_memory:
+        return min(channel.ring_bytes for channel in group.channels.values()) // 4
+    return NETWORK_PIECES // group.size
 
 
 def _form_of_sum(like: Tensor) -> Tensor:
@@ -207,15 +237,3 @@ def _grown(buffers: list[Tensor], index: int, like: Tensor) -> Tensor:
     while len(buffers) <= index:
         buffers.append(torch.zeros_like(like))
     return buffers[index]
-
-
-def _swap(group: Group, sends: list[tuple[int, Tensor]], receives: list[tuple[int, Tensor]]) -> None:
-    """Move contiguous tensors between members, in order for each pair. Gloo's all-gather would copy them twice more."""
-    operations = [
-        dist.P2POp(operation, tensor, group=group.handle, tag=_TAG, group_peer=peer)
-        for operation, transfers in ((dist.irecv, receives), (dist.isend, sends))
-        for peer, tensor in transfers
-        if tensor.numel()
-    ]
-    for work in dist.batch_isend_irecv(operations) if operations else ():
-        work.wait()

@@ -2,6 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Hashable
+from concurrent.futures import Future
 from queue import SimpleQueue
 from threading import Thread
 from typing import Any
@@ -16,7 +17,8 @@ from regrow.base.serialization import pack_apart, packed_lengths, unpack
 class Mailbox:
     """Sends a value to a member of `group` without waiting, and receives by key in any order.
 
-    Values arrive as `base.serialization` describes, except that one sent to oneself is passed as it is.
+    Values arrive as `base.serialization` describes, except that one sent to oneself is passed as it is. They go
+    through the group's shared memory to a member on this host, and by gloo to any other.
 
     Tensors on `gpu` follow the rest on NCCL and arrive on the receiver's GPU, so no host waits for its own. NCCL's
     sends and receives block in order. So all members must then call `send` and `expect` in the order of one list of
@@ -27,17 +29,15 @@ class Mailbox:
         self._group, self._gpu = group, gpu
         self._arrived: dict[tuple[int, Hashable], deque[tuple[Any, dist.Work | None]]] = defaultdict(deque)
         self._outboxes: dict[int, _Outbox] = {}
+        self._backlogs: dict[int, Future[None]] = {}  # the last for each member, which ends after those before it
         self._gpu_sends: list[dist.Work] = []
 
     def send(self, to: int, key: Hashable, value: object) -> None:
         if to == self._group.rank:
             self._arrived[to, key].append((value, None))
             return
-        if to not in self._outboxes:
-            self._outboxes[to] = _Outbox()
         message, on_gpu = pack_apart((key, value), self._gpu)
-        for part in (torch.tensor([len(message)]), message):
-            self._outboxes[to].keep_until_sent(dist.isend(part, group=self._group.handle, group_dst=to))
+        self._write(to, message)
         if len(on_gpu):
             sends = [*self._gpu_sends, dist.isend(on_gpu, group=self._group.handle, group_dst=to)]
             self._gpu_sends = [send for send in sends if send and not send.is_completed()]
@@ -59,9 +59,11 @@ class Mailbox:
         return value
 
     def flush(self) -> None:
-        """Wait until the others have taken all that was sent to them. They do so only in `expect` and `receive`."""
+        """Wait until all that was sent has left this process. For that the others may have to `receive` it."""
         while self._gpu_sends:
             self._gpu_sends.pop().wait()
+        while self._backlogs:
+            self._backlogs.popitem()[1].result()
         while self._outboxes:
             self._outboxes.popitem()[1].close()
 
@@ -69,16 +71,30 @@ class Mailbox:
         while (source, key) not in self._arrived:
             if source == self._group.rank:
                 raise LookupError(f"this process waits for {key!r} from itself, which it has not sent")
-            length = self._read(source, torch.empty(1, dtype=torch.int64))
-            message = self._read(source, torch.empty(int(length), dtype=torch.uint8))
+            message = self._read(source)
             on_gpu = message.new_empty(packed_lengths(message)[1], device=self._gpu)
             filling = dist.irecv(on_gpu, group=self._group.handle, group_src=source) if len(on_gpu) else None
             sent_key, value = unpack(message, on_gpu)
             self._arrived[source, sent_key].append((value, filling))
 
-    def _read(self, source: int, buffer: torch.Tensor) -> torch.Tensor:
-        dist.recv(buffer, group=self._group.handle, group_src=source)
-        return buffer
+    def _write(self, to: int, message: torch.Tensor) -> None:
+        if channel := self._group.channels.get(to):
+            if backlog := channel.send(self._group.mail_tag, message):
+                self._backlogs[to] = backlog
+            return
+        if to not in self._outboxes:
+            self._outboxes[to] = _Outbox()
+        for part in (torch.tensor([len(message)]), message):
+            self._outboxes[to].keep_until_sent(dist.isend(part, group=self._group.handle, group_dst=to))
+
+    def _read(self, source: int) -> torch.Tensor:
+        if channel := self._group.channels.get(source):
+            return channel.receive(self._group.mail_tag)
+        length = torch.empty(1, dtype=torch.int64)
+        dist.recv(length, group=self._group.handle, group_src=source)
+        message = torch.empty(int(length), dtype=torch.uint8)
+        dist.recv(message, group=self._group.handle, group_src=source)
+        return message
 
 
 class _Outbox:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from regrow.base.encoding import Unsendable, decode, encode
-from regrow.base.errors import Interrupted, RegrowError, RunError
+from regrow.base.errors import Interrupted, LostContactError, RegrowError, RunError
 from regrow.distributed.launch.signals import STOP_SIGNALS, describe_exit, stopped_unsaved
 
 _PLAIN, _WITH_TENSORS = b"p", b"t"
@@ -48,7 +48,8 @@ def read_report(path: Path) -> Any:
 def lost_contact(error: BaseException) -> RunError | None:
     """A clearer error, if this one only means that another process ended. Gloo's errors have no class of their own."""
     text = str(error).lower()
-    if isinstance(error, RuntimeError) and "gloo" in text and any(phrase in text for phrase in _CLOSED):
+    of_gloo = isinstance(error, RuntimeError) and "gloo" in text and any(phrase in text for phrase in _CLOSED)
+    if of_gloo or isinstance(error, LostContactError):
         return RunError("lost contact with another process of this job; the cause is in that one's output")
     return None
 

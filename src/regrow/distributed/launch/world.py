@@ -5,18 +5,22 @@ import socket
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from datetime import timedelta
+from itertools import count
 from pathlib import Path
 from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
+from regrow.base.channel import Channel
 from regrow.base.errors import Interrupted
 from regrow.base.group import Group
 from regrow.config.layout import LayoutSection
 from regrow.distributed.launch.heartbeat import OnSilence, exit_at_once, heartbeats
 from regrow.distributed.launch.launchers import Launcher, meeting_place
+from regrow.distributed.launch.local_channels import local_channels
 from regrow.distributed.launch.rendezvous import ARRIVAL, is_loopback, meet
 from regrow.distributed.launch.reports import lost_contact
 from regrow.distributed.topology import Topology
@@ -107,6 +111,9 @@ def _topology(layout: LayoutSection, on_silence: OnSilence) -> Iterator[Topology
         hosts = heartbeat_group.all_gather_object(host := socket.gethostname())
         stack.enter_context(heartbeats(heartbeat_group, hosts, layout.timeout, on_silence))
 
+        channels: dict[int, Channel] = {}
+        numbers = count()
+
         def new_group(partition: list[range]) -> Group:
             """This process's part of the world. Every process has to take part in making every group."""
             if len(partition) == size:
@@ -115,13 +122,16 @@ def _topology(layout: LayoutSection, on_silence: OnSilence) -> Iterator[Topology
                 handles = {
                     ranks: dist.new_group(list(ranks), _COLLECTIVE_TIMEOUT, backend=backend) for ranks in partition
                 }
-            mine = next(handle for ranks, handle in handles.items() if rank in ranks)
+            members, mine = next((ranks, handle) for ranks, handle in handles.items() if rank in ranks)
             stack.callback(dist.destroy_process_group, mine)
             if backend != "gloo":
                 stack.enter_context(_aborted_on_failure(mine))
-            return Group.of(mine)
+            local = {place: channels[member] for place, member in enumerate(members) if member in channels}
+            return replace(Group.of(mine), channels=local, number=next(numbers))
 
         world = new_group([range(size)])
+        channels = stack.enter_context(local_channels(world, hosts))
+        world = replace(world, channels=channels)
         replicas = new_group([range(process, size, depth) for process in range(depth)])
         pipeline = new_group([range(first, first + depth) for first in range(0, size, depth)])
         yield Topology(world, replicas, pipeline, layout.stage_processes, hosts.count(host), hosts[:rank].count(host))

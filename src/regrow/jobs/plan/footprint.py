@@ -10,9 +10,11 @@ from torch import Tensor
 from regrow.base.deferred import tensors_of
 from regrow.base.ordered_sum import OrderedSum
 from regrow.config.schema import Config
+from regrow.distributed.gradient_sums import NETWORK_PIECES
 from regrow.distributed.planner import process_memory
 from regrow.model.network import Network
 from regrow.optim.builtin import bytes_per_weight
+from regrow.training.device import uses_gpu
 from regrow.training.ownership import Ownership, block_costs
 
 
@@ -38,6 +40,7 @@ def footprints(network: Network, config: Config, ownership: Ownership, shares: S
     activations = {count: process_memory(costs, split, layout, count) for count in set(map(len, shares))}
     copies = _gradient_copies(shares, exact=config.compute.exact)
     state_bytes = bytes_per_weight(config.optimizer, config.precision)  # for every 4 wide bytes
+    on_gpu = config.compute.device == "cuda" or uses_gpu(config.compute)
 
     found = []
     for process in sorted(set(layout.stage_processes)):
@@ -48,10 +51,12 @@ def footprints(network: Network, config: Config, ownership: Ownership, shares: S
         uses = [(name, p) for block in blocks for name, p in block.parameters.items() if name in ownership.uses]
         gradient_bytes = sum(_wide_bytes(parameter) for _, parameter in uses)
         slices, states = _by_replica(uses, owners, len(shares)), _by_replica(dict(uses).items(), owners, len(shares))
+        slices = [size // (1 if owners else len(shares)) for size in slices]
+        pieces = slices if on_gpu else [min(size, NETWORK_PIECES // len(shares)) for size in slices]
         replicas = [
             Footprint(
                 weights=weight_bytes,
-                gradients=whole * gradient_bytes + received * (slices[replica] // (1 if owners else len(shares))),
+                gradients=whole * gradient_bytes + received * pieces[replica],
                 optimizer=states[replica] // 4 * state_bytes,
                 activations=activations[len(shares[replica])][process],
             )
@@ -78,9 +83,10 @@ def _gradient_copies(shares: Sequence[range], *, exact: bool) -> list[tuple[int,
     levels = [_tree_levels(share) for share in shares]
     if len(shares) == 1:
         return [(levels[0][0], 0)]
-    # Each subtree left at the end has a buffer to be sent from, and a slice of one in every other replica.
+    # Each subtree left at the end has a buffer to be sent from, and a slice of one in every other replica. The
+    # first is summed in its buffer.
     subtrees = sum(left for _, left in levels)
-    return [(most + max(left, 1), subtrees - left) for most, left in levels]
+    return [(max(most + left - 1, 1), subtrees - left) for most, left in levels]
 
 
 def _tree_levels(share: range) -> tuple[int, int]:
