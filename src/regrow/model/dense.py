@@ -1,6 +1,9 @@
-"""Dense linear layers through oneDNN. PyTorch gives those in fp32 to MKL, which has half the speed on AMD's cores."""
+"""Dense fp32 products on the CPU, through the library that is quicker on this kind of processor.
 
-import platform
+PyTorch gives them to MKL, which does not use AVX-512 on AMD's processors. There they go through oneDNN, which does.
+The choice changes the last bits, so it follows from the processor and the shapes, and never from a timing.
+"""
+
 from typing import Any
 
 import torch
@@ -9,15 +12,40 @@ from torch.autograd.function import once_differentiable
 
 from regrow.model.blocks import is_hooked
 
-_HAS_ONEDNN = platform.machine() == "x86_64" and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+HAS_ONEDNN = hasattr(torch.ops.mkldnn, "_linear_pointwise")
+PREFERS_ONEDNN = (
+    HAS_ONEDNN
+    and bool(torch.cpu.get_capabilities().get("sse4a"))  # only AMD's processors have this extension
+    and torch.backends.cpu.get_cpu_capability() == "AVX512"
+)
+_LEAST_WORK = 1 << 22  # multiplications: below this, oneDNN's cost for each call outweighs what it gains
 
 
 def linear(layer: Any, x: Tensor) -> Tensor:
-    """`layer(x)` for a matrix on the CPU."""
-    plain = type(layer) is nn.Linear and not is_hooked(layer) and x.dtype == layer.weight.dtype == torch.float32
-    if not (_HAS_ONEDNN and plain) or torch.is_autocast_enabled("cpu"):
-        return layer(x)
-    return _Linear.apply(x, layer.weight, layer.bias)
+    """`layer(x)` for a matrix."""
+    if PREFERS_ONEDNN and type(layer) is nn.Linear and not is_hooked(layer) and suits_onednn(x, layer.weight.T):
+        return onednn_linear(x, layer.weight, layer.bias)
+    return layer(x)
+
+
+def matmul(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right` for matrices that need no gradient."""
+    return _product(left, right.T) if suits_onednn(left, right) else left @ right
+
+
+def suits_onednn(left: Tensor, right: Tensor) -> bool:
+    return (
+        PREFERS_ONEDNN
+        and left.is_cpu
+        and left.dtype == right.dtype == torch.float32
+        and len(left) * right.numel() >= _LEAST_WORK
+        and not (torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling())
+    )
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear` for a matrix in fp32, on any processor."""
+    return _Linear.apply(x, weight, bias)
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from regrow.base.errors import InputError
 from regrow.base.pytree import map_tensors
+from regrow.model.dense import matmul, suits_onednn
 from regrow.model.objective import IGNORED
 from regrow.sparse.int8 import Int8Linear
 
@@ -131,7 +132,7 @@ def _require_same_vocabulary(ours: Logits, theirs: Logits) -> None:
 
 def _scores(features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """The logits, in fp32 or wider."""
-    scores = (features @ weight.T).to(torch.promote_types(features.dtype, torch.float32))
+    scores = matmul(features, weight.T).to(torch.promote_types(features.dtype, torch.float32))
     return scores if bias is None else scores.add_(bias)
 
 
@@ -146,6 +147,8 @@ def _add_product(total: Tensor, errors: Tensor, features: Tensor) -> None:
         # Not `addmm`, which in some versions of PyTorch refuses a `total` that is wider than the factors.
         product = torch.mm((errors * _ERROR_SCALE).to(features.dtype), features, out_dtype=total.dtype)
         total.add_(product, alpha=1 / _ERROR_SCALE)
+    elif suits_onednn(errors, features):
+        total.add_(matmul(errors, features))
     else:
         torch.addmm(total, errors, features.to(total.dtype), out=total)
 
@@ -198,7 +201,7 @@ class _ChunkedLoss(torch.autograd.Function):
                 scores.exp_().sub_(theirs.exp_())
             scores.mul_(counted[rows])
             if to_features is not None:
-                torch.mm(scores.to(weight.dtype), weight, out=to_features[rows])
+                to_features[rows] = matmul(scores.to(weight.dtype), weight)
             if to_weight is not None:
                 _add_product(to_weight, scores.T, features[rows])
             if to_bias is not None:
