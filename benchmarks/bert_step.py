@@ -20,7 +20,7 @@ from transformers.utils import logging
 
 from regrow.distributed.launch.cores import default_threads
 from regrow.model.hub.bert import SPECIAL_TOKENS
-from regrow.model.hub.dropout import quick_dropout
+from regrow.model.kernels.functions import native_functions
 from regrow.tasks.recipes import resolve
 
 RECIPE = resolve("squad-sparse").config
@@ -52,7 +52,7 @@ def dense_seconds(folder: Path, batch: int, length: int, steps: int) -> list[flo
         start = time.perf_counter()
         for rows in tokens.split(RECIPE.batch.micro_size):
             first, last = torch.randint(length, (2, len(rows)))
-            with quick_dropout(model, rows):
+            with native_functions(model.qa_outputs.bias.data):
                 loss = model(rows, start_positions=first, end_positions=last).loss
             (loss * len(rows) / batch).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), settings.clip_norm)

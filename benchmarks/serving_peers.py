@@ -19,9 +19,8 @@ import onnxruntime
 import torch
 from onnxruntime.quantization import quantize_dynamic
 from onnxruntime.transformers.optimizer import optimize_model
-from torch import Tensor, nn
-
 from regrow.model.hub.unpadded import parts_of
+from torch import Tensor, nn
 
 Inputs = Mapping[str, Tensor]
 Peer = Callable[[Inputs], np.ndarray]

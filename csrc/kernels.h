@@ -11,6 +11,8 @@ namespace regrow {
 
 enum class Dtype { float32, bfloat16, float16 };
 
+enum class Activation { none, relu, gelu, gelu_tanh, silu };
+
 // Targets in a panel, which is the least work that a thread can be given.
 constexpr int kPanel = 128;
 
@@ -73,6 +75,13 @@ struct Index {
     const int32_t* origins;   // by slot: its piece of `values`; for padding, that of the slot before
 };
 
+// A linear layer's part in a feed-forward block, whose hidden rows stay packed (see pack/hidden.h). The first layer
+// writes them, and the second reads them through the activation.
+struct FeedForward {
+    bool first;
+    Activation activation;  // none in the first layer, and in a layer on its own
+};
+
 // With W as an Index sees it, [targets, sources]. All arrays are contiguous, and a null output is not computed.
 struct Operands {
     Dtype dtype;
@@ -84,6 +93,7 @@ struct Operands {
     void* product;            // [rows, targets]: the SpMM source @ W.T + bias
     void* grad_values;        // as `values`: the SDDMM activations.T @ source
     void* grad_bias;          // [sources]: the sum of the rows of `source`
+    FeedForward part{};
 };
 
 // Along one axis of an image. The output's size settles how much padding follows the input.

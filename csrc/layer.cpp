@@ -59,8 +59,9 @@ void Layer::run(bool transposed, const Operands& op, const Convolution* conv, in
     const bool filled = pattern_.bitmaps && filled_density(pattern_) >= worth_filling(op.rows, variant_) &&
                         variant_.all_finite(op.dtype, op.source, source_size);
     if (conv) return variant_.convolve(index(transposed, filled), *conv, op, threads);
-    if (!transposed && op.rows <= kFewRows) return variant_.few_rows_forward(pattern_, filled, op, threads);
-    if (0 < op.rows && op.rows <= kFewRows) return variant_.few_rows_backward(pattern_, filled, op, threads);
+    const bool few = op.rows <= kFewRows && !op.part.first && op.part.activation == Activation::none;
+    if (few && !transposed) return variant_.few_rows_forward(pattern_, filled, op, threads);
+    if (few && op.rows > 0) return variant_.few_rows_backward(pattern_, filled, op, threads);
     variant_.linear(index(transposed, filled), op, threads);
 }
 

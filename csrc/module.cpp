@@ -1,6 +1,4 @@
-// The Python module. It takes arrays by DLPack and checks every size, so that the kernels need not.
-#include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
+// The Python module, and its classes for sparse layers.
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -10,44 +8,20 @@
 #include <cstring>
 #include <stdexcept>
 
+#include "arrays.h"
 #include "base/runtime.h"
 #include "layer.h"
-
-namespace nb = nanobind;
-using namespace nb::literals;
 
 namespace regrow {
 
 namespace inference {
 void define(nb::module_& module);
 }
+namespace transformer {
+void define(nb::module_& module);
+}
 
 namespace {
-
-using Array = nb::ndarray<nb::c_contig, nb::device::cpu>;
-
-Dtype dtype_of(const Array& array) {
-    using Code = nb::dlpack::dtype_code;
-    if (array.dtype() == nb::dtype<float>()) return Dtype::float32;
-    if (array.dtype() == nb::dlpack::dtype{uint8_t(Code::Bfloat), 16, 1}) return Dtype::bfloat16;
-    if (array.dtype() == nb::dlpack::dtype{uint8_t(Code::Float), 16, 1}) return Dtype::float16;
-    throw std::invalid_argument("arrays must be float32, bfloat16 or float16");
-}
-
-// So many rows, planes or blocks, of so many numbers each.
-struct Size {
-    int64_t count, each;
-};
-
-// The memory of an array of this size, whatever its shape; null for None.
-void* checked(const char* name, const Array& array, Dtype dtype, Size expected) {
-    if (!array.is_valid()) return nullptr;
-    const int64_t size = array.size();
-    if (dtype_of(array) != dtype || size % expected.each != 0 || size / expected.each != expected.count)
-        throw std::invalid_argument(std::string(name) +
-                                    " does not have the dtype and size that the other arguments imply");
-    return array.data();
-}
 
 // The allocator maps an array this large afresh every time, and in small pages its faults would rival the arithmetic.
 void ask_for_huge_pages([[maybe_unused]] const Array& output) {
@@ -91,10 +65,11 @@ Sizes sizes_of(const Pattern& pattern, const Array& x, const Convolution* conv) 
 }
 
 void forward(Layer& layer, const Array& x, const Array& values, const Array& bias, const Array& y, int threads,
-             const Convolution* conv) {
+             const Convolution* conv, const FeedForward* part) {
     const Pattern& pattern = layer.pattern();
     const Sizes sizes = sizes_of(pattern, x, conv);
     Operands op{};
+    if (part) op.part = *part;
     op.dtype = dtype_of(x);
     op.rows = sizes.rows;
     op.source = checked("x", x, op.dtype, sizes.input);
@@ -107,11 +82,13 @@ void forward(Layer& layer, const Array& x, const Array& values, const Array& bia
 }
 
 void backward(Layer& layer, const Array& grad, const Array& x, const Array& values, const Array& grad_x,
-              const Array& grad_values, const Array& grad_bias, int threads, const Convolution* conv) {
+              const Array& grad_values, const Array& grad_bias, int threads, const Convolution* conv,
+              const FeedForward* part) {
     const Pattern& pattern = layer.pattern();
     const Sizes sizes = sizes_of(pattern, x, conv);
     const Size weights{pattern.nnz, pattern.block.outputs * pattern.block.inputs};
     Operands op{};
+    if (part) op.part = *part;
     op.dtype = dtype_of(x);
     op.rows = sizes.rows;
     op.source = checked("grad", grad, op.dtype, sizes.output);
@@ -136,16 +113,20 @@ bool same_bytes(const Array& a, const Array& b) {
     return a.nbytes() == b.nbytes() && (a.nbytes() == 0 || std::memcmp(a.data(), b.data(), a.nbytes()) == 0);
 }
 
-// An array that had to be converted would be a copy, and what we wrote to it would be lost.
-auto array(const char* name) { return nb::arg(name).noconvert(); }
-
 }  // namespace
 }  // namespace regrow
 
 NB_MODULE(_native, module) {
     using namespace regrow;
     nb::set_leak_warnings(false);  // a Layer in one of PyTorch's caches may outlive the interpreter
+    nb::enum_<Activation>(module, "Activation")
+        .value("none", Activation::none)
+        .value("relu", Activation::relu)
+        .value("gelu", Activation::gelu)
+        .value("gelu_tanh", Activation::gelu_tanh)
+        .value("silu", Activation::silu);
     inference::define(module);
+    transformer::define(module);
     module.def("variants", variant_names);
     module.def("share_openmp_of", share_openmp_of, "library"_a);
     module.def("same_bytes", same_bytes, array("a"), array("b"));
@@ -156,6 +137,11 @@ NB_MODULE(_native, module) {
                const std::array<int32_t, 6>& across,
                bool channels_last) { *self = {images, channels, read_axis(down), read_axis(across), channels_last}; },
             "images"_a, "channels"_a, "down"_a, "across"_a, "channels_last"_a);
+    nb::class_<FeedForward>(module, "FeedForward")
+        .def(
+            "__init__",
+            [](FeedForward* self, Activation activation) { *self = {activation == Activation::none, activation}; },
+            "activation"_a);
     nb::class_<Layer>(module, "Layer")
         .def(
             "__init__",
@@ -165,7 +151,8 @@ NB_MODULE(_native, module) {
             },
             array("positions"), "out_features"_a, "in_features"_a, "block"_a, "variant"_a)
         .def("forward", forward, array("x"), array("values"), array("bias").none(), array("y"), "threads"_a,
-             "conv"_a.none() = nb::none())
+             "conv"_a.none() = nb::none(), "part"_a.none() = nb::none())
         .def("backward", backward, array("grad"), array("x"), array("values"), array("grad_x").none(),
-             array("grad_values").none(), array("grad_bias").none(), "threads"_a, "conv"_a.none() = nb::none());
+             array("grad_values").none(), array("grad_bias").none(), "threads"_a, "conv"_a.none() = nb::none(),
+             "part"_a.none() = nb::none());
 }

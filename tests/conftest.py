@@ -10,15 +10,38 @@ os.environ.setdefault("GOMP_SPINCOUNT", "0")
 if not os.environ.get("REGROW_TEST_GPU"):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
+from regrow.base.seeding import seed_all  # only now, since PyTorch reads those variables
+from regrow.sparse.kernels import cpu
+
 SEED = int(os.environ.get("REGROW_TEST_SEED", 0))
 
 
 @pytest.fixture(autouse=True)
 def seeded(request):
     """No test hangs on what ran before it."""
-    from regrow.base.seeding import seed_all
-
     seed_all(SEED, request.node.nodeid)
+
+
+@pytest.fixture
+def use_backend(monkeypatch):
+    def use(name):
+        monkeypatch.setenv("REGROW_KERNELS", name)
+        cpu.variant.cache_clear()
+
+    yield use
+    cpu.variant.cache_clear()
+
+
+@pytest.fixture(params=[*cpu.VARIANTS, "reference"])
+def backend(request, use_backend):
+    use_backend(request.param)
+    return request.param
+
+
+@pytest.fixture(params=cpu.VARIANTS)
+def variant(request, use_backend):
+    use_backend(request.param)
+    return request.param
 
 
 def pytest_configure():

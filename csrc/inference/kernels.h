@@ -36,8 +36,6 @@ struct Matrix {
     const int32_t* slot_starts;
 };
 
-enum class Activation { none, relu, gelu, gelu_tanh, silu };
-
 // A layer norm, or an RMS norm if it is not `centred`.
 struct Norm {
     const float *weight, *bias;

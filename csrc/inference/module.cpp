@@ -1,7 +1,5 @@
 // The Python module's classes for inference. It checks every size, and keeps alive the arrays that the kernels read in
 // place.
-#include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
@@ -9,24 +7,11 @@
 
 #include <stdexcept>
 
+#include "arrays.h"
 #include "inference/stack.h"
-
-namespace nb = nanobind;
-using namespace nb::literals;
 
 namespace regrow::inference {
 namespace {
-
-using Array = nb::ndarray<nb::c_contig, nb::device::cpu>;
-
-// The memory of an array of so many elements; null for None.
-template <class T>
-T* checked(const char* name, const Array& array, int64_t size) {
-    if (!array.is_valid()) return nullptr;
-    if (array.dtype() != nb::dtype<T>() || int64_t(array.size()) != size)
-        throw std::invalid_argument(std::string(name) + " does not have the dtype and size that the others imply");
-    return static_cast<T*>(array.data());
-}
 
 Weights weights_of(const Array& values, const Array& positions, const Array& scales, const Array& bias, int64_t outputs,
                    int64_t inputs, Shape block) {
@@ -144,17 +129,10 @@ void look_up(const Array& values, const Array& scales, const Array& indices, con
     }
 }
 
-auto array(const char* name) { return nb::arg(name).noconvert(); }
-
 }  // namespace
 
 void define(nb::module_& module) {
     module.def("look_up", look_up, array("values"), array("scales"), array("indices"), array("rows"));
-    nb::enum_<Activation>(module, "Activation")
-        .value("relu", Activation::relu)
-        .value("gelu", Activation::gelu)
-        .value("gelu_tanh", Activation::gelu_tanh)
-        .value("silu", Activation::silu);
     nb::class_<HeldLinear>(module, "Linear")
         .def(nb::init<const Array&, const Array&, const Array&, const Array&, int64_t, int64_t, std::array<int, 2>,
                       const std::string&>(),

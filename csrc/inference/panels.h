@@ -2,81 +2,14 @@
 #pragma once
 
 #include "base/dtypes.h"
+#include "base/math.h"
 #include "base/runtime.h"
 #include "inference/kernels.h"
-
-#if defined(__aarch64__)
-#include <arm_neon.h>
-#endif
 
 namespace regrow::inference {
 namespace {
 
 constexpr int kTile = 4;  // panels
-
-// Adding this rounds a float to a whole number, which the low bits then hold.
-constexpr float kRounder = 0x1.8p23f;
-constexpr float kLog2E = 1.442695041f;
-
-REGROW_INLINE Vec all(float value) { return value - Vec{}; }
-
-// These kernels are built without contraction, so that only what asks for it rounds differently between variants.
-REGROW_INLINE Vec fma(Vec a, Vec b, Vec c) {
-#if defined(__AVX512F__)
-    return _mm512_fmadd_ps(a, b, c);
-#elif defined(__AVX2__)
-    return _mm256_fmadd_ps(a, b, c);
-#elif defined(__aarch64__)
-    return vfmaq_f32(c, a, b);
-#else
-    return a * b + c;
-#endif
-}
-
-// NaN if `a` is.
-REGROW_INLINE Vec at_least(Vec a, Vec least) {
-#if defined(__AVX512F__)
-    return _mm512_maskz_max_ps(0xffff, least, a);
-#elif defined(__AVX2__)
-    return _mm256_max_ps(least, a);
-#else
-    return a < least ? least : a;
-#endif
-}
-
-template <int N>
-REGROW_INLINE Vec polynomial(Vec x, const float (&falling)[N]) {
-    Vec sum = all(falling[0]);
-    REGROW_UNROLL
-    for (int i = 1; i < N; ++i) sum = fma(sum, x, all(falling[i]));
-    return sum;
-}
-
-// Within 2e-7, for x up to 126. It never gives less than 2^-80, since subnormal numbers are slow.
-REGROW_INLINE Vec exp2(Vec x) {
-    x = at_least(x, all(-80));
-    const Vec whole = x + kRounder, rest = x - (whole - kRounder);
-    const Vec power = polynomial(rest, {0.001326455f, 0.009671501f, 0.055507341f, 0.240222423f, 0.693146978f, 1.f});
-    return power * Vec((Bits(whole) << 23) + 0x3f800000);
-}
-
-// x / (1 + 2^power)
-REGROW_INLINE Vec damped(Vec x, Vec power) { return x / (1 + exp2(power > 60 ? all(60) : power)); }
-
-template <Activation Kind>
-REGROW_INLINE Vec activated(Vec x) {
-    if constexpr (Kind == Activation::relu) return at_least(x, Vec{});
-    if constexpr (Kind == Activation::silu) return damped(x, x * -kLog2E);
-    if constexpr (Kind == Activation::gelu_tanh)
-        return damped(x, x * polynomial(x * x, {-1.595769122f * 0.044715f * kLog2E, -1.595769122f * kLog2E}));
-    if constexpr (Kind == Activation::gelu) {
-        // The polynomial is fitted to log2 of the normal distribution's tail. GELU comes within 6e-7.
-        const Vec below = Vec(Bits(x) | 0x80000000);
-        const Vec tail = polynomial(below, {4.916164e-4f, 7.223907e-3f, 5.220949e-2f, -0.45953178f, 1.1510227f, -1.f});
-        return fma(below, exp2(tail), at_least(x, Vec{}));
-    }
-    return x;
-}
 
 struct Panels {
     Vec* data;

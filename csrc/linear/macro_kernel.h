@@ -8,7 +8,7 @@
 
 #include "base/runtime.h"
 #include "linear/micro_kernels.h"
-#include "pack/rows.h"
+#include "pack/hidden.h"
 #include "pack/weights.h"
 
 namespace regrow {
@@ -273,10 +273,17 @@ void multiply(const Job& job, DenseOperands dense, int threads) {
 }
 
 void linear(const Index& index, const Operands& op, int threads) {
-    const int64_t inputs = index.pattern->in_features;
-    multiply({index, op, inputs, INT64_MAX},
-             {Matrix({op.dtype, op.source}, index.sources), Matrix({op.dtype, op.activations}, index.targets),
-              Matrix({op.dtype, op.product, op.bias}, index.targets)},
+    const Job job{index, op, index.pattern->in_features, INT64_MAX};
+    const Array source{op.dtype, op.source}, input{op.dtype, op.activations}, product{op.dtype, op.product, op.bias};
+    const Matrix sources(source, index.sources), inputs(input, index.targets), products(product, index.targets);
+    const Activation activation = op.part.activation;
+    if (!op.part.first && activation == Activation::none) return multiply(job, {sources, inputs, products}, threads);
+    if (op.part.first == index.transposed)
+        return multiply(job, {Hidden(source, index.sources, activation), inputs, products}, threads);
+    if (op.part.first) return multiply(job, {sources, inputs, Hidden(product, index.targets, activation)}, threads);
+    multiply(job,
+             {sources, Hidden(input, index.targets, activation),
+              HiddenGradient(product, index.targets, activation, op.activations)},
              threads);
 }
 

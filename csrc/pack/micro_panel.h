@@ -146,6 +146,14 @@ void unpack(MicroPanel micro, const Vec* from, const T* bias, Patch<T> patch) {
     }
 }
 
+template <class T>
+void add_bias(MicroPanel micro, Range features, const T* bias, Vec* packed) {
+    for (int64_t i = 0; i < features.size(); ++i) {
+        const float shift = load(bias + features.begin + i, 1)[0];
+        for (int64_t v = 0; v < micro.vectors; ++v) packed[i * micro.vectors + v] += shift;
+    }
+}
+
 // Add the sum of each feature's rows to the bias's gradient.
 void add_bias_gradient(const Vec* micro, int64_t vectors, int64_t features, float* grad_bias) {
     for (int64_t first = 0; first < features; first += kWidth) {

@@ -91,10 +91,7 @@ public:
 
     void unpack(MicroPanel micro, Range features, Vec* from) const override {
         array_.visit([&](auto* start, auto* bias) {
-            for (int64_t i = 0; bias && i < features.size(); ++i) {
-                const float shift = load(bias + features.begin + i, 1)[0];
-                for (int64_t v = 0; v < micro.vectors; ++v) from[i * micro.vectors + v] += shift;
-            }
+            if (bias) add_bias(micro, features, bias, from);
             for_each_stretch(micro, features, start, from,
                              [](auto* stored, float* packed, int64_t count) { convert(packed, count, stored); });
         });

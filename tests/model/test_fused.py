@@ -19,11 +19,6 @@ FUSED = [name for name in MODELS if name != "electra"]
 pytestmark = pytest.mark.skipif(not cpu.VARIANTS, reason="the kernels are not built")
 
 
-@pytest.fixture(params=cpu.VARIANTS)
-def variant(request, monkeypatch):
-    monkeypatch.setattr(cpu, "variant", lambda: request.param)
-
-
 @pytest.fixture
 def calls(monkeypatch):
     """The shapes that reach the kernels."""

@@ -163,9 +163,10 @@ class FlopMeter(TorchDispatchMode):
         elif operation in flop_registry:
             flops = flop_registry[operation](*args, **(kwargs or {}), out_val=result)
             self.flops += flops
-            if func.namespace == "regrow":
-                plan = plan_of(args[[each.name for each in func._schema.arguments].index("pattern_id")])
-                self.per_block[plan] += flops // len(plan.positions)
+            if "pattern_id" in (names := [each.name for each in func._schema.arguments]):
+                plan = plan_of(args[names.index("pattern_id")])
+                for part in [*map(plan_of, plan.parts)] or [plan]:
+                    self.per_block[part] += flops // len(plan.positions)
         return result
 
 

@@ -11,10 +11,9 @@ from regrow.tasks.squad.task import make
 
 
 @pytest.mark.parametrize("family", ["roberta", "distilbert"])
-def test_other_encoders_are_cut_into_blocks_only_for_a_teacher(family, tmp_path):
+def test_other_encoders_learn_from_a_teacher_block_by_block(family, tmp_path):
     folder = model_folder(tmp_path / "model", family)
     recipe = tiny_recipe(folder, write_lines(tmp_path / "q.jsonl", records()[:3]), train={"steps": 2})
-    assert make(resolve(recipe, {}).config, {}).blocks is None
     result = regrow.train(
         recipe, {"distill.teacher": str(folder), "model.keep_layers": 1, "out": str(tmp_path / "run")}
     )

@@ -60,9 +60,9 @@ def test_scores_count_questions_and_follow_the_threshold(recipe):
 
 
 @pytest.mark.parametrize("family", ["distilbert", "roberta"])
-def test_other_models_train_as_one_block_and_answer(recipe, tmp_path, family):
+def test_other_encoders_have_berts_blocks_and_answer(recipe, tmp_path, family):
     recipe["model"]["pretrained"] = str(model_folder(tmp_path / family, family))
-    assert task_of(recipe).blocks is None
+    assert [*task_of(recipe).blocks] == ["embeddings", "layer0", "layer1", "head"]
     before = regrow.evaluate(recipe)["results"][0]["val"]["loss"]
     assert regrow.train(recipe, {"sparsity.density": 0.5})["val"]["loss"] < before
     [found] = regrow.predict(recipe["out"], "Who?", context="Ann", no_answer_threshold=1e9)["results"]

@@ -1,13 +1,13 @@
 """BERT, RoBERTa and DistilBERT as a chain of blocks: the embeddings, then each layer. A task adds its own head."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
-from regrow.model.hub.dropout import quick_dropout
-from regrow.model.hub.unpadded import run_unpadded
+from regrow.model.hub.encoder_layer import parts_of, run_encoder_layer
+from regrow.model.kernels.activation import kind_of
+from regrow.model.kernels.functions import native_functions
+from regrow.model.kernels.native import can_fuse
 
 _STACKS = {
     "bert": "encoder.layer",
@@ -52,27 +52,22 @@ class Embeddings(nn.Module):
 
 
 class Layer(nn.Module):
-    def __init__(self, layer: nn.Module) -> None:
-        super().__init__()
-        self.layer = layer
-
-    def forward(self, value: Encoded) -> Encoded:
-        with quick_dropout(self, value.hidden):
-            return value._replace(hidden=self.layer(value.hidden, value.visible))
-
-
-class UnpaddedLayer(Layer):
-    """The same layer to rounding, and quicker on a CPU. Its mask marks tokens, and is not a whole 4-D one."""
+    """On a CPU the native kernels run it. With `skips_padding` its mask marks tokens, and is not a whole 4-D one."""
 
     def __init__(self, layer: nn.Module, *, skips_padding: bool) -> None:
-        super().__init__(layer)
-        self.skips_padding = skips_padding
+        super().__init__()
+        self.layer, self.skips_padding = layer, skips_padding
+        self.activation = kind_of(parts_of(layer).activation)
 
     def forward(self, value: Encoded) -> Encoded:
-        if not value.hidden.is_cpu or torch.compiler.is_compiling():
-            return super().forward(value)
-        real = None if value.visible is None else value.visible[:, 0, 0]
-        return value._replace(hidden=run_unpadded(self.layer, value.hidden, real, skips_padding=self.skips_padding))
+        hidden, visible = value.hidden, value.visible
+        if self.activation and can_fuse(self.layer, hidden) and (visible is None or visible.shape[1] == 1):
+            parts, visible = parts_of(self.layer), None if visible is None else visible[:, 0]
+            hidden = run_encoder_layer(parts, self.activation, hidden, visible, skips_padding=self.skips_padding)
+        else:
+            with native_functions(hidden):
+                hidden = self.layer(hidden, visible)
+        return value._replace(hidden=hidden)
 
 
 def has_blocks(model: Any) -> bool:
@@ -84,11 +79,11 @@ def is_bert(model: Any) -> bool:
     return has_blocks(model) and model.config.model_type == "bert"
 
 
-def encoder_blocks(model: Any, wrap: Callable[[nn.Module], Layer] = Layer) -> dict[str, nn.Module]:
+def encoder_blocks(model: Any, *, skips_padding: bool = False) -> dict[str, nn.Module]:
     model.set_attn_implementation("sdpa")  # the one that reads a mask of booleans
     bert = model.base_model
     stack = bert.get_submodule(_STACKS[model.config.model_type])
-    layers = {f"layer{index}": wrap(layer) for index, layer in enumerate(stack)}
+    layers = {f"layer{index}": Layer(layer, skips_padding=skips_padding) for index, layer in enumerate(stack)}
     return {"embeddings": Embeddings(bert.embeddings), **layers}
 
 

@@ -13,6 +13,10 @@ from regrow.base.errors import InputError
 from regrow.base.seeding import generator_at, keeping_generators, seed_torch
 from regrow.model.blocks import evaluating, keeping_modes
 from regrow.model.hub.origin import quietly, transformers
+from regrow.model.kernels.activation import kind_of
+from regrow.model.kernels.functions import native_functions
+from regrow.model.kernels.native import can_fuse, share_of
+from regrow.model.kernels.pre_norm import PreNorm
 from regrow.model.logits import Logits, WholeLogits, logits_of
 
 CAUSAL = "AutoModelForCausalLM"
@@ -67,6 +71,28 @@ class Layer(nn.Module):
         return value._replace(states=self.layer(value.states, **value.keywords))
 
 
+class NativeLayer(Layer):
+    """The same to rounding, and quicker on a CPU. GPT-2's is fused whole, and any other gets the native functions."""
+
+    layer: Any
+
+    def __init__(self, layer: Any) -> None:
+        super().__init__(layer)
+        is_gpt2 = type(layer).__module__ == "transformers.models.gpt2.modeling_gpt2" and hasattr(layer.attn, "scaling")
+        self.activation = kind_of(layer.mlp.act) if is_gpt2 else None
+
+    def forward(self, value: Hidden) -> Hidden:
+        layer = self.layer
+        if not (self.activation and can_fuse(layer, value.states)):
+            with native_functions(value.states):
+                return super().forward(value)
+        attention, mlp = layer.attn, layer.mlp
+        first = layer.ln_1, attention.c_attn, attention.c_proj, attention.resid_dropout
+        fused = PreNorm(*first, layer.ln_2, mlp.c_fc, mlp.c_proj, mlp.dropout, attention.num_heads, self.activation)
+        states = fused(value.states, dropout=share_of(attention.attn_dropout), scale=attention.scaling)
+        return value._replace(states=states)
+
+
 class Head(nn.Module):
     def __init__(self, model: Any, chunks: int | None) -> None:
         super().__init__()
@@ -96,12 +122,14 @@ class Whole(nn.Module):
         return WholeLogits(self.model(tokens, use_cache=False).logits)
 
 
-def causal_blocks(model: Any, cut: Cut, chunks: int | None = None) -> dict[str, nn.Module]:
+def causal_blocks(
+    model: Any, cut: Cut, chunks: int | None = None, wrap: type[Layer] = NativeLayer
+) -> dict[str, nn.Module]:
     """The chain from `[rows, length]` tokens to their logits."""
     if cut is not Cut.LAYERS:
         return {"model": Body(model, chunks) if cut is Cut.BODY else Whole(model)}
     [stack] = (child for child in model.base_model.children() if isinstance(child, nn.ModuleList))
-    layers = {f"layer{index}": Layer(layer) for index, layer in enumerate(stack)}
+    layers = {f"layer{index}": wrap(layer) for index, layer in enumerate(stack)}
     return {"embedding": Embedding(model), **layers, "head": Head(model, chunks)}
 
 
@@ -111,7 +139,7 @@ def finest_cut(model: Any) -> Cut:
 
     def logits_with(cut: Cut) -> Tensor:
         seed_torch("cut")
-        logits: Logits = nn.Sequential(*causal_blocks(model, cut).values())(tokens)
+        logits: Logits = nn.Sequential(*causal_blocks(model, cut, wrap=Layer).values())(tokens)
         if isinstance(logits, WholeLogits):
             return logits.values
         return F.linear(logits.features, logits.weight, logits.bias)

@@ -1,8 +1,20 @@
 # Built from csrc/module.cpp. Arrays are DLPack capsules of contiguous CPU tensors.
 
+from enum import Enum
+
 def variants() -> list[str]: ...
 def share_openmp_of(library: str) -> bool: ...
 def same_bytes(a: object, b: object) -> bool: ...
+
+class Activation(Enum):
+    none = 0
+    relu = 1
+    gelu = 2
+    gelu_tanh = 3
+    silu = 4
+
+class FeedForward:
+    def __init__(self, activation: Activation) -> None: ...
 
 class Convolution:
     def __init__(
@@ -14,7 +26,14 @@ class Layer:
         self, positions: object, out_features: int, in_features: int, block: tuple[int, int], variant: str
     ) -> None: ...
     def forward(
-        self, x: object, values: object, bias: object | None, y: object, threads: int, conv: Convolution | None = None
+        self,
+        x: object,
+        values: object,
+        bias: object | None,
+        y: object,
+        threads: int,
+        conv: Convolution | None = None,
+        part: FeedForward | None = None,
     ) -> None: ...
     def backward(
         self,
@@ -26,4 +45,5 @@ class Layer:
         grad_bias: object | None,
         threads: int,
         conv: Convolution | None = None,
+        part: FeedForward | None = None,
     ) -> None: ...

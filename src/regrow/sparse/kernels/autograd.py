@@ -19,6 +19,8 @@ class Operators(NamedTuple):
     backward: Callable[..., Gradients]
     plan: Plan
     geometry: Sequence[object] = ()
+    bilinear: bool = True
+    """In the input and the values. If not, it has no second derivatives."""
 
 
 def sparse_linear(x: Tensor, values: Tensor, bias: Tensor | None, plan: Plan) -> Tensor:
@@ -66,6 +68,8 @@ def _forward(x: Tensor, values: Tensor, bias: Tensor | None, layer: Operators) -
 
 def _backward(grad: Tensor, x: Tensor, values: Tensor, layer: Operators, needed: Sequence[bool]) -> Gradients:
     if torch.is_grad_enabled():  # create_graph=True
+        if not layer.bilinear:
+            raise RuntimeError("a fused feed-forward block has no second derivatives")
         return _Backward.apply(grad, x, values, layer, needed)
     return layer.backward(grad, x, values, layer.plan.pattern_id, needed, *layer.geometry)
 

@@ -52,20 +52,28 @@ def equal(a: Tensor, b: Tensor) -> bool:
     return _native.same_bytes(as_array(a), as_array(b))
 
 
-def forward(x: Tensor, values: Tensor, bias: Tensor | None, plan: Plan) -> Tensor:
+def forward(x: Tensor, values: Tensor, bias: Tensor | None, plan: Plan, activation: str | None = None) -> Tensor:
+    """With an `activation`, the layer is the second of a feed-forward block, or the first if that is "none"."""
     *batch, _ = x.shape
     y = x.new_empty(*batch, plan.out_features)
-    _layer(plan).forward(as_array(x), as_array(values), as_array(bias), as_array(y), torch.get_num_threads())
+    arrays = as_array(x), as_array(values), as_array(bias), as_array(y)
+    _layer(plan).forward(*arrays, torch.get_num_threads(), None, _part(activation))
     return y
 
 
-def backward(grad: Tensor, x: Tensor, values: Tensor, plan: Plan, needed: Sequence[bool]) -> Gradients:
+def backward(
+    grad: Tensor, x: Tensor, values: Tensor, plan: Plan, needed: Sequence[bool], activation: str | None = None
+) -> Gradients:
     gradients = empty_gradients(x, values, plan.out_features, needed)
     grad_x, grad_values, grad_bias = map(as_array, gradients)
-    _layer(plan).backward(
-        as_array(grad), as_array(x), as_array(values), grad_x, grad_values, grad_bias, torch.get_num_threads()
-    )
+    arrays = as_array(grad), as_array(x), as_array(values), grad_x, grad_values, grad_bias
+    _layer(plan).backward(*arrays, torch.get_num_threads(), None, _part(activation))
     return gradients
+
+
+@cache
+def _part(activation: str | None) -> "_native.FeedForward | None":
+    return None if activation is None else _native.FeedForward(_native.Activation[activation])
 
 
 class Axis(NamedTuple):

@@ -46,24 +46,31 @@ def _backward(grad: Tensor, x: Tensor, values: Tensor, pattern_id: Tensor, neede
     return _backend(x.dtype, x.is_cpu, x.is_cuda).backward(grad, x, values, plan_of(pattern_id), needed)
 
 
-forward = define(
-    "sparse_linear(Tensor x, Tensor values, Tensor? bias, Tensor pattern_id, int out_features) -> Tensor",
-    _forward,
-    lambda x, values, bias, pattern_id, out_features: x.new_empty(*x.shape[:-1], out_features),
-)
-backward = define(
-    "sparse_linear_backward(Tensor grad, Tensor x, Tensor values, Tensor pattern_id, bool[3] needed)"
-    " -> (Tensor?, Tensor?, Tensor?)",
-    _backward,
-    lambda grad, x, values, pattern_id, needed: empty_gradients(x, values, grad.shape[-1], needed),
-)
+def forward_shape(x: Tensor, values: Tensor, bias: Tensor | None, pattern_id: Tensor, out: int, *_: object) -> Tensor:
+    return x.new_empty(*x.shape[:-1], out)
 
 
-@register_flop_formula(torch.ops.regrow.sparse_linear)
-def _forward_flops(x: Size, values: Size, *_: object, **__: object) -> int:
+def backward_shapes(
+    grad: Tensor, x: Tensor, values: Tensor, pattern_id: Tensor, needed: Sequence[bool], *_: object
+) -> Gradients:
+    return empty_gradients(x, values, grad.shape[-1], needed)
+
+
+def forward_flops(x: Size, values: Size, *_: object, **__: object) -> int:
     return 2 * math.prod(x[:-1]) * math.prod(values)
 
 
-@register_flop_formula(torch.ops.regrow.sparse_linear_backward)
-def _backward_flops(grad: Size, x: Size, values: Size, pattern_id: Size, needed: Sequence[bool], **_: object) -> int:
-    return 2 * math.prod(x[:-1]) * math.prod(values) * (needed[0] + needed[1])
+def backward_flops(
+    grad: Size, x: Size, values: Size, pattern_id: Size, needed: Sequence[bool], *_: object, **__: object
+) -> int:
+    return forward_flops(x, values) * (needed[0] + needed[1])
+
+
+FORWARD_ARGUMENTS = "Tensor x, Tensor values, Tensor? bias, Tensor pattern_id, int out_features"
+BACKWARD_ARGUMENTS = "Tensor grad, Tensor x, Tensor values, Tensor pattern_id, bool[3] needed"
+forward = define(f"sparse_linear({FORWARD_ARGUMENTS}) -> Tensor", _forward, forward_shape)
+backward = define(
+    f"sparse_linear_backward({BACKWARD_ARGUMENTS}) -> (Tensor?, Tensor?, Tensor?)", _backward, backward_shapes
+)
+register_flop_formula(torch.ops.regrow.sparse_linear)(forward_flops)
+register_flop_formula(torch.ops.regrow.sparse_linear_backward)(backward_flops)

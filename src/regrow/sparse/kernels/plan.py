@@ -32,6 +32,7 @@ class Plan:
         self.block_columns = -(-in_features // self.block_inputs)
         self.values_shape = (positions.shape[0], self.block_outputs, self.block_inputs)
         self.forms: dict[str, Any] = {}  # by back end, built on first use
+        self.parts: list[int] = []  # the ids of the plans that it joins, if any
         # Operators take only tensors and numbers. A number would be compiled into a graph, so the id is a tensor.
         serial = next(_serials)
         self.pattern_id = torch.tensor(serial, device="cpu")
@@ -42,7 +43,23 @@ class Plan:
         return (self.positions // self.block_columns).to(dtype), (self.positions % self.block_columns).to(dtype)
 
 
-def plan_of(pattern_id: Tensor) -> Plan:
+def joined(plans: Sequence[Plan]) -> Plan | None:
+    """The plan of one layer with all their outputs, and their values in turn. None if their blocks do not line up."""
+    first, parts = plans[0], [int(plan.pattern_id) for plan in plans]
+    if "joined" in first.forms and first.forms["joined"].parts == parts:
+        return first.forms["joined"]
+    positions, outputs = [], 0
+    for plan in plans:
+        if (plan.block, plan.in_features) != (first.block, first.in_features) or plan.out_features % plan.block_outputs:
+            return None
+        positions.append(plan.positions.long() + outputs // plan.block_outputs * plan.block_columns)
+        outputs += plan.out_features
+    whole = first.forms["joined"] = Plan(torch.cat(positions), outputs, first.in_features, first.block)
+    whole.parts = parts
+    return whole
+
+
+def plan_of(pattern_id: Tensor | int) -> Plan:
     return _living[int(pattern_id)]
 
 

@@ -43,14 +43,18 @@ class Attention(nn.Module):
         if torch.compiler.is_compiling() and cache is None:
             parts = _split_and_rotate_plainly(fused)
         else:
-            turns = _turns(max(self.context, tokens), features, x.device)[start : start + tokens]
-            parts = _SplitAndRotate.apply(fused, turns)
+            parts = _SplitAndRotate.apply(fused, self.turns(start, x))
         queries, keys, values = (part.transpose(1, 2) for part in parts)
         if cache:
             keys, values = cache.extend(keys, values)
         # There is no dropout on the attention weights: on a CPU it would take PyTorch off its fused kernel.
         mixed = F.scaled_dot_product_attention(queries, keys, values, is_causal=start == 0)
         return self.out(mixed.transpose(1, 2).reshape(batch, tokens, width))
+
+    def turns(self, start: int, x: Tensor) -> Tensor:
+        """The rotations of the tokens of `x`, of which the first has this position."""
+        _, tokens, width = x.shape
+        return _turns(max(self.context, tokens), width // self.heads, x.device)[start : start + tokens]
 
 
 @lru_cache(maxsize=8)

@@ -15,6 +15,8 @@ from regrow.model.hub.causal import CAUSAL
 from regrow.model.hub.origin import CONFIG
 from regrow.model.hub.weights import load_weights
 from regrow.model.initial import initializer_of
+from regrow.model.kernels.native import can_fuse
+from regrow.model.kernels.pre_norm import PreNorm
 from regrow.model.logits import LazyLogits, product_dtype
 from regrow.runs.checkpoint import Checkpoint
 from regrow.tasks.encoder import longest_input, trained_encoder
@@ -60,6 +62,22 @@ class Layer(nn.Module):
         return x + self.dropout(self.ffn_out(F.gelu(self.ffn_in(self.ffn_norm(x)))))
 
 
+class NativeLayer(nn.Module):
+    """The block that the engine runs in place of a layer: the same to rounding, and quicker on a CPU."""
+
+    def __init__(self, layer: Layer) -> None:
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x: Tensor) -> Tensor:
+        layer, attention = self.layer, self.layer.attention
+        if not can_fuse(layer, x):
+            return layer(x)
+        first = layer.attention_norm, attention.qkv, attention.out, layer.dropout
+        fused = PreNorm(*first, layer.ffn_norm, layer.ffn_in, layer.ffn_out, layer.dropout, attention.heads, "gelu")
+        return fused(x, turns=attention.turns(0, x))
+
+
 class Head(nn.Module):
     def __init__(self, section: TransformerSection, embedding: Tensor) -> None:
         super().__init__()
@@ -102,7 +120,8 @@ def _on_meta(section: TransformerSection, vocab_size: int) -> nn.Sequential:
 
 
 def chain_of(model: nn.Sequential, chunks: int | None) -> dict[str, nn.Module]:
-    return dict(model.named_children(), head=LazyHead(cast(Head, model.head), chunks))
+    blocks = {name: NativeLayer(part) if isinstance(part, Layer) else part for name, part in model.named_children()}
+    return dict(blocks, head=LazyHead(cast(Head, model.head), chunks))
 
 
 def sized(section: TransformerSection, files: Files) -> TransformerSection:

@@ -3,14 +3,13 @@
 import json
 import re
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import yaml
 from torch import Tensor, nn
 
 from regrow.model.hub.bert import ANSWERING
-from regrow.model.hub.bert_blocks import Encoded, Layer, UnpaddedLayer, encoder_blocks, has_blocks, is_bert
+from regrow.model.hub.bert_blocks import Encoded, encoder_blocks, has_blocks
 from regrow.model.hub.origin import Origin, untrained_layers
 from regrow.runs.checkpoint import Checkpoint
 from regrow.tasks.encoder import trained_encoder
@@ -33,13 +32,12 @@ class SpanHead(nn.Module):
         return dict(zip(SIDES, self.outputs(value.hidden).unbind(-1), strict=True))
 
 
-def blocks_of(model: Any, *, distils: bool) -> dict[str, nn.Module] | None:
-    """Dropout is seeded block by block. To keep stored runs' bits, any model but BERT is cut only for a teacher."""
-    if not (has_blocks if distils else is_bert)(model):
+def blocks_of(model: Any) -> dict[str, nn.Module] | None:
+    if not has_blocks(model):
         return None
     drops = model.config.model_type == "distilbert"
     head = SpanHead(nn.Sequential(model.dropout, model.qa_outputs) if drops else model.qa_outputs)
-    return encoder_blocks(model, partial(UnpaddedLayer, skips_padding=False) if distils else Layer) | {"head": head}
+    return encoder_blocks(model) | {"head": head}
 
 
 def trained_model(checkpoint: Checkpoint, config: object) -> nn.Module:

@@ -54,7 +54,7 @@ def make(config: SquadConfig, files: Files) -> Task:
         loss=_loss,
         count=_count,
         metrics=partial(_metrics, decoder, version_2=scored_as_2),
-        blocks=blocks_of(model, distils=config.distill is not None),
+        blocks=blocks_of(model),
         teacher_loss=_teacher_loss,
         features=real_rows,
         from_scratch=not config.model.pretrained,

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 from regrow.base.errors import InputError
 from regrow.base.wording import listed
 from regrow.model.hub.bert import load_model
-from regrow.model.hub.bert_blocks import Encoded, UnpaddedLayer, encoder_blocks, has_blocks
+from regrow.model.hub.bert_blocks import Encoded, encoder_blocks, has_blocks
 from regrow.model.hub.origin import Origin, untrained_layers
 from regrow.runs.checkpoint import Checkpoint
 from regrow.tasks.encoder import trained_encoder
@@ -45,7 +44,7 @@ def blocks_of(model: Any) -> dict[str, nn.Module] | None:
         head = Head(model.pre_classifier, nn.ReLU(), model.dropout, model.classifier, first_only=True)
     else:
         head = Head(model.classifier)
-    return encoder_blocks(model, partial(UnpaddedLayer, skips_padding=True)) | {"head": head}
+    return encoder_blocks(model, skips_padding=True) | {"head": head}
 
 
 def model_for(examples: Sequence[Example], config: TextConfig, origin: Origin | None, tokenizer: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from regrow.model.hub.unpadded import parts_of
+from regrow.model.hub.encoder_layer import parts_of
 
 Inputs = Mapping[str, Any]
 

@@ -1,27 +1,19 @@
 """The native form of a model's layers."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from regrow.model.hub.fused.families import Family, Parts
+from regrow.model.kernels.activation import kind_of
 from regrow.sparse.conversion import has_sparse_form, shape_of, weight_of
 from regrow.sparse.int8 import Int8Linear
 from regrow.sparse.kernels import cpu, inference
 from regrow.sparse.kernels.cpu import as_array
 from regrow.sparse.linear import SparseLinear
 from regrow.sparse.pattern import Grid
-
-_ACTIVATIONS: dict[str, Any] = {
-    "gelu": F.gelu,
-    "gelu_tanh": partial(F.gelu, approximate="tanh"),
-    "relu": F.relu,
-    "silu": F.silu,
-}
 
 
 class Padding(NamedTuple):
@@ -73,12 +65,9 @@ def _shape(layer: nn.Module) -> torch.Size:
 
 
 def _kind_of(activation: Any) -> str:
-    """Told by its values, since transformers has several classes for each."""
-    x = torch.linspace(-20, 20, 161, dtype=torch.float32, device="cpu")
-    for name, known in _ACTIVATIONS.items():
-        if torch.allclose(activation(x.clone()), known(x), atol=1e-5):
-            return name
-    raise ValueError(f"there is no kernel for the activation {activation}")
+    if (kind := kind_of(activation)) is None:
+        raise ValueError(f"there is no kernel for the activation {activation}")
+    return kind
 
 
 def _linear(layer: Any) -> Any:

@@ -1,4 +1,4 @@
-"""An encoder layer that spends no work on padding, which is half of a micro-batch of short texts."""
+"""An encoder layer on the native kernels. It can skip padding, which is half of a micro-batch of short texts."""
 
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -9,7 +9,10 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from regrow.model.dense import linear
-from regrow.model.hub.dropout import attend, drop
+from regrow.model.kernels.attention import attend
+from regrow.model.kernels.linear import feed_forward, project
+from regrow.model.kernels.native import share_of
+from regrow.model.kernels.residual import add_norm
 
 _ROWS = 16  # to which the tokens are rounded up in training: oneDNN compiles a kernel for each new size
 
@@ -27,29 +30,25 @@ class Parts(NamedTuple):
     down: Any
     second_norm: Any
     head_size: int
-    attention_dropout: float
-    mix_dropout: float
-    down_dropout: float
+    attention_dropout: nn.Dropout
+    down_dropout: nn.Dropout
+    mix_dropout: nn.Dropout | None = None
 
 
 _BERT = attrgetter(
     *(f"attention.{name}" for name in ("self.query", "self.key", "self.value", "output.dense", "output.LayerNorm")),
     *("intermediate.dense", "intermediate.intermediate_act_fn", "output.dense", "output.LayerNorm"),
-    *("attention.self.attention_head_size", "attention.self.dropout.p", "attention.output.dropout.p"),
-    "output.dropout.p",
+    *("attention.self.attention_head_size", "attention.self.dropout", "output.dropout", "attention.output.dropout"),
 )
 _DISTILBERT = attrgetter(
     *(f"attention.{name}_lin" for name in ("q", "k", "v", "out")),
     *("sa_layer_norm", "ffn.lin1", "ffn.activation", "ffn.lin2", "output_layer_norm"),
-    *("attention.attention_head_size", "attention.dropout.p", "ffn.dropout.p"),
+    *("attention.attention_head_size", "attention.dropout", "ffn.dropout"),
 )
 
 
 def parts_of(layer: nn.Module) -> Parts:
-    if not hasattr(layer, "ffn"):
-        return Parts(*_BERT(layer))
-    *most, down_dropout = _DISTILBERT(layer)
-    return Parts._make([*most, 0.0, down_dropout])
+    return Parts(*(_DISTILBERT if hasattr(layer, "ffn") else _BERT)(layer))
 
 
 class _Packing(NamedTuple):
@@ -66,26 +65,28 @@ class _Packing(NamedTuple):
     visible: Tensor | None
 
 
-def run_unpadded(layer: nn.Module, hidden: Tensor, real: Tensor | None, *, skips_padding: bool) -> Tensor:
-    """What the layer gives for `[rows, length, width]`, of which `real` marks the tokens.
+def run_encoder_layer(
+    parts: Parts, activation: str, hidden: Tensor, visible: Tensor | None, *, skips_padding: bool
+) -> Tensor:
+    """What the layer gives for `[rows, length, width]`. `visible` broadcasts to `[rows, queries, keys]`.
 
-    With `skips_padding`, a place of padding gets a copy of a token's output.
+    With `skips_padding` it marks the tokens, and a place of padding gets a copy of a token's output.
     """
-    parts, (_, length, width), training = parts_of(layer), hidden.shape, layer.training
+    _, length, width = hidden.shape
     # A classifier reads the first place, even if that is padding.
-    if real is not None and skips_padding and real[:, 0].all() and not real.all():
-        packing = _pack(real.numpy(), _ROWS if training else 1)
+    if visible is not None and skips_padding and visible[..., 0].all() and not visible.all():
+        packing = _pack(visible[:, 0].numpy(), _ROWS if parts.mix.training else 1)
     else:
-        packing = _Packing(None, None, None, None, None if real is None else real[:, None, None])
+        packing = _Packing(None, None, None, None, visible)
 
     x = _gather(hidden.reshape(-1, width), packing.tokens_from_padded)
-    projected = (_gather(linear(part, x), packing.rows_from_tokens) for part in (parts.query, parts.key, parts.value))
-    heads = (each.view(-1, length, width // parts.head_size, parts.head_size).transpose(1, 2) for each in projected)
-    mixed = attend(*heads, dropout_p=parts.attention_dropout * training, attn_mask=packing.visible)
-    mixed = _gather(mixed.transpose(1, 2).reshape(-1, width), packing.tokens_from_rows)
-    x = parts.first_norm(x + drop(linear(parts.mix, mixed), parts.mix_dropout * training))
-    fed = linear(parts.down, parts.activation(linear(parts.up, x)))
-    x = parts.second_norm(x + drop(fed, parts.down_dropout * training))
+    projected = project((parts.query, parts.key, parts.value), x)
+    shape = -1, length, *([3] if len(projected) == 1 else []), width // parts.head_size, parts.head_size
+    heads = (_gather(each, packing.rows_from_tokens).view(shape) for each in projected)
+    mixed = attend(*heads, visible=packing.visible, dropout=share_of(parts.attention_dropout))
+    mixed = _gather(mixed.view(-1, width), packing.tokens_from_rows)
+    _, x = add_norm(x, linear(parts.mix, mixed), parts.mix_dropout, parts.first_norm)
+    _, x = add_norm(x, feed_forward(parts.up, activation, parts.down, x), parts.down_dropout, parts.second_norm)
     return _gather(x, packing.padded_from_tokens).view(hidden.shape)
 
 
@@ -100,9 +101,9 @@ def _pack(real: NDArray[np.bool_], multiple: int) -> _Packing:
     places = (starts[:, None] + real.cumsum(1) - 1)[real]
     sources, texts = np.zeros((2, np.count_nonzero(used) * length), np.int64)
     sources[places], texts[places] = np.arange(len(places)), real.nonzero()[0] + 1
-    texts, spare = texts.reshape(-1, 1, 1, length), (0, -len(places) % multiple)
+    texts, spare = texts.reshape(-1, 1, length), (0, -len(places) % multiple)
     indices = np.pad(np.flatnonzero(real), spare), sources, np.pad(places, spare), real.cumsum() - 1
-    return _Packing._make(map(torch.from_numpy, (*indices, texts == texts.swapaxes(2, 3))))
+    return _Packing._make(map(torch.from_numpy, (*indices, texts == texts.swapaxes(1, 2))))
 
 
 def _gather(tensor: Tensor, index: Tensor | None) -> Tensor:

@@ -1,0 +1,73 @@
+// What passes between the module and the kernels for the dense parts of a transformer layer in training: attention,
+// norms, residual sums, dropout and activations. As in ../kernels.h, it is all plain data.
+#pragma once
+
+#include "../kernels.h"
+
+namespace regrow::transformer {
+
+// Whether an element is dropped follows from the seed, its row and its column, and so is the same in every variant,
+// on any number of threads, and when backward asks again.
+struct Dropout {
+    float share;
+    uint64_t seed;
+};
+
+// [batch, tokens, heads, features], with contiguous features. Strides count elements.
+struct Heads {
+    void* data;
+    int64_t batch_stride, token_stride, head_stride;
+};
+
+struct Attention {
+    Dtype dtype;
+    int64_t batch, tokens, heads, key_heads, features;
+    float scale;
+    bool causal;
+    Dropout dropout;     // of the weights, as a matrix with a row for each batch, head and query
+    const bool* mask;    // [mask_batch, mask_queries, tokens]: the keys that a query sees; null for all
+    int64_t mask_batch, mask_queries;  // 1 where all share
+    const float* turns;  // [tokens, features / 2, 2]: cosines and sines that rotate queries and keys; or null
+    Heads queries, keys, values;
+    Heads output;  // backward, its gradient
+    Heads grad_queries, grad_keys, grad_values;  // null forward
+};
+
+// Forward: sum = x + dropout(branch), and normed = layer_norm(sum). Without `branch`, x is the sum already. Without
+// `weight` there is no norm, and then x may be null too. Arrays with rows are [rows, width].
+struct AddNorm {
+    Dtype dtype;
+    int64_t rows, width;
+    Dropout dropout;
+    const float *weight, *bias;
+    float epsilon;
+    const void *x, *branch;
+    void *sum, *normed;
+};
+
+// `grad_sum` and `grad_branch` may be null.
+struct AddNormGradients {
+    const void *grad_sum, *grad_normed;
+    void *grad_x, *grad_branch;
+    float *grad_weight, *grad_bias;
+};
+
+// With `grad`, the result is the gradient of x.
+struct Activate {
+    Dtype dtype;
+    Activation kind;
+    int64_t size;
+    const void *x, *grad;
+    void* result;
+};
+
+struct Variant {
+    void (*attend)(const Attention&, int threads);
+    void (*add_norm)(const AddNorm&, int threads);
+    void (*add_norm_backward)(const AddNorm&, const AddNormGradients&, int threads);
+    void (*activate)(const Activate&, int threads);
+};
+
+extern const Variant avx512, avx2, portable;
+
+}  // namespace regrow::transformer

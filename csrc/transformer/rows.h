@@ -1,0 +1,145 @@
+// What is done to each token on its own: the residual sum with its dropout and norm, and activations.
+#pragma once
+
+#include "base/dtypes.h"
+#include "base/runtime.h"
+#include "transformer/dropout.h"
+
+namespace regrow::transformer {
+namespace {
+
+constexpr int64_t kTaskElements = 1 << 15;  // about the least that is worth a thread
+
+// Call `visit(at, count)` for each vector of so many elements. Only the last may be short.
+template <class Visit>
+REGROW_INLINE void for_each_vector(int64_t size, Visit visit) {
+    int64_t at = 0;
+    for (; at + kWidth <= size; at += kWidth) visit(at, kWidth);
+    if (at < size) visit(at, size - at);
+}
+
+REGROW_INLINE float sum_of(Vec v) {
+    const Quad quad = finish_quad(fold<2>(fold<1>(v, Vec{}), Vec{}));
+    return quad[0];
+}
+
+// Puts a row less its mean in `centred`, with zeros up to a whole vector. Returns one over its standard deviation.
+template <class T>
+REGROW_INLINE float centre(const T* row, int64_t width, float epsilon, float* centred) {
+    Vec total{}, squares{};
+    for_each_vector(width, [&](int64_t at, int64_t count) REGROW_INLINE_LAMBDA { total += load(row + at, count); });
+    const float mean = sum_of(total) / width;
+    for_each_vector(width, [&](int64_t at, int64_t count) REGROW_INLINE_LAMBDA {
+        const Vec v = Ints(lane_numbers()) < int32_t(count) ? load(row + at, count) - mean : Vec{};
+        store(centred + at, v);
+        squares += v * v;
+    });
+    return 1 / __builtin_sqrtf(sum_of(squares) / width + epsilon);
+}
+
+// to = x + dropout(branch), for one row. `x` may be null.
+template <class T>
+REGROW_INLINE void add_dropped(const Dropper dropper, int64_t row, int64_t width, const T* x, const T* branch, T* to) {
+    const Bits start = dropper.start_of(row) + lane_numbers();
+    for_each_vector(width, [&](int64_t at, int64_t count) REGROW_INLINE_LAMBDA {
+        const int64_t place = row * width + at;
+        Vec v = load(branch + place, count);
+        if (dropper.drops()) v *= dropper.factors(start + uint32_t(at));
+        store(to + place, x ? load(x + place, count) + v : v, count);
+    });
+}
+
+template <class T>
+void add_norm_rows(const AddNorm op, Range rows) {
+    const T *const x = static_cast<const T*>(op.x), *const branch = static_cast<const T*>(op.branch);
+    T *const sum = static_cast<T*>(op.sum), *const normed = static_cast<T*>(op.normed);
+    float* const centred = scratch(Scratch::local, round_up(op.width, kWidth));
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+        if (branch) add_dropped(Dropper(op.dropout), row, op.width, x, branch, sum);
+        if (!op.weight) continue;
+        const float scale = centre((branch ? sum : x) + row * op.width, op.width, op.epsilon, centred);
+        for_each_vector(op.width, [&](int64_t at, int64_t count) REGROW_INLINE_LAMBDA {
+            const Vec v = load(centred + at) * scale * load(op.weight + at, count);
+            store(normed + row * op.width + at, op.bias ? v + load(op.bias + at, count) : v, count);
+        });
+    }
+}
+
+void add_norm(const AddNorm& op, int threads) {
+    const int64_t tasks = min(op.rows, ceil_div(op.rows * op.width, kTaskElements));
+    with_type(op.dtype, [&](auto type) {
+        parallel_for(tasks, threads, [&](int64_t i) { add_norm_rows<decltype(type)>(op, share(op.rows, tasks, i)); });
+    });
+}
+
+// The gradients of the weight and the bias are added to `sums`, each padded to whole vectors.
+template <class T>
+void add_norm_backward_rows(const AddNorm op, const AddNormGradients grads, Range rows, float* sums) {
+    const int64_t width = op.width, padded = round_up(width, kWidth);
+    const T *const grad_sum = static_cast<const T*>(grads.grad_sum), *grad = static_cast<const T*>(grads.grad_normed);
+    T* const grad_x = static_cast<T*>(grads.grad_x);
+    float *const centred = scratch(Scratch::local, 2 * padded), *const weighted = centred + padded;
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+        const int64_t start = row * width;
+        const float scale = centre(static_cast<const T*>(op.x) + start, width, op.epsilon, centred);
+        Vec total{}, along{};
+        for_each_vector(width, [&](int64_t at, int64_t count) REGROW_INLINE_LAMBDA {
+            const Vec g = load(grad + start + at, count), standard = load(centred + at) * scale;
+            store(sums + at, load(sums + at) + g * standard);
+            store(sums + padded + at, load(sums + padded + at) + g);
+            const Vec v = g * load(op.weight + at, count);
+            store(weighted + at, v);
+            total += v;
+            along += v * standard;
+        });
+        const float mean = sum_of(total) / width, slope = sum_of(along) / width * scale;
+        for_each_vector(width, [&](int64_t at, int64_t count) REGROW_INLINE_LAMBDA {
+            const Vec v = (load(weighted + at) - mean - load(centred + at) * slope) * scale;
+            store(grad_x + start + at, grad_sum ? v + load(grad_sum + start + at, count) : v, count);
+        });
+        if (grads.grad_branch)
+            add_dropped<T>(Dropper(op.dropout), row, width, nullptr, grad_x, static_cast<T*>(grads.grad_branch));
+    }
+}
+
+// `op.x` is the sum that was normed.
+void add_norm_backward(const AddNorm& op, const AddNormGradients& grads, int threads) {
+    constexpr int64_t kMostGroups = 64;
+    const int64_t groups = max(1, min(kMostGroups, min(op.rows, op.rows * op.width / kTaskElements)));
+    const int64_t padded = round_up(op.width, kWidth);
+    float* const sums = scratch(Scratch::shared, groups * 2 * padded);
+    zero(sums, groups * 2 * padded);
+    with_type(op.dtype, [&](auto type) {
+        parallel_for(groups, threads, [&](int64_t i) {
+            add_norm_backward_rows<decltype(type)>(op, grads, share(op.rows, groups, i), sums + i * 2 * padded);
+        });
+    });
+    add_groups(sums, groups, 2 * padded, {0, 2 * padded});
+    convert(sums, op.width, grads.grad_weight);
+    convert(sums + padded, op.width, grads.grad_bias);
+}
+
+template <Activation Kind, class T>
+void activate_some(const T* x, const T* grad, int64_t size, T* result) {
+    for_each_vector(size, [&](int64_t at, int64_t count) REGROW_INLINE_LAMBDA {
+        const Vec v = load(x + at, count);
+        store(result + at, grad ? activated_backward<Kind>(load(grad + at, count), v) : activated<Kind>(v), count);
+    });
+}
+
+void activate(const Activate& op, int threads) {
+    parallel_for(ceil_div(op.size, kTaskElements), threads, [&](int64_t task) {
+        const int64_t at = task * kTaskElements;
+        with_type(op.dtype, [&](auto type) {
+            using T = decltype(type);
+            with_activation(op.kind, [&](auto kind) {
+                activate_some<kind>(static_cast<const T*>(op.x) + at,
+                                    op.grad ? static_cast<const T*>(op.grad) + at : nullptr,
+                                    min(kTaskElements, op.size - at), static_cast<T*>(op.result) + at);
+            });
+        });
+    });
+}
+
+}  // namespace
+}  // namespace regrow::transformer

@@ -1,0 +1,43 @@
+"""When the native kernels can serve, and what their calls share."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from regrow.model.blocks import is_hooked
+from regrow.sparse.kernels import cpu, inference
+
+
+def takes(x: Tensor) -> bool:
+    return type(x) is Tensor and x.is_cpu and inference.is_usable() and x.dtype in cpu.DTYPES
+
+
+def can_fuse(layer: nn.Module, x: Tensor) -> bool:
+    """Whether the kernels can stand in for the layer on this input. They would pass over a hook."""
+    return takes(x) and not any(map(is_hooked, layer.modules())) and all(map(_has_a_kernel, layer.modules()))
+
+
+def _has_a_kernel(module: nn.Module) -> bool:
+    return not isinstance(module, nn.Dropout) or module.p < 1
+
+
+def where() -> tuple[str | None, int]:
+    """The last two arguments of every kernel: the variant and the threads."""
+    return cpu.variant(), torch.get_num_threads()
+
+
+class Dropout(NamedTuple):
+    """The kernels work the mask out from the seed, so backward needs no more than this."""
+
+    share: float = 0.0
+    seed: int = 0
+
+    @classmethod
+    def draw(cls, share: float) -> "Dropout":
+        """From PyTorch's generator, so whatever seeds or restores that does the same for the mask."""
+        return cls(share, int(torch.randint(2**62, (), device="cpu"))) if share else cls()
+
+
+def share_of(dropout: nn.Dropout) -> float:
+    return dropout.p if dropout.training else 0.0

@@ -1,0 +1,83 @@
+"""Dropout, the residual sum and the layer norm after it, in one pass over each token."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+from regrow.model.kernels.native import Dropout, where
+from regrow.sparse.kernels.cpu import as_array
+from regrow.sparse.kernels.inference import native
+
+
+def drop(x: Tensor, share: float) -> Tensor:
+    """`F.dropout` in training. On a CPU, PyTorch's own would take a third of a sparse BERT's step."""
+    return _AddDropped.apply(None, x, Dropout.draw(share))
+
+
+def add(x: Tensor, branch: Tensor, dropout: nn.Dropout) -> Tensor:
+    """`x + dropout(branch)`."""
+    branch, drawn = _before_dropout(x, branch, dropout)
+    return _AddDropped.apply(x, branch, drawn) if drawn.share else x + branch
+
+
+def add_norm(x: Tensor, branch: Tensor | None, dropout: nn.Dropout | None, norm: nn.LayerNorm) -> tuple[Tensor, Tensor]:
+    """`x + dropout(branch)`, or `x` without a branch, and its norm. Backward adds their gradients as it goes."""
+    drawn = Dropout()
+    if branch is not None:
+        branch, drawn = _before_dropout(x, branch, dropout)
+    bias = None if norm.bias is None else norm.bias.float()
+    return _AddNorm.apply(x, branch, norm.weight.float(), bias, norm.eps, drawn)
+
+
+def _before_dropout(x: Tensor, branch: Tensor, dropout: nn.Dropout | None) -> tuple[Tensor, Dropout]:
+    branch = branch.to(x.dtype)
+    if dropout is None or dropout.training:
+        return branch, Dropout.draw(dropout.p if dropout else 0)
+    return dropout(branch), Dropout()  # it does nothing, but the check of a chain of blocks listens for it
+
+
+def _add_dropped(x: Tensor | None, branch: Tensor, dropout: Dropout) -> Tensor:
+    total = branch.new_empty(branch.shape)
+    if total.numel():
+        native().add_norm(as_array(x), as_array(branch), None, None, as_array(total), None, 0, dropout, *where())
+    return total
+
+
+class _AddDropped(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor | None, branch: Tensor, dropout: Dropout) -> Tensor:
+        ctx.dropout = dropout
+        return _add_dropped(x, branch, dropout)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return grad if ctx.needs_input_grad[0] else None, _add_dropped(None, grad, ctx.dropout), None
+
+
+class _AddNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, branch: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float, dropout: Dropout
+    ) -> tuple[Tensor, Tensor]:
+        added, normed = None if branch is None else x.new_empty(x.shape), x.new_empty(x.shape)
+        native().add_norm(*map(as_array, (x, branch, weight, bias, added, normed)), eps, dropout, *where())
+        total = x if added is None else added
+        ctx.save_for_backward(total, weight)
+        ctx.set_materialize_grads(False)
+        ctx.eps, ctx.dropout = eps, dropout
+        return total, normed
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_total: Tensor | None, grad_normed: Tensor | None) -> tuple[Tensor | None, ...]:
+        total, weight = ctx.saved_tensors
+        grad_normed = torch.zeros_like(total) if grad_normed is None else grad_normed
+        grad_x, dropped = total.new_empty(total.shape), total.new_empty(total.shape) if ctx.dropout.share else None
+        grad_weight, grad_bias = weight.new_empty(weight.shape), weight.new_empty(weight.shape)
+        arrays = total, weight, grad_total, grad_normed, grad_x, dropped, grad_weight, grad_bias
+        native().add_norm_backward(*map(as_array, arrays), ctx.eps, ctx.dropout, *where())
+        grads = grad_x, grad_x if dropped is None else dropped, grad_weight, grad_bias, None, None
+        return tuple(grad if needed else None for grad, needed in zip(grads, ctx.needs_input_grad, strict=True))
