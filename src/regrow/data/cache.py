@@ -2,6 +2,7 @@
 
 import fcntl
 import hashlib
+import logging
 import os
 import shutil
 from collections.abc import Callable, Iterator
@@ -10,6 +11,10 @@ from pathlib import Path
 
 from regrow.base.errors import InputError
 from regrow.runs.durable import explaining_failure, sync
+
+_UNFINISHED = "unfinished"
+
+log = logging.getLogger("regrow")
 
 
 def cache_folder(*parts: str) -> Path:
@@ -29,17 +34,22 @@ def cache_key(*parts: object) -> str:
 
 
 @contextmanager
-def exclusive(path: Path) -> Iterator[None]:
+def exclusive(path: Path, waiting: str = "") -> Iterator[None]:
     """Wait until no other process is working on `path`, which need not exist. A dead process holds no lock.
 
-    The lock is held on a file beside it, named `<path>.lock`.
+    The lock is held on a file beside it, named `<path>.lock`. A process that has to wait logs `waiting`.
     """
     try:
         lock = path.with_name(f"{path.name}.lock").open("a")
     except OSError as error:
         raise _unwritable(path.parent, error) from None
     with lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if waiting:
+                log.info("%s", waiting)
+            fcntl.flock(lock, fcntl.LOCK_EX)
         yield
 
 
@@ -47,25 +57,37 @@ def _unwritable(folder: Path, error: OSError) -> InputError:
     return InputError(f"cannot write to the cache {folder}: {error.strerror}; set REGROW_CACHE to a folder of your own")
 
 
-def cached(home: Path, version: str, name: str, write: Callable[[Path], object], *, synced: bool = True) -> Path:
+def cached(
+    home: Path,
+    version: str,
+    name: str,
+    write: Callable[[Path], object],
+    *,
+    synced: bool = True,
+    resumable: bool = False,
+    waiting: str = "",
+) -> Path:
     """The folder that `write` fills, which appears whole or not at all. Making it removes `home`'s other versions.
 
     Unless `synced`, that does not hold across a power cut, which spares waiting for each of a million small files.
+    If `resumable`, `write` finds what an interrupted call wrote, even for another version, and judges what still holds.
     """
-    entry, unfinished = home / version / name, home / "partial"
+    entry = home / version / name
+    unfinished = home / _UNFINISHED / name if resumable else home / "partial"
     if entry.exists():
         return entry
-    with exclusive(home), explaining_failure(entry):
+    with exclusive(home, waiting), explaining_failure(entry):
         if entry.exists():  # another process may have made it while this one waited
             return entry
-        for stale in set(home.iterdir()) - {entry.parent}:
+        for stale in set(home.iterdir()) - {entry.parent, home / _UNFINISHED}:
             shutil.rmtree(stale, ignore_errors=True)
         try:
-            unfinished.mkdir()
+            unfinished.mkdir(parents=True, exist_ok=resumable)
             write(unfinished)
             for written in [*unfinished.iterdir(), unfinished] if synced else ():
                 sync(written)
             entry.parent.mkdir(exist_ok=True)
             return unfinished.rename(entry)
         finally:
-            shutil.rmtree(unfinished, ignore_errors=True)
+            if not resumable:
+                shutil.rmtree(unfinished, ignore_errors=True)

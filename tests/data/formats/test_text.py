@@ -4,11 +4,9 @@ import gzip
 import json
 import lzma
 import tracemalloc
-from functools import partial
 
 import pytest
 from language_cases import prose
-from rich.progress import Progress
 
 from regrow import InputError
 from regrow.data.formats import text as decoding
@@ -58,13 +56,12 @@ def test_json_lines_give_one_document_a_record_and_skip_empty_lines(tmp_path, na
 def test_one_huge_line_streams(tmp_path, word):
     path = tmp_path / "line.txt"
     path.write_text(word * (5_000_000 // len(word)))
-    progress = Progress(disable=True)
-    track = partial(progress.wrap_file, task_id=progress.add_task("Reading", total=5_000_000))
+    read = []
     tracemalloc.start()
-    total = sum(len(piece.text) for piece in read_pieces([path], "text", track))
+    total = sum(len(piece.text) for piece in read_pieces([path], "text", read.append))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert total == progress.tasks[0].completed == 5_000_000
+    assert total == sum(read) == 5_000_000
     assert peak < 1_000_000
 
 

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from enum import Enum, auto
 from pathlib import Path
@@ -15,6 +16,7 @@ from regrow.base.wording import listed
 from regrow.config.schema import DataSection
 from regrow.data.cache import cache_folder, cache_key, cached
 from regrow.data.content import file_digests
+from regrow.data.corpus.metadata import metadata_among
 from regrow.data.corpus.source import Source
 from regrow.data.formats.documents import find_files
 from regrow.runs.checkpoint import Checkpoint
@@ -28,6 +30,7 @@ _ROLES = {
     **dict.fromkeys(("test", "testing"), "test"),
 }
 _FILLERS = {"train", "training", "of", "part", "shard", "set", "data", "split"}
+_SHARD_HASH = re.compile(r"(\d+-of-\d+)-[0-9a-f]+")  # as in the hub's train-00000-of-00002-3fa1c9.parquet
 
 log = logging.getLogger("regrow")
 
@@ -64,21 +67,21 @@ def with_split(make: Callable[[Split], Task], files: Mapping[str, bytes]) -> Tas
     they have learnt. On any other text they get the split of a new run.
     """
     if (stored := files.get(_FILE, _APART)) != _APART:
-        task = make(Split.LAST_TOKENS)
-        if stored != _last_tokens_of(cast(BatchedData, task.train).fingerprint()):
-            stored = _APART
-    if stored == _APART:
-        task = make(Split.APART)
-    return replace(task, files={**task.files, _FILE: stored})
+        with suppress(InputError):  # files that cannot be read as that version read them did not train these weights
+            task = make(Split.LAST_TOKENS)
+            if stored == _last_tokens_of(cast(BatchedData, task.train).fingerprint()):
+                return replace(task, files={**task.files, _FILE: stored})
+    task = make(Split.APART)
+    return replace(task, files={**task.files, _FILE: _APART})
 
 
 def sources_of(section: DataSection, text_key: str, holdout: float | None, split: Split, *, progress: bool) -> Sources:
     """The files that train, and those that validate if any lie apart."""
     paths = section.path or [_help_topics()]
     label = f"data.path {', '.join(map(str, paths))}"
-    val = find_files(section.val_path, "data.val_path")
+    val = _text_files(section.val_path, "data.val_path", split)
     val_label = f"data.val_path {', '.join(map(str, section.val_path))}"
-    train = find_files(paths, "data.path")
+    train = _text_files(paths, "data.path", split)
 
     if split is Split.LAST_TOKENS:
         taken = {file.resolve() for file in val}
@@ -113,6 +116,19 @@ def sources_of(section: DataSection, text_key: str, holdout: float | None, split
 def held_out_of(count: int, share: float | None, usual_most: int) -> int:
     """How many of `count` validate under `data.holdout`."""
     return min(ceil(_HOLDOUT * count), usual_most) if share is None else ceil(share * count)
+
+
+def _text_files(paths: Sequence[Path], setting: str, split: Split) -> list[Path]:
+    """Version 0.1 took a README for text, so its runs still do."""
+    files = find_files(paths, setting)
+    if split is Split.LAST_TOKENS or not (metadata := metadata_among(files, paths)):
+        return files
+    names = listed([*map(str, metadata)])
+    if len(metadata) == len(files):
+        raise InputError(f"{setting} holds only files that describe a corpus ({names}); add the corpus's shards")
+    log.info("Left out, as they describe the corpus: %s.", names)
+    left_out = set(metadata)
+    return [file for file in files if file not in left_out]
 
 
 def _last_tokens_of(fingerprint: str) -> bytes:
@@ -151,7 +167,8 @@ def _role(name: str, others: set[tuple[str, ...]]) -> str | None:
 
 def _words(name: str) -> tuple[str, ...]:
     """A name's words, without numbers or words such as `part` that do not tell one text from another."""
-    return tuple(word for word in re.findall(r"[^\W\d_]+", name.lower()) if word not in _FILLERS)
+    name = _SHARD_HASH.sub(r"\1", name.lower())
+    return tuple(word for word in re.findall(r"[^\W\d_]+", name) if word not in _FILLERS)
 
 
 def _help_topics() -> Path:

@@ -4,23 +4,22 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import Any, NamedTuple
 
 from regrow.base.errors import InputError
 from regrow.base.names import suggest
 from regrow.data.formats.opening import Tracker, opened
+from regrow.data.formats.tables import JSON_SUFFIXES, PARQUET_SUFFIXES, parquet_column
 from regrow.data.formats.text import decoded, encodable, lines_of, parts_of
 from regrow.data.paths import has_suffix, is_clutter
-
-JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 
 _PIECE = 8192
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive; unpack it",
     b"\xfd7zXZ\x00": "compressed with xz; unpack it, or use gzip",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd; unpack it, or use gzip",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd; add .zst to its name",
     **{b"BZh%d1AY&SY" % level: "compressed with bzip2; unpack it, or use gzip" for level in range(1, 10)},
-    b"PAR1\x15": "a Parquet table; save it as JSON Lines",
+    b"PAR1\x15": "a Parquet table; give it the suffix .parquet",
     b"%PDF-": "a PDF; save its text as a .txt file",
 }
 _UP_TO_LAST_WORD = re.compile(r".*[^\W_](?=\s)", re.DOTALL)
@@ -28,7 +27,7 @@ _UNFINISHED_WORD = re.compile(r"\s*(?<!\S)\S{0,32}\Z")
 
 
 class Piece(NamedTuple):
-    """Part of a document, which is a text file or one record of JSON Lines."""
+    """Part of a document, which is a text file or one record of JSON Lines or Parquet."""
 
     text: str
     opens_document: bool
@@ -52,7 +51,7 @@ def find_files(paths: Sequence[Path], setting: str) -> list[Path]:
                     visit(child)
         else:
             problem = "is neither a file nor a folder" if path.exists() else "does not exist"
-            raise InputError(f"{setting}: {path} {problem}; give text files, JSON Lines or folders of them")
+            raise InputError(f"{setting}: {path} {problem}; give text files, JSON Lines, Parquet or folders of them")
 
     try:
         for path in paths:
@@ -64,15 +63,26 @@ def find_files(paths: Sequence[Path], setting: str) -> list[Path]:
     return files
 
 
+def holds_records(path: Path) -> bool:
+    """Whether a file has a document in each record. Any other file is one document."""
+    return has_suffix(path, JSON_SUFFIXES + PARQUET_SUFFIXES)
+
+
 def read_pieces(files: Iterable[Path], text_key: str, track: Tracker | None = None) -> Iterator[Piece]:
     """The text of `files`, with Unix line ends."""
     for path in files:
-        records = has_suffix(path, JSON_SUFFIXES)
+        if has_suffix(path, PARQUET_SUFFIXES):
+            for number, value in enumerate(parquet_column(path, text_key, "data.text_key", track), start=1):
+                yield from _record_pieces(value, text_key, f"{path}, row {number}")
+            continue
         with opened(path, track) as content, decoded(content, path) as stream:
             _refuse_other_formats(content.peek(16), path)
-            for document in _records(stream, path, text_key) if records else [parts_of(stream, path)]:
-                for index, text in enumerate(_cut(document)):
-                    yield Piece(text, index == 0, records)
+            if has_suffix(path, JSON_SUFFIXES):
+                for number, line in lines_of(stream, path):
+                    where = f"{path}, line {number}"
+                    yield from _record_pieces(_value(line.strip(), text_key, where), text_key, where)
+            else:
+                yield from _pieces(parts_of(stream, path), in_record=False)
 
 
 def characters_in(text: str) -> int:
@@ -112,14 +122,7 @@ def _refuse_other_formats(head: bytes, path: Path) -> None:
         raise InputError(f"{path} is not text but {other}")
 
 
-def _records(stream: TextIO, path: Path, text_key: str) -> Iterator[Iterable[str]]:
-    """Each record's text, as parts of at most `_PIECE` characters."""
-    for number, line in lines_of(stream, path):
-        text = _record_text(line.strip(), text_key, where=f"{path}, line {number}")
-        yield (text[start : start + _PIECE] for start in range(0, len(text), _PIECE))
-
-
-def _record_text(line: str, text_key: str, where: str) -> str:
+def _value(line: str, text_key: str, where: str) -> Any:
     example = f'each line must be one object, such as {{"{text_key}": "..."}}'
     try:
         record = json.loads(line, strict=False)
@@ -129,9 +132,19 @@ def _record_text(line: str, text_key: str, where: str) -> str:
         raise InputError(f"{where} is not a JSON object; {example}")
     if text_key not in record:
         raise InputError(f"{where} has no key {text_key!r}, which data.text_key names; {suggest(text_key, record)}")
-    if not isinstance(text := record[text_key], str | None):
+    return record[text_key]
+
+
+def _record_pieces(value: Any, text_key: str, where: str) -> Iterator[Piece]:
+    """A null or empty text has no pieces, and so opens no document."""
+    if not isinstance(value, str | None):
         raise InputError(f"{where}: {text_key!r} is not a string; set data.text_key to the key that holds the text")
-    return encodable(text or "").replace("\r\n", "\n")
+    text = encodable(value or "").replace("\r\n", "\n")
+    return _pieces((text[start : start + _PIECE] for start in range(0, len(text), _PIECE)), in_record=True)
+
+
+def _pieces(parts: Iterable[str], *, in_record: bool) -> Iterator[Piece]:
+    return (Piece(text, index == 0, in_record) for index, text in enumerate(_cut(parts)))
 
 
 def _cut(parts: Iterable[str]) -> Iterator[str]:

@@ -5,7 +5,7 @@ import json
 import logging
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,17 +13,19 @@ from typing import Any
 
 from regrow.base.errors import InputError
 from regrow.base.extras import library
+from regrow.base.names import suggest
 from regrow.base.wording import counted
-from regrow.data.formats.opening import opened_whole
+from regrow.data.formats.opening import Tracker, opened_whole
 from regrow.data.formats.text import whole_text
-from regrow.data.paths import has_suffix
+from regrow.data.paths import has_suffix, plain_name
 
-_JSON, _PARQUET = (".jsonl", ".ndjson", ".json"), (".parquet", ".pq")
-TABLE_SUFFIXES = (".csv", ".tsv", *_JSON, *_PARQUET)
+JSON_SUFFIXES, PARQUET_SUFFIXES = (".jsonl", ".ndjson", ".json"), (".parquet", ".pq")
+TABLE_SUFFIXES = (".csv", ".tsv", *JSON_SUFFIXES, *PARQUET_SUFFIXES)
 LONGEST_TITLE = 10
 """The most rows that may stand above the header."""
 
 _SETTINGS = {"autoinstall_known_extensions": False, "autoload_known_extensions": False, "threads": 1}
+_ROWS_AT_A_TIME = 64
 _CSV = "$file, header=false, all_varchar=true, comment='', sample_size=-1, quote='{}'"
 _ONLY_SPACES = re.compile(r"^[ \t]+$", re.MULTILINE)
 _SAME_FIELDS = "give every row the same number of fields, and put a field that holds the separator in double quotes"
@@ -55,16 +57,43 @@ def read_table(path: Path, *, quotes: bool = True, separator: str | None = None)
 
         if has_suffix(path, (".xlsx", ".xls", ".ods")):
             raise InputError(f"{path} is a spreadsheet; save its sheet as CSV")
-        if has_suffix(path, _PARQUET):
+        if has_suffix(path, PARQUET_SUFFIXES):
             with opened_whole(path) as content, copy.open("wb") as file:
                 shutil.copyfileobj(content, file)
             return _of_records(path, query("SELECT to_json(each_row) FROM read_parquet($file) AS each_row"))
         copy.write_bytes(_ONLY_SPACES.sub("", whole_text(path)).encode())
-        if has_suffix(path, _JSON):
+        if has_suffix(path, JSON_SUFFIXES):
             return _of_records(path, query("FROM read_json_objects($file, format='auto')"))
         separator = separator or ("\t" if has_suffix(path, (".tsv",)) and b"\t" in copy.read_bytes() else None)
         given = f", delim=chr({ord(separator)})" if separator else ""
         return _of_csv(path, query, _CSV.format('"' * quotes) + given)
+
+
+def parquet_column(path: Path, name: str, setting: str, track: Tracker | None = None) -> Iterator[Any]:
+    """One column's values in the file's order, as a stream. The other columns are not read."""
+    duckdb = library("duckdb")
+    file = {
+        "file": glob.escape(str(path.absolute()))
+    }  # DuckDB takes a name for a pattern, and a relative one for a URL
+    table = "read_parquet($file, binary_as_string=true, hive_partitioning=false)"
+    try:
+        with duckdb.connect(config=_SETTINGS | {"enable_external_file_cache": False}) as database:
+            database.execute("SET enable_progress_bar = false")
+            names = [column for column, *_ in database.execute(f"DESCRIBE FROM {table}", file).fetchall()]
+            if name not in names:
+                raise InputError(f"{path} has no column {name!r}, which {setting} names; {suggest(name, names)}")
+            [(rows,)] = database.execute(f"SELECT count(*) FROM {table}", file).fetchall()
+            database.execute(f"SELECT #{names.index(name) + 1} FROM {table}", file)
+            size, done = path.stat().st_size, 0
+            while batch := database.fetchmany(_ROWS_AT_A_TIME):
+                yield from (value for (value,) in batch)
+                if track:
+                    track(size * (done + len(batch)) // rows - size * done // rows)
+                done += len(batch)
+    except duckdb.Error as error:
+        reason = str(error).splitlines()[0]
+        hint = "decompress it" if plain_name(path.name) != path.name.lower() else "copy or download it again"
+        raise InputError(f"cannot read {path} as Parquet ({reason}); {hint}") from None
 
 
 def _of_csv(path: Path, query: Callable[[str], list[tuple[Any, ...]]], arguments: str) -> Table:
@@ -94,7 +123,7 @@ def _as_text(value: Any) -> Any:
 
 
 def _unreadable(path: Path, error: str) -> str:
-    if has_suffix(path, _JSON + _PARQUET):
+    if has_suffix(path, JSON_SUFFIXES + PARQUET_SUFFIXES):
         return f"cannot read {path} ({error.splitlines()[0]}); mend it, or give it the suffix of its format"
     return (
         f"{path} is no table: its rows differ in their number of fields, or a quote is never closed; {_SAME_FIELDS}. "

@@ -51,7 +51,7 @@ class TransformerSection(Section):
 
 
 class TextSection(DataSection):
-    """Text files, JSON Lines or folders of them, gzipped or not. By default the English of Python's own help topics."""
+    """Text files, JSON Lines (plain, gzip or zstd), Parquet or folders of them. By default Python's help topics."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -60,7 +60,7 @@ class TextSection(DataSection):
     vocab_size: Annotated[int, Field(gt=256)] | None = None
     """Tokens in the vocabulary of `bpe` (by default 8,192) or of generated data (by default 256)."""
     text_key: Name = "text"
-    """The key of the text in JSON Lines."""
+    """The key of the text in JSON Lines, or its column in Parquet."""
     holdout: Annotated[float, Field(ge=0, lt=1)] | None = None
     """The share at the text's end that validates if there is no `val_path`. By default `valid.txt` does, or else 5%."""
     lead_in: NonNegativeInt = 0

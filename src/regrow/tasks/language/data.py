@@ -1,6 +1,6 @@
 """A corpus as one long row of tokens on disk, cut into the sequences that the model trains on and is scored on."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,13 +14,11 @@ from regrow.base.seeding import derive_seed
 from regrow.base.task import BatchedData
 from regrow.data.cache import cache_folder, cache_key, cached
 from regrow.data.corpus.arrays import Arrays, Integers, write_arrays
-from regrow.data.corpus.source import Source
-from regrow.data.formats.documents import Piece
+from regrow.data.corpus.source import Batch, Converted, Source
+from regrow.data.corpus.threads import on_all_cores
 from regrow.model.objective import IGNORED
-from regrow.tasks.language.tokenizer import ByteTokenizer, SubwordTokenizer, Tokenizer, train_bpe
+from regrow.tasks.language.tokenizer import ByteTokenizer, Encoded, SubwordTokenizer, Tokenizer, train_bpe
 
-_CHARACTERS_AT_A_TIME = 2**19
-_PIECES_AT_A_TIME = 2**12
 _GENERATED_AT_A_TIME = 2**22
 _MOST_BYTES = 2**16 - 1
 
@@ -79,8 +77,8 @@ class Sequences(BatchedData):
 
 def text_corpus(source: Source, tokenizer: Tokenizer) -> Arrays:
     """The tokenizer's boundary comes before each document, so that every real token has one before it."""
-    parts = _encode(source.pieces("Tokenising"), tokenizer)
-    corpus = source.arrays(f"tokens-{cache_key(tokenizer.files)}", _dtypes(tokenizer), parts)
+    name = f"tokens-{cache_key(tokenizer.files)}"
+    corpus = source.converted(name, "Tokenising", _dtypes(tokenizer), partial(_encode, tokenizer))
     if len(corpus["tokens"]) < 2:
         raise InputError(f"{source.label} holds no text")
     return corpus
@@ -103,36 +101,33 @@ def trained_bpe(source: Source, vocab_size: int) -> SubwordTokenizer:
     return SubwordTokenizer(file.read_bytes(), str(file))
 
 
-def _encode(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[dict[str, Integers]]:
-    """Long runs of tokens and their sizes in bytes."""
+def _encode(tokenizer: Tokenizer, batches: Iterator[Batch], dropped: int | None) -> Iterator[Converted]:
+    """Each batch's tokens and their sizes in bytes. A piece is tokenised alone, so batches and threads change nothing.
+
+    `dropped` counts the bytes of pieces that gave no token, which go to the next token. It is None before any text.
+    """
+
+    def tokenised(batch: Batch) -> tuple[Batch, Encoded]:
+        return batch, tokenizer.encode([piece.text for piece in batch.pieces])
+
     between = np.array([tokenizer.boundary, *{tokenizer.start} - {tokenizer.boundary, None}])
-    opening = between[-1:]  # no document ends before the first
-    dropped = 0  # the bytes of pieces that gave no token, which count towards the next one
-    for batch in _batches(pieces):
-        parts: list[tuple[Integers, Integers]] = []
-        for piece, (tokens, sizes) in zip(batch, tokenizer.encode([piece.text for piece in batch]), strict=True):
+    for batch, (tokens, sizes, counts) in on_all_cores(tokenised, batches):
+        openings, start = [], 0
+        is_first, dropped = dropped is None, dropped or 0
+        for piece, count in zip(batch.pieces, counts, strict=True):
             if piece.opens_document:
-                parts.append((opening, np.zeros_like(opening)))
-                opening = between
-            if len(tokens):
-                sizes[0], dropped = min(int(sizes[0]) + dropped, _MOST_BYTES), 0
-                parts.append((tokens, sizes))
-            else:
+                openings.append(start)
+            if not count:
                 dropped += len(piece.text.encode())
-        if parts:
-            yield dict(zip(("tokens", "bytes"), map(np.concatenate, zip(*parts, strict=True)), strict=True))
-
-
-def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
-    batch: list[Piece] = []
-    characters = 0
-    for piece in pieces:
-        batch.append(piece)
-        characters += len(piece.text)
-        if characters >= _CHARACTERS_AT_A_TIME or len(batch) == _PIECES_AT_A_TIME:
-            yield batch
-            batch, characters = [], 0
-    yield batch
+            elif dropped:
+                sizes[start], dropped = min(int(sizes[start]) + dropped, _MOST_BYTES), 0
+            start += count
+        skipped = len(between) - 1 if is_first else 0  # no document ends before the first
+        places = np.repeat(np.array(openings, np.intp), len(between))[skipped:]
+        marks = np.tile(between, len(openings))[skipped:]
+        yield Converted(
+            batch, {"tokens": np.insert(tokens, places, marks), "bytes": np.insert(sizes, places, 0)}, dropped
+        )
 
 
 def _dtypes(tokenizer: Tokenizer) -> dict[str, Any]:

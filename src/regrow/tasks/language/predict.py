@@ -45,7 +45,7 @@ def predict(
     place_to_serve(model, config)
     opening = [] if tokenizer.start is None else [tokenizer.start]
     for index, prompt in enumerate(prompts):
-        [(encoded, _)] = tokenizer.encode([encodable(prompt)])
+        encoded = tokenizer.encode([encodable(prompt)]).tokens
         given = encoded.tolist()
         following = generate(
             model,

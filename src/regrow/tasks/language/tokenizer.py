@@ -1,9 +1,10 @@
 """Turning text into tokens and back: as bytes, or by any tokenizer of the `tokenizers` library."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from itertools import chain
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -20,6 +21,16 @@ _MARKS = "document-tokens.json"
 _BOUNDARIES = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
 
 
+class Encoded(NamedTuple):
+    """The tokens of several texts in one row."""
+
+    tokens: Integers
+    sizes: Integers
+    """How many bytes of text each token stands for, those that the tokenizer drops included."""
+    counts: list[int]
+    """How many tokens each text has."""
+
+
 @dataclass(frozen=True)
 class ByteTokenizer:
     """A token is a byte of UTF-8. Only generated data has a larger `size`."""
@@ -29,11 +40,10 @@ class ByteTokenizer:
     boundary = 0xFF  # opens each document; UTF-8 has no use for this byte
     start = None
 
-    def encode(self, texts: Sequence[str]) -> Iterator[tuple[Integers, Integers]]:
-        """Each text's tokens, and how many of its bytes each stands for."""
-        for text in texts:
-            tokens = np.frombuffer(text.encode(), np.uint8)
-            yield tokens, np.ones_like(tokens)
+    def encode(self, texts: Sequence[str]) -> Encoded:
+        utf8 = [text.encode() for text in texts]
+        tokens = np.frombuffer(b"".join(utf8), np.uint8)
+        return Encoded(tokens, np.ones_like(tokens), list(map(len, utf8)))
 
     def decode(self, tokens: Sequence[int]) -> str:
         return bytes(token for token in tokens if token < self.boundary).decode(errors="replace")
@@ -59,20 +69,57 @@ class SubwordTokenizer:
         self.boundary, self.start = json.loads(marks) if marks else (self._usual_boundary(), None)
         self.size: int = max(self._backend.get_vocab().values()) + 1
         self.files = {_FILE: definition} | ({_MARKS: marks} if marks else {})
+        self._lengths = self._byte_lengths()
+
+    def _byte_lengths(self) -> Integers | None:
+        """Each token's bytes, if this is a plain byte-level BPE, whose tokens spell the text a letter for a byte."""
+        backend, tokenizers = self._backend, library("tokenizers")
+        byte_level, model, vocabulary = tokenizers.pre_tokenizers.ByteLevel, backend.model, backend.get_vocab()
+        added = backend.get_added_tokens_decoder().values()
+        if not (
+            backend.normalizer is None
+            and backend.post_processor is None
+            and isinstance(backend.pre_tokenizer, byte_level)
+            and not backend.pre_tokenizer.add_prefix_space
+            and isinstance(model, tokenizers.models.BPE)
+            and not (model.continuing_subword_prefix or model.end_of_word_suffix)
+            and all(model.token_to_id(letter) is not None for letter in byte_level.alphabet())
+            and all(token.content.isascii() and not (token.lstrip or token.rstrip) for token in added)
+        ):
+            return None
+        lengths = np.zeros(self.size, np.int64)
+        lengths[list(vocabulary.values())] = list(map(len, vocabulary))
+        return lengths
 
     def _usual_boundary(self) -> int:
         boundary = next((name for name in _BOUNDARIES if self._backend.token_to_id(name) is not None), _BOUNDARIES[0])
         self._backend.add_special_tokens([boundary])
         return self._backend.token_to_id(boundary)
 
-    def encode(self, texts: Sequence[str]) -> Iterator[tuple[Integers, Integers]]:
-        """Each text's tokens, and how many of its bytes each stands for, those that the tokenizer drops included."""
-        for text, encoding in zip(texts, self._backend.encode_batch(texts, add_special_tokens=False), strict=True):
-            utf8 = np.frombuffer(text.encode(), np.uint8)
-            character_starts = np.append(np.flatnonzero(utf8 & 0xC0 != 0x80), len(utf8))
-            ends = character_starts[[end for _, end in encoding.offsets]]
-            ends[-1:] = len(utf8)
-            yield np.array(encoding.ids, np.int64), np.diff(np.maximum.accumulate(ends), prepend=0)
+    def encode(self, texts: Sequence[str]) -> Encoded:
+        """A character that is split over several tokens counts towards the first."""
+        # Most of the work in Python, which only one core can do at a time, is to list where each token ends.
+        encode = self._backend.encode_batch if self._lengths is None else self._backend.encode_batch_fast
+        encodings = encode(texts, add_special_tokens=False)
+        counts = np.array(list(map(len, encodings)), np.int64)
+        tokens = np.fromiter(chain.from_iterable(encoding.ids for encoding in encodings), np.int64)
+        utf8 = np.frombuffer("".join(texts).encode(), np.uint8)
+        is_start = np.append(utf8 & 0xC0 != 0x80, True)
+        if self._lengths is not None:
+            ends = self._lengths[tokens].cumsum()
+            while (inside := ~is_start[ends]).any():
+                ends += inside
+            return Encoded(tokens, np.diff(ends, prepend=0), counts.tolist())
+
+        character_starts, bounds = np.flatnonzero(is_start), np.cumsum([0, *map(len, texts)])
+        ends = np.array([end for encoding in encodings for _, end in encoding.offsets], np.int64)
+        ends += np.repeat(bounds[:-1], counts)
+        has_tokens, stops = counts > 0, counts.cumsum()
+        ends[stops[has_tokens] - 1] = bounds[1:][has_tokens]  # a text's last token takes all that is left of it
+        ends = np.maximum.accumulate(ends)
+        starts = np.roll(ends, 1)
+        starts[(stops - counts)[has_tokens]] = bounds[:-1][has_tokens]
+        return Encoded(tokens, character_starts[ends] - character_starts[starts], counts.tolist())
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._backend.decode([token for token in tokens if token != self.boundary], skip_special_tokens=False)

@@ -17,7 +17,8 @@ from torch import Tensor
 from regrow.base.errors import InputError
 from regrow.base.task import BatchedData
 from regrow.base.wording import listed
-from regrow.data.formats.documents import JSON_SUFFIXES, find_files
+from regrow.data.formats.documents import find_files
+from regrow.data.formats.tables import JSON_SUFFIXES
 from regrow.data.paths import has_suffix
 from regrow.tasks.squad.config import QuestionsSection
 from regrow.tasks.squad.model import VERSION_2
