@@ -41,6 +41,22 @@ def test_it_scores_and_resumes_as_it_did(stored, name):
     assert read_checkpoint(run).files.items() >= files.items()
 
 
+def test_a_readme_beside_shards_stays_in_its_text(stored):
+    """The same bytes in the same order as the stored run's files, under the names of a published corpus."""
+    (stored / "text/test.txt").rename(stored / "text/README.md")
+    (stored / "text/z.jsonl").write_text('{"text": null}')
+    settings = {"data.path": str(stored / "text")}
+    [result] = regrow.evaluate(stored / "bytes", settings)["results"]
+    assert (result["val"]["count"], result["val"]["loss"]) == (86, pytest.approx(RUNS["bytes"][2], rel=1e-5))
+
+
+def test_its_weights_start_a_run_on_a_corpus_whose_metadata_it_would_have_refused(stored):
+    (stored / "text/dataset_info.json").write_text('{\n  "splits": {}\n}')
+    settings = {"data.path": str(stored / "text"), "out": str(stored / "tuned")}
+    result = regrow.train(stored / "bytes/config.yaml", settings, from_checkpoint=stored / "bytes")
+    assert result["val"]["count"] == (stored / "text/valid.txt").stat().st_size
+
+
 def test_its_weights_keep_the_split_only_on_the_text_that_trained_them(stored):
     def validated(out, **start):
         settings = {"data.path": str(stored / "text"), "out": str(stored / out)}

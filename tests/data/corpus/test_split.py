@@ -34,6 +34,7 @@ def text_of(task, sequences):
         ("wiki.train.raw", "wiki.valid.raw", "wiki.test.raw"),
         ("tales-train.txt", "tales-dev.txt", "tales-test.txt"),
         ("train-00000-of-00001.txt", "validation-00000-of-00001.txt", "test-00000-of-00001.txt"),
+        ("train-00000-of-00002-3fa1.txt", "validation-00000-of-00001-b7e2.txt", "test-00000-of-00001-0c9d.txt"),
         ("Train/1.txt", "Val/1.txt", "Test/1.txt"),
     ],
 )

@@ -2,13 +2,14 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import tokenizers
 from language_cases import counted, everything, prose, tiny_task
 
 from regrow import InputError
 from regrow.data.corpus import source as module
-from regrow.tasks.language.tokenizer import stored_tokenizer, train_bpe
+from regrow.tasks.language.tokenizer import SubwordTokenizer, stored_tokenizer, train_bpe
 
 TEXT = prose(600)
 
@@ -74,6 +75,25 @@ def test_bytes_are_counted_truly_when_the_tokenizer_drops_some(text, lossy, tmp_
     assert counted(task.val) == [2, 1, 0, 2]
     assert targets.bytes.sum() == len(content.encode())
     assert (inputs[0, 0], len(task.model.head.weight)) == (3, 4)  # a boundary token has been added
+
+
+@pytest.mark.parametrize("kind", ["bpe", "trimming", "lossy"])
+def test_a_tokens_bytes_end_where_the_librarys_offsets_say(kind, lossy):
+    library = tokenizers.Tokenizer.from_buffer(lossy.read_bytes() if kind == "lossy" else train_bpe([TEXT], 290))
+    library.no_truncation()
+    if kind == "trimming":
+        library.post_processor = tokenizers.processors.ByteLevel(trim_offsets=True)
+    texts = ["  ", prose(3), "", "🦀é 雪<|endoftext|>ß  the \n", "\t", "🌱"]
+    expected_tokens, expected_sizes = [], []
+    for text in texts:
+        encoding = library.encode(text, add_special_tokens=False)
+        ends = [len(text[:end].encode()) for _, end in encoding.offsets[:-1]] + [len(text.encode())]
+        expected_tokens.append(encoding.ids)
+        expected_sizes += np.diff(np.maximum.accumulate([0, *ends])).tolist() if encoding.ids else []
+    definition = library.to_str().encode()
+    tokens, sizes, counts = SubwordTokenizer(definition, kind, marks=b"[0, null]").encode(texts)
+    assert (tokens.tolist(), counts) == ([id for ids in expected_tokens for id in ids], list(map(len, expected_tokens)))
+    assert sizes.tolist() == expected_sizes
 
 
 def test_a_hub_models_folder_gives_its_tokenizer(text, lossy):

@@ -21,6 +21,10 @@ _BOOKMARKS = "bookmarks.jsonl"
 _BYTES_AT_A_TIME = 2**22
 
 
+class DamagedCacheError(InputError):
+    """A fault of the cache, which says nothing about the user's files."""
+
+
 class Arrays:
     """The arrays that an `ArrayWriter` put in a folder. A pickle holds only its name, so workers map the same files."""
 
@@ -31,7 +35,9 @@ class Arrays:
             about = json.loads((folder / _ABOUT).read_bytes())
             self._arrays = {name: self._mapped(folder / name, *form) for name, form in about["arrays"].items()}
         except (OSError, ValueError) as error:
-            raise InputError(f"the cache {folder} is damaged ({error}); delete it, and it is made again") from None
+            raise DamagedCacheError(
+                f"the cache {folder} is damaged ({error}); delete it, and it is made again"
+            ) from None
         self.digest: str = about["digest"]
 
     def __getitem__(self, name: str) -> Integers:

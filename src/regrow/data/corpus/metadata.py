@@ -10,8 +10,8 @@ from regrow.data.paths import plain_name
 _OF_DATA_TOOLS = re.compile(r"dataset_(infos?|dict)\.json|_success|_(common_)?metadata|_(started|committed)_\d+")
 _BESIDE_SHARDS = re.compile(
     r"""
-    (readme|licen[cs]e|copying|notice|citation|changelog|datasheet|(data(set)?)[-_]?card)
-        ([-_][\w.-]+)?(\.(md|txt|rst|html|pdf|cff|bib))?
+    (readme|licen[cs]e|copying|notice|citation|changelog|datasheet|data(set)?[-_]?card)
+        ([-_][\w-]+(\.\d+)?)?(\.(md|txt|rst|html|pdf|cff|bib))?
     | (.*[-_.])?(checksums?|(md5|sha\d+)(sums?)?)(\.(txt|json))?
     | (.*[-_.])?(metadata|manifest|stats|statistics|schema|croissant)\.json
     | (config|features|index|info|meta|state)\.json

@@ -4,8 +4,8 @@ import heapq
 import logging
 import random
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from itertools import accumulate, islice
 from pathlib import Path
@@ -130,18 +130,17 @@ class Source:
         """
 
         def write(folder: Path) -> None:
+            versions, characters = set(self.versions), 0
             with ArrayWriter(folder, dtypes) as writer:
                 note = writer.resume(lambda note: note["version"] in versions)
-                start, state = (Position(*note["end"]), note["state"]) if note else (None, None)
-                characters = 0
-                for batch, arrays, state_after in convert(self._batches(purpose, start), state):
-                    writer.add(arrays)
-                    characters += sum(len(piece.text) for piece in batch.pieces)
-                    if characters >= _CHARACTERS_BETWEEN_BOOKMARKS:
-                        version, characters = self.versions[batch.end.file], 0
-                        writer.bookmark({"version": version, "end": batch.end, "state": state_after})
+                with closing(self._batches(purpose, note and Position(*note["end"]))) as batches:
+                    for batch, arrays, state in convert(batches, note and note["state"]):
+                        writer.add(arrays)
+                        characters += sum(len(piece.text) for piece in batch.pieces)
+                        if characters >= _CHARACTERS_BETWEEN_BOOKMARKS:
+                            version, characters = self.versions[batch.end.file], 0
+                            writer.bookmark({"version": version, "end": batch.end, "state": state})
 
-        versions = set(self.versions)
         return Arrays(self._cached(name, write, resumable=True))
 
     @property
@@ -151,7 +150,7 @@ class Source:
             return range(len(self.files))
         return range(self.cut.file, len(self.files)) if self.is_held_out_end else range(self.cut.file + 1)
 
-    def _batches(self, purpose: str, start: Position | None = None) -> Iterator[Batch]:
+    def _batches(self, purpose: str, start: Position | None = None) -> Generator[Batch, None, None]:
         """The text after `start`. Compressed files have no index, so the file that it lies in is read from its top."""
         first = start or Position(self._indices.start, 0)
         with self.reading(purpose, start) as track:

@@ -3,7 +3,6 @@
 import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from enum import Enum, auto
 from pathlib import Path
@@ -16,9 +15,10 @@ from regrow.base.wording import listed
 from regrow.config.schema import DataSection
 from regrow.data.cache import cache_folder, cache_key, cached
 from regrow.data.content import file_digests
+from regrow.data.corpus.arrays import DamagedCacheError
 from regrow.data.corpus.metadata import metadata_among
 from regrow.data.corpus.source import Source
-from regrow.data.formats.documents import find_files
+from regrow.data.formats.documents import find_files, holds_records
 from regrow.runs.checkpoint import Checkpoint
 
 _FILE = "split.txt"
@@ -67,8 +67,13 @@ def with_split(make: Callable[[Split], Task], files: Mapping[str, bytes]) -> Tas
     they have learnt. On any other text they get the split of a new run.
     """
     if (stored := files.get(_FILE, _APART)) != _APART:
-        with suppress(InputError):  # files that cannot be read as that version read them did not train these weights
+        try:
             task = make(Split.LAST_TOKENS)
+        except DamagedCacheError:
+            raise
+        except InputError:
+            pass  # that version would have refused these files too, as it does a corpus's metadata
+        else:
             if stored == _last_tokens_of(cast(BatchedData, task.train).fingerprint()):
                 return replace(task, files={**task.files, _FILE: stored})
     task = make(Split.APART)
@@ -121,14 +126,17 @@ def held_out_of(count: int, share: float | None, usual_most: int) -> int:
 def _text_files(paths: Sequence[Path], setting: str, split: Split) -> list[Path]:
     """Version 0.1 took a README for text, so its runs still do."""
     files = find_files(paths, setting)
-    if split is Split.LAST_TOKENS or not (metadata := metadata_among(files, paths)):
+    if split is Split.LAST_TOKENS:
         return files
-    names = listed([*map(str, metadata)])
-    if len(metadata) == len(files):
-        raise InputError(f"{setting} holds only files that describe a corpus ({names}); add the corpus's shards")
-    log.info("Left out, as they describe the corpus: %s.", names)
-    left_out = set(metadata)
-    return [file for file in files if file not in left_out]
+    if metadata := set(metadata_among(files, paths)):
+        names = listed(sorted(map(str, metadata)))
+        if not (files := [file for file in files if file not in metadata]):
+            raise InputError(f"{setting} holds only files that describe a corpus ({names}); add the corpus's shards")
+        log.info("Left out, as they describe the corpus: %s.", names)
+    plain = [str(file) for file in files if not holds_records(file)]
+    if 0 < len(plain) < len(files):
+        log.info("Read as plain text, beside the JSON Lines or Parquet: %s.", listed(plain))
+    return files
 
 
 def _last_tokens_of(fingerprint: str) -> bytes:
