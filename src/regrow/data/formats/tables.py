@@ -1,4 +1,4 @@
-"""CSV, TSV, JSON Lines and Parquet as rows of text. DuckDB reads them all, and finds a CSV file's separator."""
+"""CSV, TSV, JSON Lines and Parquet as rows of text, and a Parquet column as a stream. DuckDB reads them all."""
 
 import glob
 import json
@@ -72,13 +72,13 @@ def read_table(path: Path, *, quotes: bool = True, separator: str | None = None)
 def parquet_column(path: Path, name: str, setting: str, track: Tracker | None = None) -> Iterator[Any]:
     """One column's values in the file's order, as a stream. The other columns are not read."""
     duckdb = library("duckdb")
-    file = {
-        "file": glob.escape(str(path.absolute()))
-    }  # DuckDB takes a name for a pattern, and a relative one for a URL
+    # DuckDB takes a name for a pattern, and may take a relative one for a URL.
+    file = {"file": glob.escape(str(path.absolute()))}
     table = "read_parquet($file, binary_as_string=true, hive_partitioning=false)"
     try:
         with duckdb.connect(config=_SETTINGS | {"enable_external_file_cache": False}) as database:
             database.execute("SET enable_progress_bar = false")
+            database.execute("SET disable_parquet_prefetching = true")  # or it holds a row group, which may be the file
             names = [column for column, *_ in database.execute(f"DESCRIBE FROM {table}", file).fetchall()]
             if name not in names:
                 raise InputError(f"{path} has no column {name!r}, which {setting} names; {suggest(name, names)}")

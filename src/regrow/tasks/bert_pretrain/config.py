@@ -17,7 +17,7 @@ class PretrainModelSection(BertSection):
 
 
 class PretrainDataSection(DataSection):
-    """Text files, JSON Lines or BERT's TFRecord files, or folders of them. By default Python's own help topics."""
+    """Text files, JSON Lines, Parquet or BERT's TFRecord files, or folders of them. By default Python's help topics."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -34,7 +34,7 @@ class PretrainDataSection(DataSection):
     split_documents: bool = True
     """An empty line in a text file ends a document. Otherwise the whole file is one."""
     text_key: Name = "text"
-    """The key of the text in JSON Lines."""
+    """The key of the text in JSON Lines, or its column in Parquet."""
     holdout: Annotated[float, Field(ge=0, lt=1)] | None = None
     """The share at the data's end that validates if there is no `val_path`. By default `valid.txt` does, or else 5%."""
     generated: PositiveInt | None = None
