@@ -63,12 +63,26 @@ def test_own_loop(printed):
     assert printed("own_loop.py") == {"connections": "10", "inputs that matter": "3 141 592 653 897"}
 
 
-def test_ddp():
+def under_torchrun(ranks, name, *arguments):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-    done = subprocess.run([*torchrun, "--nproc-per-node", "2", EXAMPLES / "ddp.py"], capture_output=True, text=True)
+    command = [*torchrun, "--nproc-per-node", str(ranks), EXAMPLES / name, *arguments]
+    done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+    return by_label(done.stdout)
+
+
+def test_ddp():
+    found = under_torchrun(2, "ddp.py")
     # Of 205 connections, 62 times the cosine at a quarter, a half and three quarters of the run.
-    assert by_label(done.stdout) == {"connections moved": str(53 + 31 + 10), "ranks with the same weights": "2"}
+    assert found == {"connections moved": str(53 + 31 + 10), "ranks with the same weights": "2"}
+
+
+@pytest.mark.slow
+def test_fsdp(tmp_path):
+    # Of 205 and 410 connections, 62 and 123 times the cosine at each fifth of the run.
+    first = under_torchrun(2, "fsdp.py", tmp_path, "--stop-at", "20")
+    assert list(first.values()) == ["0", str(57 + 112 + 41 + 81), "103 of 205"]
+    assert list(under_torchrun(3, "fsdp.py", tmp_path).values()) == ["20", str(22 + 43 + 6 + 12), "69 of 205"]
 
 
 def test_lightning(printed):

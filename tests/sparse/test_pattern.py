@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from regrow.sparse import pattern
 from regrow.sparse.pattern import Grid, draw_positions
 
 
@@ -20,6 +21,18 @@ def test_every_free_position_is_drawn_equally_often(count):
     shares = draws.flatten().bincount(minlength=12) / rounds
     assert shares.tolist() == pytest.approx([0 if p in taken else count / 9 for p in range(12)], abs=0.06)
     assert not shares[taken].any()
+
+
+@pytest.mark.parametrize("chunk", [1, 7, 2**18])
+def test_a_draw_picks_by_rank_among_the_free_positions(chunk, monkeypatch):
+    monkeypatch.setattr(pattern, "_CHUNK_ENTRIES", chunk)
+    taken = torch.randperm(200)[:90].sort().values.int()
+    free, generator = sorted(set(range(200)) - set(taken.tolist())), torch.Generator().manual_seed(0)
+    expected = []
+    while missing := 80 - len(expected):
+        expected += {free[draw % len(free)] for draw in torch.randint(2**62, (missing,), generator=generator).tolist()}
+        free = [position for position in free if position not in expected]
+    assert draw_positions(Grid(10, 20, 1), 80, torch.Generator().manual_seed(0), taken).tolist() == sorted(expected)
 
 
 @pytest.mark.parametrize("side", [53_510, 1_000_000])

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from regrow.sparse import pattern
 from regrow.sparse.selection import RunningBest, best_positions, lowest
 
 
@@ -10,6 +11,7 @@ from regrow.sparse.selection import RunningBest, best_positions, lowest
 @pytest.mark.parametrize("shortlist", [RunningBest._shortlist, RunningBest._shortlist_on_device])
 def test_the_best_are_those_of_a_stable_sort_however_the_runs_are_shared(levels, count, trend, shortlist, monkeypatch):
     monkeypatch.setattr(RunningBest, "_shortlist", shortlist)
+    monkeypatch.setattr(pattern, "_CHUNK_ENTRIES", 37)
     generator = torch.Generator().manual_seed(0)
     scores = torch.randint(levels, (1000,), generator=generator).float() + trend * (torch.arange(1000) // 200)
     barred = torch.randperm(1000, generator=generator)[:300].sort().values

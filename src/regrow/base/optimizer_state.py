@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from regrow.base.dtensor import editing
 from regrow.base.errors import InputError
 
 _HINT = "give the sparse layers an optimiser whose state is per weight, such as AdamW or SGD, or a static pattern"
@@ -53,6 +54,8 @@ def start_grown(optimizer: Optimizer, values: Tensor, grown: Tensor) -> None:
     state = optimizer.state.get(values)
     if state and isinstance(optimizer, torch.optim.Rprop):
         group = next(group for group in optimizer.param_groups if any(p is values for p in group["params"]))
-        state["step_size"][grown] = float(group["lr"])
+        with editing(state["step_size"]) as sizes:
+            sizes[grown] = float(group["lr"])
     elif state and isinstance(optimizer, torch.optim.Adagrad):
-        state["sum"][grown] = optimizer.defaults["initial_accumulator_value"]
+        with editing(state["sum"]) as sums:
+            sums[grown] = optimizer.defaults["initial_accumulator_value"]

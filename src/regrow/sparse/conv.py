@@ -98,9 +98,9 @@ class SparseConv2d(SparseLayer, nn.Conv2d):  # type: ignore[misc, override]
     def _compute(self, input: Tensor, plan: Plan) -> Tensor:
         if input.ndim == 3:
             return self._compute(input[None], plan)[0]
-        geometry = self._geometry()
-        output = sparse_conv2d(input, self.values, self.bias, plan, geometry)
-        return recorded(output, input, self.values, self._recorder, geometry)
+        geometry, values = self._geometry(), self._active_values()
+        output = sparse_conv2d(input, values, self.bias, plan, geometry)
+        return recorded(output, input, values, self._recorder, geometry)
 
     def _compute_densely(self, input: Tensor) -> Tensor:
         return nn.functional.conv2d(input, self.dense_weight(), self.bias, self.stride, self.padding, self.dilation)

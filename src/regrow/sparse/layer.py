@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from regrow.base.deferred import value_of
+from regrow.base.dtensor import assign, from_first_rank, is_sharded, keep_rows, whole
 from regrow.base.errors import InputError
 from regrow.sparse.copied import CopiedPositions, protect
 from regrow.sparse.current_plan import TracedPlan, current_pattern_id, current_positions, enrol, fits_plan
@@ -15,6 +16,13 @@ from regrow.sparse.kernels import Plan, cpu
 from regrow.sparse.pattern import BlockSize, Grid, draw_positions
 from regrow.sparse.pretrained import pattern_in, wrap_save_pretrained
 from regrow.sparse.recording import Recorder, recorded_weight
+from regrow.sparse.sharded import (
+    refuse_shard,
+    remove_spare_slots,
+    require_same_sharding,
+    share_pattern,
+    with_spare_slots,
+)
 from regrow.sparse.weight import DenseWeight, refuse
 from regrow.sparse.zeros import occupied
 
@@ -36,6 +44,8 @@ class SparseLayer(nn.Module):
     _dense_class: type[nn.Module] | None = None  # of that layer, for `densify`
     _name = ""  # in the model that was made sparse, for messages
     _resizable = False  # whether it loads a state with another number of blocks, as gradual pruning needs
+    _sharded = False  # whether FSDP holds `values`, which are then a shard or, around a pass, a gathered copy
+    _spare = 0  # the rows at the end of `values` that pruning has freed under FSDP
     _recorder: Recorder | None = None
     _planned: Plan | None = None
     _is_hf_initialized = True  # or transformers would draw a `weight` for it
@@ -94,29 +104,50 @@ class SparseLayer(nn.Module):
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        """Draw a new pattern, weights and bias from PyTorch's global CPU generator."""
+        """Draw a new pattern, weights and bias from PyTorch's global CPU generator: under FSDP, the first rank's."""
         if self.values.is_meta:
             return
         positions = draw_positions(self._grid, len(self.positions), None)
-        self.positions.copy_(positions)
-        self.values.copy_(fresh_values(self._grid, positions, None, self.values.dtype))
+        values = fresh_values(self._grid, positions, None, self.values.dtype)
+        self.positions.copy_(from_first_rank(positions, self.values))
+        assign(self.values, from_first_rank(with_spare_slots(values, self._spare), self.values))
         if self.bias is not None:
-            self.bias.copy_(fresh_bias(self._grid, None, self.bias.dtype))
+            assign(self.bias, from_first_rank(fresh_bias(self._grid, None, self.bias.dtype), self.bias))
 
     @torch.no_grad()
     def _shrink(self, kept: Tensor) -> None:
         """Keep only the blocks at these rising indices into `values`, which stays the same parameter.
 
-        Whoever holds state for each weight, as an optimiser does, must index it by `kept` too.
+        Whoever holds state for each weight, as an optimiser does, must `keep_rows` of it too.
         """
-        values, grad = self.values[kept], self.values.grad
+        values, grad = keep_rows(self.values, kept), self.values.grad
         self.values.grad = None
-        # While an earlier graph lives, autograd expects gradients of the old shape. A change of dtype makes it forget.
-        self.values.data = values.new_empty(0, dtype=torch.float32 if values.dtype == torch.float64 else torch.float64)
-        self.values.data = values
-        self.values.grad = None if grad is None else grad[kept]
-        self.positions.data = self.positions[kept]
+        if not self._sharded:
+            # While an earlier graph lives, autograd expects gradients of the old shape. A new dtype makes it forget.
+            other = torch.float32 if values.dtype == torch.float64 else torch.float64
+            self.values.data = values.new_empty(0, dtype=other)
+            self.values.data = values
+        self.values.grad = None if grad is None else keep_rows(grad, kept)
+        self._resize_pattern(self.positions[kept])
+
+    def _resize_pattern(self, positions: Tensor) -> None:
+        self.positions.data = positions
         self._planned = None
+        if self._sharded:
+            self._spare = len(self.values) - len(positions)
+
+    def _active_values(self) -> Tensor:
+        """`values` as a pass computes with them: a row for each of `positions`."""
+        values = self.values
+        if not self._sharded:
+            return values
+        if is_sharded(values):
+            refuse_shard(self._name)
+        return values[: -self._spare] if self._spare else values
+
+    def _gathered(self, tensor: Tensor) -> Tensor:
+        """The same rows of `values` or of a tensor like them, to be read between passes. Under FSDP, collective."""
+        return whole(tensor)[: len(self.positions)]
 
     def forward(self, input: Tensor) -> Tensor:
         # A plan lives only in this process, so a graph that is to be saved computes with the dense weight.
@@ -140,16 +171,17 @@ class SparseLayer(nn.Module):
 
     def dense_weight(self) -> Tensor:
         """The weights as a new tensor of the dense layer's shape. Gradients flow through it to `values`."""
-        weight = self._to_dense(self.values)
-        return recorded_weight(weight, self._grid, self.values, self._recorder)
+        values = self._active_values()
+        return recorded_weight(self._to_dense(values), self._grid, values, self._recorder)
 
     def mask(self) -> Tensor:
         """Which entries of `dense_weight()` are connections, as booleans. A connection's weight may be 0."""
-        return self._to_dense(torch.ones_like(self.values, dtype=torch.bool))
+        shape = len(self.positions), *self._grid.block_shape
+        return self._to_dense(torch.ones(shape, dtype=torch.bool, device=self.positions.device))
 
     def _to_dense(self, values: Tensor) -> Tensor:
         compiling = torch.compiler.is_dynamo_compiling() and not torch.compiler._is_exporting_flag
-        positions = current_positions(self._key, self.values.detach()) if compiling else self.positions
+        positions = current_positions(self._key, self._active_values().detach()) if compiling else self.positions
         return self._grid.to_dense(values, positions)
 
     @property
@@ -157,7 +189,7 @@ class SparseLayer(nn.Module):
         """The number of connections."""
         if self._grid.clipped and not self.positions.is_meta:
             return int(self._grid.inside(value_of(self.positions)).count_nonzero())
-        return self.values.numel()
+        return len(self.positions) * self._grid.block_area
 
     @property
     def weight(self) -> Any:
@@ -179,24 +211,37 @@ class SparseLayer(nn.Module):
         else:
             fits = fits_plan(self)
         if plan is None or not fits:
-            grid.check(positions, len(self.values), f"{type(self).__name__}.positions")
+            grid.check(positions, len(self.values) - self._spare, f"{type(self).__name__}.positions")
+            plan = self._planned = None  # so that its memory is free for the new one
             with torch.inference_mode(False):  # the plan may outlive this mode
                 plan = self._planned = Plan(positions.to(grid.index_dtype), grid.out_features, grid.width, self.block)
         return plan
 
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self._spare:
+            destination[f"{prefix}positions"] = with_spare_slots(self.positions, self._spare)
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         if f"{prefix}weight" in state_dict and f"{prefix}values" not in state_dict:
             self._take_dense_weight(state_dict, prefix)
-        count, values = len(self.values), state_dict.get(f"{prefix}values")
-        if self._resizable and isinstance(values, Tensor) and values.ndim and f"{prefix}positions" in state_dict:
-            count = len(values) or count
+        spare = remove_spare_slots(state_dict, prefix, of_values=not self._sharded)
+        rows, values = len(self.values), state_dict.get(f"{prefix}values")
+        has_pattern = f"{prefix}positions" in state_dict
+        if self._resizable and not self._sharded and isinstance(values, Tensor) and values.ndim and has_pattern:
+            rows = len(values) or rows
+        count = rows - spare if self._sharded else rows
         # PyTorch copies what it can before it reports a fault, which would leave values in another pattern's places.
-        if f"{prefix}positions" in state_dict:
+        if isinstance(values, Tensor):
+            require_same_sharding(values, self._sharded, f"{prefix}values")
+        if has_pattern:
             self._grid.check(state_dict[f"{prefix}positions"], count, f"{prefix}positions")
         if f"{prefix}values" in state_dict:
-            check_values(values, count, self._grid, f"{prefix}values")
-        if count != len(self.values):
+            check_values(values, rows, self._grid, f"{prefix}values")
+        if rows != len(self.values):
             self._shrink(torch.zeros(count, dtype=torch.int64, device=self.positions.device))
+        elif has_pattern and count != len(self.positions):
+            self._resize_pattern(self.positions.new_zeros(count))
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def _take_dense_weight(self, state_dict: dict[str, Any], prefix: str) -> None:
@@ -229,6 +274,9 @@ class SparseLayer(nn.Module):
         return self
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name == "values" and not self._sharded and is_sharded(value):  # `fully_shard` has no other hook
+            share_pattern(self.positions, self.values, value, self._name)
+            self._sharded = True
         if name != "weight":
             super().__setattr__(name, value)
         elif not (isinstance(value, DenseWeight) and value._layer is self):  # peft assigns it to itself

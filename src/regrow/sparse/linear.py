@@ -45,7 +45,7 @@ class SparseLinear(SparseLayer, nn.Linear):  # type: ignore[misc, override]
         self.in_features, self.out_features = grid.in_features, grid.out_features
 
     def _compute(self, input: Tensor, plan: Plan) -> Tensor:
-        values = self.values
+        values = self._active_values()
         return recorded(sparse_linear(input, values, self.bias, plan), input, values, self._recorder)
 
     def _compute_densely(self, input: Tensor) -> Tensor:

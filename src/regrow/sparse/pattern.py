@@ -28,6 +28,7 @@ BlockSize = int | tuple[int, int]
 SQUARES = (1, 4, 8, 16, 32, 64)
 BLOCKS = (*SQUARES, (4, 1))
 _TILE_ENTRIES = 2**22  # a tile's shape decides how its product rounds, so a change here changes patterns
+_CHUNK_ENTRIES = 2**18  # changes no result
 
 
 def require_density(density: Any, setting: str = "density") -> None:
@@ -189,30 +190,37 @@ class Grid:
         raise InputError(f"{name} {fault}; it is damaged, or from a layer of another size, density or block")
 
 
+def chunks(length: int, area: int = 1) -> list[slice]:
+    """Parts of `length` rows of `area` entries each, small enough that a copy of one takes little memory."""
+    size = max(1, _CHUNK_ENTRIES // area)
+    return [slice(start, min(start + size, length)) for start in range(0, length, size)]
+
+
 def draw_positions(grid: Grid, count: int, generator: torch.Generator | None, taken: Tensor | None = None) -> Tensor:
     """`count` positions outside the pattern `taken`, each as likely as any other. Sorted, and on the CPU."""
-    ranks = np.empty(0, np.int64)
-    active = ranks if taken is None else taken.numpy(force=True)
-    while missing := count - len(ranks):
+    ranks = torch.empty(count, dtype=grid.index_dtype, device="cpu").numpy()
+    active = ranks[:0] if taken is None else taken.numpy(force=True)
+    found = 0
+    while found < count:
         # `randint` over a narrower range may reduce 32 random bits, which favours low positions in a large grid.
-        draws = torch.randint(2**62, (missing,), generator=generator, device="cpu").numpy()
-        draws = np.sort(draws % (grid.size - len(active) - len(ranks)))
-        distinct = draws[np.diff(draws, prepend=-1) > 0]
-        ranks = np.sort(np.concatenate([ranks, _nth_free(ranks, distinct)]), kind="stable")
-    return torch.from_numpy(_nth_free(active, ranks)).to(grid.index_dtype)
+        draws = torch.randint(2**62, (count - found,), generator=generator, device="cpu").numpy()
+        draws %= grid.size - len(active) - found
+        draws = draws.astype(ranks.dtype, copy=False)
+        draws.sort()
+        draws = draws[np.concatenate([[True], draws[1:] > draws[:-1]])]
+        _skip_taken(draws, ranks[:found])
+        ranks[found : found + len(draws)] = draws
+        found += len(draws)
+        ranks[:found].sort(kind="stable")  # linear on two sorted runs
+    _skip_taken(ranks, active)
+    return torch.from_numpy(ranks)
 
 
-def exchange(positions: Tensor, dropped: Tensor, grown: Tensor) -> tuple[Tensor, Tensor]:
-    """The pattern with `grown` in place of the blocks at the indices `dropped`, and where each of its blocks was."""
-    moved = positions.index_copy(0, dropped, grown)
-    stays = np.ones(len(positions), bool)
-    stays[dropped.numpy(force=True)] = False
-    # Survivors and newcomers are each in order, and NumPy's stable sort merges two such runs in linear time.
-    sources = np.concatenate([np.flatnonzero(stays), dropped.numpy(force=True)])
-    order = torch.from_numpy(sources[moved.numpy(force=True)[sources].argsort(kind="stable")]).to(positions.device)
-    return moved.index_select(0, order), order
-
-
-def _nth_free(taken: NDArray[np.int64], ranks: NDArray[np.int64]) -> NDArray[np.int64]:
-    """The whole numbers that have these ranks among those not in the sorted `taken`."""
-    return ranks + np.searchsorted(taken - np.arange(len(taken)), ranks, side="right")
+def _skip_taken(ranks: NDArray[Any], taken: NDArray[Any]) -> None:
+    """Turn rising ranks, in place, into the whole numbers that have them among those not in the sorted `taken`."""
+    end = len(ranks)
+    for part in reversed(chunks(len(taken))):
+        free_below = (taken[part] - np.arange(part.start, part.stop)).astype(ranks.dtype)
+        start = int(np.searchsorted(ranks[:end], free_below[0]))
+        ranks[start:end] += part.start + np.searchsorted(free_below, ranks[start:end], side="right")
+        end = start

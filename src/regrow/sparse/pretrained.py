@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from regrow.sparse.int8 import require_floats
 from regrow.sparse.pattern import Grid
+from regrow.sparse.sharded import remove_spare_slots
 from regrow.sparse.zeros import occupied
 
 
@@ -61,6 +62,7 @@ def _with_dense_weights(state: Mapping[str, Tensor], model: nn.Module) -> dict[s
     take = dense.__getitem__ if built_sparse is None else dense.pop  # in doubt, both forms are written
     for name, layer in _sparse_layers(model).items():
         if f"{name}.values" in dense and name not in (built_sparse or ()):
+            remove_spare_slots(dense, f"{name}.")
             values, positions = take(f"{name}.values").detach().cpu(), take(f"{name}.positions").cpu()
             weight = layer._grid.to_dense(values.masked_fill(values == 0, -0.0), positions)
             dense[f"{name}.weight"] = weight.T.contiguous() if layer._transposed else weight

@@ -13,9 +13,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from regrow.base.group import Group
+from regrow.sparse.pattern import chunks
+
+_MARKS = 8  # for each member of a group; together they send about an eighth more candidates than are wanted
+
 
 class Candidates(NamedTuple):
-    positions: NDArray[np.int64]
+    """Rising positions, and their scores."""
+
+    positions: NDArray[Any]
     scores: NDArray[Any]
 
 
@@ -26,7 +33,8 @@ def all_finite(tensor: Tensor) -> bool:
 
 def lowest(scores: Tensor, count: int) -> Tensor:
     """The indices of the `count` lowest of a row of scores, in rising order."""
-    return torch.from_numpy(_highest(-scores.numpy(force=True), count))
+    negated = -scores.numpy(force=True)
+    return torch.from_numpy(np.flatnonzero(_highest(negated, count)[0]))
 
 
 class RunningBest:
@@ -34,30 +42,45 @@ class RunningBest:
 
     def __init__(self, count: int) -> None:
         self._count = count
+        self._limit = count + count // 2 + 1  # more room would mean fewer selections, and more memory
         self._floor = -math.inf
-        self.held: list[Candidates] = []
+        self._positions: NDArray[Any] = np.empty(0, np.int32)
+        self._scores: NDArray[Any] = np.empty(0, np.float32)
+        self._length = 0
+
+    @property
+    def held(self) -> list[Candidates]:
+        """What may still be among the best. The next offer overwrites it."""
+        return [Candidates(self._positions[: self._length], self._scores[: self._length])]
 
     def offer(self, start: int, scores: Tensor, barred: Tensor | None = None) -> None:
         """Take the finite scores of the positions from `start`, which follow all earlier ones, but for the `barred`."""
-        skipped = torch.empty(0, dtype=torch.int64, device="cpu") if barred is None else barred.long() - start
-        shortlist = self._shortlist if scores.is_cpu else self._shortlist_on_device
-        chosen, chosen_scores = shortlist(scores.detach().flatten(), skipped.to(scores.device))
-        self.held.append(Candidates(chosen + start, chosen_scores))
-        if sum(len(run.positions) for run in self.held) >= 2 * self._count:
-            self.held = [_merge(self.held, self._count)]
-            self._floor = float(self.held[0].scores.min())
+        row = scores.detach().flatten()
+        barred = torch.empty(0, dtype=torch.int64, device=row.device) if barred is None else barred.to(row.device)
+        shortlist = self._shortlist if row.is_cpu else self._shortlist_on_device
+        index_type = np.int32 if start + len(row) < 2**31 else np.int64
+        for part in chunks(len(row)) if row.is_cpu else [slice(0, len(row))]:
+            first, last = torch.searchsorted(barred, barred.new_tensor([start + part.start, start + part.stop]))
+            chosen, chosen_scores = shortlist(row[part], barred[first:last].long() - (start + part.start))
+            self._hold(Candidates(chosen.astype(index_type) + (start + part.start), chosen_scores))
+
+    def of_all(self, group: Group) -> list[Candidates]:
+        """What the members of a group hold, which were offered different positions. Collective.
+
+        First each sends every `gap`th of its scores from the top. Each such mark vouches for `gap` candidates, so
+        together they give a floor, below which nothing needs to travel.
+        """
+        (mine,) = self.held
+        if group.size > 1 and (gap := self._count // (_MARKS * group.size)) > 1:
+            marks = np.concatenate(group.all_gather_object(np.sort(mine.scores)[::-1][gap - 1 :: gap].copy()))
+            if len(marks) >= (needed := -(-self._count // gap)):
+                self._keep(mine.scores >= np.sort(marks)[-needed])
+        return [run for held in group.all_gather_object(self.held) for run in held]
 
     def _shortlist(self, scores: Tensor, barred: Tensor) -> Candidates:
-        row, skipped = scores.numpy(), barred.numpy()
-        if not self.held and self._count < len(row) - len(skipped):
-            open_scores = row.copy()
-            open_scores[skipped] = -math.inf
-            open_scores.partition(-self._count)
-            self._floor = float(open_scores[-self._count])
-            passing = row >= self._floor
-        else:
-            passing = row > self._floor  # a score that only equals the floor loses to the earlier one that set it
-        passing[skipped] = False
+        row = scores.numpy()
+        passing = row > self._floor  # a score that only equals the floor loses to the earlier one that set it
+        passing[barred.numpy()] = False
         chosen = np.flatnonzero(passing)
         return Candidates(chosen, row[chosen])
 
@@ -67,21 +90,54 @@ class RunningBest:
         chosen = ((row >= cut) & (row > self._floor)).nonzero()[:, 0]
         return Candidates(chosen.numpy(force=True), row[chosen].numpy(force=True))
 
+    def _hold(self, run: Candidates) -> None:
+        self._positions = self._appended(self._positions, run.positions)
+        self._scores = self._appended(self._scores, run.scores)
+        self._length += len(run.positions)
+        if self._length >= self._limit:
+            chosen, self._floor = _highest(self._scores[: self._length], self._count)
+            self._keep(chosen)
 
-def best_positions(runs: Iterable[Candidates], count: int) -> Tensor:
+    def _appended(self, buffer: NDArray[Any], more: NDArray[Any]) -> NDArray[Any]:
+        """The buffer with `more` after what it holds. Room that is never written to takes no memory."""
+        end, dtype = self._length + len(more), np.promote_types(buffer.dtype, more.dtype)
+        if end > len(buffer) or dtype != buffer.dtype:
+            larger = np.empty(2 * max(end, self._limit), dtype)
+            larger[: self._length] = buffer[: self._length]
+            buffer = larger
+        buffer[self._length : end] = more
+        return buffer
+
+    def _keep(self, chosen: NDArray[np.bool_]) -> None:
+        self._length = 0
+        for part in chunks(len(chosen)):
+            indices = np.flatnonzero(chosen[part])
+            for buffer in self._positions, self._scores:
+                buffer[self._length : self._length + len(indices)] = buffer[part][indices]
+            self._length += len(indices)
+
+
+def best_positions(runs: Iterable[Candidates], count: int, dtype: torch.dtype = torch.int64) -> Tensor:
     """The `count` best positions, in rising order, of what one or several `RunningBest` hold."""
-    return torch.from_numpy(_merge(runs, count).positions)
+    runs = list(runs)
+    cut = _nth_highest(np.concatenate([run.scores for run in runs]), count)
+    parts = [Candidates(run.positions[part], run.scores[part]) for run in runs for part in chunks(len(run.scores))]
+    above = [part.positions[np.flatnonzero(part.scores > cut)] for part in parts]
+    tied = np.concatenate([part.positions[part.scores == cut] for part in parts])
+    tied.sort(kind="stable")  # linear on a few sorted runs
+    chosen = np.concatenate([*above, tied[: count - sum(map(len, above))]])
+    chosen.sort(kind="stable")
+    return torch.from_numpy(chosen).to(dtype)
 
 
-def _merge(runs: Iterable[Candidates], count: int) -> Candidates:
-    positions, scores = map(np.concatenate, zip(*runs, strict=True))
-    order = positions.argsort(kind="stable")  # linear on a few sorted runs
-    chosen = order[_highest(scores[order], count)]
-    return Candidates(positions[chosen], scores[chosen])
-
-
-def _highest(scores: NDArray[Any], count: int) -> NDArray[np.int64]:
-    cut = np.partition(scores, -count)[-count]
+def _highest(scores: NDArray[Any], count: int) -> tuple[NDArray[np.bool_], float]:
+    """A mask of the `count` highest scores, and the least of them."""
+    cut = _nth_highest(scores.copy(), count)
     chosen = scores > cut
     chosen[np.flatnonzero(scores == cut)[: count - np.count_nonzero(chosen)]] = True
-    return np.flatnonzero(chosen)
+    return chosen, float(cut)
+
+
+def _nth_highest(scratch: NDArray[Any], count: int) -> Any:
+    scratch.partition(-count)
+    return scratch[-count]

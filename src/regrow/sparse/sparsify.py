@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from regrow.base.deferred import is_absent, value_of, values_of
+from regrow.base.dtensor import is_under_fsdp
 from regrow.base.errors import InputError
 from regrow.base.group import Group
 from regrow.base.names import require_matches, suggest
@@ -163,6 +164,11 @@ def _names_in(model: nn.Module, action: str) -> dict[nn.Module, list[str]]:
     if any(isinstance(module, nn.parallel.DistributedDataParallel) for module in names):
         raise InputError(
             f"DDP would not average the gradients of new layers; {action} the model first, and then wrap it"
+        )
+    if any(map(is_under_fsdp, names)):
+        raise InputError(
+            f"FSDP cannot exchange or resize a parameter; {action} the model first, and then call fully_shard. "
+            "To prune a sharded model, give Regrower a final_density"
         )
     return names
 

@@ -1,5 +1,6 @@
 import copy
 import threading
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -17,6 +18,7 @@ from regrow.sparse.regrowth import gradients as growth
 from regrow.sparse.regrowth.rules import find_rule
 from regrow.sparse.regrowth.schedule import RegrowthSchedule
 from regrow.sparse.regrowth.update import Regrowth
+from regrow.sparse.selection import RunningBest, best_positions
 from regrow.sparse.sparsify import sparse_layers
 
 RIGL, SET = find_rule("rigl"), find_rule("set")
@@ -85,6 +87,7 @@ def test_pooling_decides_between_a_spread_gradient_a_peak_and_a_clipped_block(po
 @pytest.mark.parametrize("rows", [3, 200])
 def test_rigl_in_tiles_equals_rigl_on_a_masked_dense_layer(block, rows, monkeypatch):
     monkeypatch.setattr(pattern, "_TILE_ENTRIES", 500)
+    monkeypatch.setattr(pattern, "_CHUNK_ENTRIES", 70)
     layer = SparseLinear(70, 90, density=0.3, block=block, dtype=torch.float64)
     weight, x = layer.dense_weight().detach().requires_grad_(), torch.randn(rows, 70, dtype=torch.float64)
     F.linear(x, weight, layer.bias).sin().sum().backward()
@@ -308,6 +311,25 @@ def test_a_large_layer_never_builds_its_dense_matrix():
     assert largest.entries <= 8192 * 4096 / 8
 
 
+@pytest.mark.parametrize("rule", [RIGL, SET])
+def test_scratch_memory_follows_the_blocks_that_move_and_not_the_layer(rule, monkeypatch):
+    monkeypatch.setattr(pattern, "_TILE_ENTRIES", 2**14)
+    monkeypatch.setattr(pattern, "_CHUNK_ENTRIES", 2**13)
+    layer = SparseLinear(1024, 1024, density=0.5)
+    regrowth = Regrowth({"layer": layer}, rule, at_peak(0.01))
+    regrowth.arm(0, micro=0)
+    layer(torch.randn(2, 1024)).square().sum().backward()
+    tracemalloc.start()  # which sees NumPy's arrays
+    try:
+        moves = regrowth.propose(0, {"layer": layer.values.grad}, no_state)
+        regrowth.apply(moves, no_state)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert moves["layer"].moved == 5243
+    assert peak < layer.values.nbytes / 2
+
+
 def test_a_small_layers_growth_gradients_do_not_grow_with_the_batch():
     held = growth.GrowthGradients(pattern.Grid(64, 64, 1))
     for micro in range(255):
@@ -341,6 +363,25 @@ class ThreadGroup:
         values = [value if rank == self.rank else unpack(sent.clone()) for rank, sent in enumerate(self.board)]
         self.barrier.wait()
         return values
+
+
+@pytest.mark.parametrize("levels", [3, 10**6])
+@pytest.mark.parametrize("trend", [0, 1])
+def test_replicas_send_each_other_little_more_than_the_best(levels, trend):
+    scores = (torch.randint(levels, (4, 3000)) + trend * levels * torch.arange(4)[:, None]).float()
+    board, barrier = [None] * 5, threading.Barrier(5, timeout=60)
+
+    def replica(rank):
+        best = RunningBest(1000)
+        if rank < len(scores):
+            best.offer(3000 * rank, scores[rank])
+        return best.of_all(ThreadGroup(rank, 5, board, barrier))
+
+    expected = scores.flatten().argsort(descending=True, stable=True)[:1000].sort().values
+    with ThreadPoolExecutor(5) as pool:
+        for runs in pool.map(replica, range(5)):
+            assert best_positions(runs, 1000).equal(expected)
+            assert levels == 3 or sum(len(run.positions) for run in runs) < 1200  # tied ones all travel
 
 
 def on_replicas(model, micros, shares, rule, *, sharded=False, gradient=torch.ones_like):

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from regrow.base.dtensor import is_under_fsdp
 from regrow.base.errors import InputError
 from regrow.base.names import suggest
 from regrow.jobs.export.sparse import files_of_pretrained, ship_checkpoint
@@ -116,6 +117,11 @@ def _unwrapped(module: nn.Module) -> nn.Module:
 
     A parent that holds a wrapper is copied without its tensors, so the user's model stays as it is.
     """
+    if is_under_fsdp(module):
+        raise InputError(
+            "the model is sharded by FSDP; load get_model_state_dict(model, options=StateDictOptions("
+            "full_state_dict=True)) into a copy that is not, and export that"
+        )
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return _unwrapped(module.module)
     if (compiled := module._modules.get("_orig_mod")) is not None:

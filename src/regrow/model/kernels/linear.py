@@ -33,4 +33,4 @@ def feed_forward(up: Any, kind: str, down: Any, x: Tensor) -> Tensor:
 
 def _is_plain_sparse(layer: nn.Module) -> bool:
     """In a step that ends in a regrowth, a layer records its own input and gradient."""
-    return type(layer) is SparseLinear and layer._recorder is None
+    return type(layer) is SparseLinear and layer._recorder is None and not layer._sharded

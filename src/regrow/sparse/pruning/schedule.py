@@ -64,7 +64,7 @@ class PruningSchedule:
 
         def scores_of(name: str) -> Tensor:
             layer = layers[name]
-            return magnitudes(layer._grid.clip(layer.values.detach(), layer.positions)).nan_to_num_(math.inf)
+            return magnitudes(layer._grid.clip(layer._gathered(layer.values), layer.positions)).nan_to_num_(math.inf)
 
         counts = {name: target.grid.count(self.density(name, t)) for name, target in targets.items()}
         if budget := pooled_weights(self.targets.values(), self._remaining(t)):

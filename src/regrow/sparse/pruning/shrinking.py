@@ -1,14 +1,16 @@
 """Shrinking sparse layers in a user's own loop, with the optimisers and DDP wrappers that hold their weights."""
 
 import gc
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 from weakref import WeakSet
 
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
+from regrow.base.dtensor import keep_rows
 from regrow.base.optimizer_state import living_optimizers, per_weight_state
 from regrow.sparse.layer import SparseLayer
 
@@ -18,9 +20,16 @@ regrowers: WeakSet[Any] = WeakSet()
 
 def shrink(kept: Mapping[SparseLayer, Tensor]) -> None:
     """Keep these indices of each layer's blocks, in its optimiser's state and its `Regrower` too."""
-    optimizers = living_optimizers()
+    before = shrink_with(kept, living_optimizers())
+    rebuild_ddp(kept)
+    for regrower in regrowers:
+        regrower._pruned(before)
+
+
+def shrink_with(kept: Mapping[SparseLayer, Tensor], optimizers: Sequence[Optimizer]) -> dict[SparseLayer, Tensor]:
+    """Shrink only the layers and these optimisers' state, and return the patterns that the layers had."""
     states = [  # first, since this refuses state that cannot shrink
-        (optimizer.state[layer.values], {key: tensor[indices.to(tensor.device)] for key, tensor in state.items()})
+        (optimizer.state[layer.values], list(state), indices)
         for layer, indices in kept.items()
         for optimizer in optimizers
         if (state := per_weight_state(optimizer, layer.values))
@@ -28,11 +37,9 @@ def shrink(kept: Mapping[SparseLayer, Tensor]) -> None:
     before = {layer: layer.positions.clone() for layer in kept}
     for layer, indices in kept.items():
         layer._shrink(indices)
-    for state, smaller in states:
-        state.update(smaller)
-    rebuild_ddp(kept)
-    for regrower in regrowers:
-        regrower._pruned(before)
+    for state, keys, indices in states:
+        state.update({key: keep_rows(state[key], indices) for key in keys})
+    return before
 
 
 def rebuild_ddp(layers: Collection[SparseLayer]) -> None:

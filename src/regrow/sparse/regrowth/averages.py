@@ -13,10 +13,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from regrow.base.dtensor import assign, is_sharded, memory_of, whole
 from regrow.base.errors import InputError
 from regrow.sparse.copied import SavedPlain, protect
 from regrow.sparse.current_plan import living_layers
 from regrow.sparse.layer import SparseLayer
+from regrow.sparse.sharded import with_spare_slots
 
 # The names of PyTorch's functions, without underscores or `foreach`. Every way to average has one of the first kind.
 _MIXING = {"add", "iadd", "radd", "lerp", "isub"}
@@ -28,6 +30,16 @@ def realigned(values: Tensor, old: Tensor, new: Tensor) -> Tensor:
     """The `values` of the pattern `old`, laid out for the pattern `new`. Blocks that only `new` has are 0."""
     places = torch.searchsorted(old, new).clamp_(max=len(old) - 1)
     return values[places].masked_fill_((old[places] != new)[:, None, None], 0)
+
+
+def realign(tensor: Tensor, old: Tensor, new: Tensor) -> None:
+    """Lay out a tensor like `values` for the pattern `new`. One that is sharded keeps its size, with spare slots."""
+    content = whole(tensor)
+    content = realigned(content, old.to(content.device), new.to(content.device))
+    if is_sharded(tensor):
+        assign(tensor, with_spare_slots(content, len(tensor) - len(new)))
+    else:
+        tensor.data = content
 
 
 class Copies:
@@ -65,7 +77,7 @@ class Copies:
                 "the average's tensors do not have the shapes of model.parameters(); make the average after sparsify"
             )
         # A tensor that shares its parameter's memory moves with it anyway.
-        places = {p: index for index, p in enumerate(parameters) if tensors[index].data_ptr() != p.data_ptr()}
+        places = {p: index for index, p in enumerate(parameters) if memory_of(tensors[index]) != memory_of(p)}
         indices = {name: places[layer.values] for name, layer in self._layers.items() if layer.values in places}
         self._lists.append((tensors, indices))
 
@@ -78,11 +90,10 @@ class Copies:
         listed = {tensors[index]: name for tensors, indices in self._lists for name, index in indices.items()}
         for tensor, name in listed.items():
             if name in patterns:
-                old, new = patterns[name].to(tensor.device), self._layers[name].positions.to(tensor.device)
-                tensor.data = realigned(tensor.detach(), old, new)
+                realign(tensor, patterns[name], self._layers[name].positions)
         moving = {*self._followers, *(self._layers[name] for name in patterns)}
         for other in living_layers():
-            if not isinstance(other, SparseLayer) or other in moving:
+            if not isinstance(other, SparseLayer) or other in moving or other._sharded:
                 continue
             if type(other.values) is not nn.Parameter or other.values.grad is not None:
                 continue  # left behind already, or in training
@@ -103,10 +114,10 @@ def _alike(one: SparseLayer, other: SparseLayer) -> bool:
 def _move(follower: SparseLayer, positions: Tensor) -> None:
     _release(follower.values)
     positions = positions.to(follower.positions.device)
-    values = realigned(follower.values, follower.positions, positions)
+    values = realigned(follower._gathered(follower.values), follower.positions, positions)
     if len(positions) < len(follower.positions):
         follower._shrink(torch.arange(len(positions), device=positions.device))
-    follower.values.copy_(values)
+    assign(follower.values, with_spare_slots(values, follower._spare))
     protect(follower.positions.copy_(positions))
 
 
@@ -162,7 +173,9 @@ def _release(values: Tensor) -> None:
 def _overwritten(layer: SparseLayer, original: SparseLayer | None) -> None:
     """An average may start as a copy of the parameters alone, which then need their pattern too."""
     _release(layer.values)
-    if original is not None and _alike(original, layer) and layer.values.equal(original.values.to(layer.values)):
+    if original is None or original._sharded:
+        return
+    if _alike(original, layer) and layer.values.equal(original.values.to(layer.values)):
         layer.positions.copy_(original.positions)
 
 
@@ -184,7 +197,8 @@ def _has_other_pattern(operand: Tensor, layer: SparseLayer, of: _Copy) -> bool:
     return any(
         (direction(operand) @ direction(other.values)).abs() > _SAME_DIRECTION
         for other in others
-        if _alike(other, layer) and not other.positions.equal(of.positions.to(other.positions.device))
+        if _alike(other, layer) and not other._sharded
+        if not other.positions.equal(of.positions.to(other.positions.device))
     )
 
 

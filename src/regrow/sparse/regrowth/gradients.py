@@ -4,6 +4,9 @@ A tile's gradient has one definition. Each call of the layer gives the product o
 inputs; a micro-batch's products are added in the order of their backward passes; and micro-batches are added by the
 ordered sum. It makes no difference to the bits who does a part of that, or when. So a replica keeps a layer's inputs
 and output gradients while they are the smaller, and a small layer's sums once they are not.
+
+That sends every replica's share to every other. Under FSDP, where neither would fit and the bits follow the number of
+ranks anyway, each rank works out its own part of a tile, and only the sum is kept.
 """
 
 from collections.abc import Iterator, Sequence
@@ -11,9 +14,11 @@ from dataclasses import dataclass, field
 from typing import cast
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from regrow.base.group import Group
 from regrow.base.ordered_sum import OrderedSum, Subtree, finish
 from regrow.sparse.kernels.conv import Geometry
 from regrow.sparse.pattern import Grid
@@ -121,8 +126,25 @@ def stacked_calls(
 
 
 def tile_gradient(replicas: Sequence[GrowthGradients], tile: range, device: torch.device) -> Tensor:
-    """The dense gradient of a tile's block rows, from the replicas that have a part of it, in their order."""
+    """The dense gradient of a tile's block rows, from the replicas that have a part of it, in their order.
+
+    It is a new tensor, which the caller may change.
+    """
     subtrees = (subtree for replica in replicas for subtree in replica.subtrees(tile, device))
     total = finish(subtrees, lambda left, right: left.to(device) + right.to(device))  # others' arrive on the CPU
     assert total is not None
-    return total.to(device)
+    is_held = any(total is part.value for each in replicas if each._sums for part in each._sums[tile].subtrees)
+    return total.to(device, copy=is_held)
+
+
+def reduced_gradient(own: GrowthGradients, tiles: Sequence[range], group: Group, like: Tensor) -> Tensor | None:
+    """The same for the tile at this rank's index, if there is one, when each rank has only its own part. Collective."""
+    grid, mine = own._grid, None
+    for rank, tile in enumerate(tiles):
+        shape = len(tile) * grid.block_outputs, grid.columns * grid.block_inputs
+        part = tile_gradient([own], tile, like.device).to(like.dtype).contiguous() if own else like.new_zeros(shape)
+        dist.reduce(part, group=group.handle, group_dst=rank)
+        if rank == group.rank:
+            mine = part
+        del part
+    return mine

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, cast
+from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from regrow.base.dtensor import group_of, is_sharded, reshard
 from regrow.base.errors import InputError
 from regrow.base.group import Group
 from regrow.base.optimizer_state import holds, per_weight_state, require_movable_state, start_grown
@@ -18,11 +20,11 @@ from regrow.sparse.densities import DISTRIBUTIONS, share_density
 from regrow.sparse.layer import SparseLayer, allow_resizing
 from regrow.sparse.pattern import is_whole, require_density
 from regrow.sparse.pruning.schedule import PruningSchedule, Target
-from regrow.sparse.pruning.shrinking import rebuild_ddp, regrowers, shrink
-from regrow.sparse.regrowth.averages import Copies, realigned
+from regrow.sparse.pruning.shrinking import rebuild_ddp, regrowers, shrink, shrink_with
+from regrow.sparse.regrowth.averages import Copies, realign
 from regrow.sparse.regrowth.rules import Rule, find_rule
 from regrow.sparse.regrowth.schedule import RegrowthSchedule
-from regrow.sparse.regrowth.update import Regrowth
+from regrow.sparse.regrowth.update import Regrowth, reads_gradient
 from regrow.sparse.sparsify import sparse_layers
 
 log = logging.getLogger("regrow")
@@ -35,7 +37,7 @@ class Regrower:
     """Moves and prunes the connections of sparse layers. Call `step()` once after each `optimizer.step()`.
 
     Args:
-        model: The model, bare or in `DistributedDataParallel`.
+        model: The model, bare, in `DistributedDataParallel`, or after `fully_shard`.
         optimizer: The optimiser, or a list of them. The state of the sparse layers' weights follows those weights.
         total_steps: The optimiser steps in the whole run.
         method: `rigl`, `set` (or `random`), `static`, or a `Rule`.
@@ -51,7 +53,7 @@ class Regrower:
         distribution: How it is shared out among the layers: `uniform`, `erk` or `global`.
         seed: Decides the rule's random draws. It must be the same on every rank.
         scaler: Your `GradScaler`, for a rule that needs the true size of the dense gradient. RigL and SET do not.
-        process_group: The ranks that train one model. By default those of the DDP wrapper, or else all of them.
+        process_group: The ranks that train one model. By default those of DDP or FSDP, or else all of them.
     """
 
     def __init__(
@@ -87,7 +89,9 @@ class Regrower:
         self._copies = Copies(self._layers)
         self._model = model
         self._scaler = scaler
-        self._group = Group.of(process_group)
+        self._models = WeakSet([model])  # and the averages that follow it
+        reshard(model)
+        self._group = Group.of(process_group) if process_group else _group_of(self._layers)
         self._rule = find_rule(method)
         schedule = RegrowthSchedule(total_steps, every, ratio, until, delay, phase, period)
         self._regrowth = Regrowth(self._layers, self._rule, schedule, pooling=pooling, seed=seed, group=self._group)
@@ -112,10 +116,11 @@ class Regrower:
     def step(self) -> dict[str, int]:
         """End a step, and return how many blocks moved in each layer: nothing, unless a regrowth was due.
 
-        A step that `GradScaler` skipped counts, and still cuts, but does not regrow. Under DDP, every rank calls this.
+        A step that `GradScaler` skipped counts, and still cuts, but does not regrow. Every rank calls this.
         """
         due = self._regrowth.due(self._step)
         if due or self._step == 0:
+            self._reshard()
             self._check_optimizer()
         self._cut()  # first, or it would take the grown weights, which are 0
         moved = self._regrow() if due else {}
@@ -128,6 +133,9 @@ class Regrower:
         Surviving weights keep their averages, and grown ones start at 0. An average may also be a list with a tensor
         for each of the model's parameters, or for each trainable one, such as torch_ema's `shadow_params`.
         """
+        if isinstance(averaged_model, nn.Module):
+            self._models.add(averaged_model)
+        self._reshard()
         if isinstance(averaged_model, nn.Module):
             self._copies.follow(sparse_layers(averaged_model))
         elif isinstance(averaged_model, list | tuple) and all(isinstance(each, Tensor) for each in averaged_model):
@@ -164,8 +172,18 @@ class Regrower:
 
     def _cut(self) -> None:
         pruning, t = self._pruning, self._step + 1
-        if pruning and pruning.due(t) and (kept := pruning.kept(self._layers, t, Group())):
-            shrink({self._layers[name]: indices for name, indices in kept.items()})
+        if not (pruning and pruning.due(t)):
+            return
+        self._reshard()
+        kept = {self._layers[name]: indices for name, indices in pruning.kept(self._layers, t, Group()).items()}
+        if any(layer._sharded for layer in kept):  # a collective needs the same optimisers, in order, on every rank
+            self._pruned(shrink_with(kept, self._optimizers))
+        elif kept:
+            shrink(kept)
+
+    def _reshard(self) -> None:
+        for model in self._models:
+            reshard(model)
 
     def _begin(self, step: int) -> None:
         self._step = step
@@ -176,11 +194,13 @@ class Regrower:
     def _after_update(self, optimizer: Optimizer, *_: object) -> None:
         """Keep what `zero_grad()` and `scaler.update()` may destroy before `step()`."""
         # GradScaler does not call an optimiser that is to skip, unless it is fused: then it sets `found_inf`.
-        if not self._regrowth.due(self._step) or getattr(optimizer, "found_inf", None):
+        if self._rule is None or not self._regrowth.due(self._step) or getattr(optimizer, "found_inf", None):
             return
+        self._reshard()
+        keep = torch.clone if reads_gradient(self._rule) else _finiteness
         gradients = {name: layer.values.grad for name, layer in self._layers.items() if holds(optimizer, layer.values)}
         if gradients:
-            kept = {name: grad.detach().clone() for name, grad in gradients.items() if grad is not None}
+            kept = {name: keep(grad.detach()) for name, grad in gradients.items() if grad is not None}
             self._gradients = (self._gradients or {}) | kept
         self._loss_scale = self._scaler.get_scale() if self._scaler else 1.0
 
@@ -188,27 +208,28 @@ class Regrower:
         if not all(self._group.all_gather_object(self._gradients is not None)):
             log.warning("The regrowth after step %d is skipped: the optimiser made no update.", self._step + 1)
             return {}
-        scale = self._loss_scale * self._group.size  # DDP averages over ranks what growth gradients sum
+        scale = self._loss_scale * self._group.size  # DDP and FSDP average over ranks what growth gradients sum
         moves = self._regrowth.propose(self._step, self._gradients or {}, self._state, scale=scale)
         if moves is None:
             log.warning("The regrowth after step %d is skipped: its scores are not finite.", self._step + 1)
             return {}
-        before = {name: self._layers[name].positions.clone() for name in moves}
+        before = {name: self._layers[name]._plan().positions for name in moves}  # a plan has its own copy
         self._regrowth.apply(moves, self._state)
         self._copies.regrown(before)
         for name, move in moves.items():
             layer = self._layers[name]
+            grown = torch.searchsorted(layer.positions, move.grown)
             for optimizer in self._optimizers:
-                start_grown(optimizer, layer.values, torch.searchsorted(layer.positions, move.grown))
+                start_grown(optimizer, layer.values, grown)
         return {name: move.moved for name, move in moves.items()}
 
-    def _pruned(self, patterns: Mapping[nn.Module, Tensor]) -> None:
+    def _pruned(self, patterns: Mapping[SparseLayer, Tensor]) -> None:
         """`sparsify` or a cut has shrunk the layers that had these patterns."""
         before = {name: patterns[layer] for name, layer in self._layers.items() if layer in patterns}
         self._copies.regrown(before)
-        gradients = self._gradients or {}
-        for name in before.keys() & gradients.keys():
-            gradients[name] = realigned(gradients[name], before[name], self._layers[name].positions)
+        for name, gradient in (self._gradients or {}).items():
+            if name in before and gradient.ndim:
+                realign(gradient, before[name], self._layers[name].positions)
 
     def _state(self, name: str) -> dict[str, Tensor]:
         values = self._layers[name].values
@@ -219,8 +240,9 @@ class Regrower:
             holders = sum(holds(optimizer, layer.values) for optimizer in self._optimizers)
             if layer.values.requires_grad and not holders:
                 raise InputError(
-                    f"the optimiser does not hold the values of sparse layer {name!r}; make it after sparsify. "
-                    "If the layer is not to be trained, freeze it; if by another optimiser, give a list of them"
+                    f"the optimiser does not hold the values of sparse layer {name!r}; make it after sparsify "
+                    "and fully_shard. If the layer is not to be trained, freeze it; "
+                    "if by another optimiser, give a list of them"
                 )
             if holders > 1:
                 raise InputError(f"{holders} optimisers hold the values of sparse layer {name!r}; give them to one")
@@ -230,6 +252,24 @@ class Regrower:
 
 def densities_of(layers: Mapping[str, SparseLayer]) -> dict[str, float]:
     return {name: len(layer.positions) / layer._grid.size for name, layer in layers.items()}
+
+
+def _finiteness(gradient: Tensor) -> Tensor:
+    """0, or NaN if the gradient is not finite. Unlike its largest entry, this needs no care for an empty shard."""
+    return gradient.mul(0).sum()
+
+
+def _group_of(layers: Mapping[str, SparseLayer]) -> Group:
+    """The ranks over which FSDP shards the layers, or else all."""
+    shards = {name: cast(Any, layer.values) for name, layer in layers.items() if is_sharded(layer.values)}
+    by_ranks = {frozenset(values.device_mesh.mesh.flatten().tolist()): name for name, values in shards.items()}
+    if len(by_ranks) > 1:
+        one, other, *_ = by_ranks.values()
+        raise InputError(
+            f"sparse layers {one!r} and {other!r} are sharded over different ranks; "
+            "give each such part of the model a Regrower of its own"
+        )
+    return group_of(next(iter(shards.values()))) if shards else Group.of()
 
 
 def _targets(layers: Mapping[str, SparseLayer], density: float, distribution: str) -> dict[str, Target]:

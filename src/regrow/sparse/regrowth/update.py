@@ -1,23 +1,27 @@
 """Prune and grow, the same on every replica. The engine drives it, and `Regrower` wraps it for any other loop."""
 
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from regrow.base.dtensor import editing, memory_of, whole
 from regrow.base.errors import InputError
 from regrow.base.group import Group
 from regrow.base.seeding import generator_at
 from regrow.sparse.kernels import gpu
 from regrow.sparse.layer import SparseLayer
-from regrow.sparse.pattern import draw_positions, exchange
+from regrow.sparse.pattern import chunks, draw_positions
+from regrow.sparse.pruning.threshold import magnitudes
 from regrow.sparse.recording import Call
-from regrow.sparse.regrowth.gradients import GrowthGradients, stacked_calls, tile_gradient
-from regrow.sparse.regrowth.rules import POOLINGS, ActiveBlocks, Rule, Tile, gradient_magnitude
+from regrow.sparse.regrowth.exchange import exchange
+from regrow.sparse.regrowth.gradients import GrowthGradients, reduced_gradient, stacked_calls, tile_gradient
+from regrow.sparse.regrowth.rules import POOLINGS, ActiveBlocks, Rule, Tile, gradient_magnitude, weight_magnitude
 from regrow.sparse.regrowth.schedule import RegrowthSchedule
-from regrow.sparse.selection import RunningBest, all_finite, best_positions, lowest
+from regrow.sparse.selection import RunningBest, all_finite, best_positions
 
 StateOf = Callable[[str], Mapping[str, Tensor]]
 """From a layer's name to the optimiser's tensors that are shaped like its `values`."""
@@ -43,7 +47,7 @@ class Move:
 class Regrowth:
     """A step goes: `arm`, `collect` after each backward pass, the update and, if it is `due`, `propose` and `apply`.
 
-    `layers` are this process's, and `group` is the replicas that hold the same. Steps count from 0.
+    `layers` are this process's, and `group` is the replicas that hold the same, or shards of it. Steps count from 0.
     """
 
     def __init__(
@@ -105,7 +109,8 @@ class Regrowth:
 
         Args:
             step: The step whose update has been made.
-            gradients: By layer, the summed and unscaled gradient of its `values`.
+            gradients: By layer, the summed and unscaled gradient of its `values`. If the rule does not read it
+                (`reads_gradient`), one number will do that is finite when the gradient is.
             state_of: By layer, its optimiser state.
             scale: The factor that the backward passes carried, such as the loss scale.
             owners: By layer, the only replica that has its gradient and state. By default all have them.
@@ -115,8 +120,14 @@ class Regrowth:
         mine: dict[str, Tensor | None] = {}
         for index, (name, layer) in enumerate(self._layers.items()):
             owner = index % self._group.size if owners is None else owners.get(name)
-            if owner == self._group.rank and name in gradients and self._count(layer, step):
-                mine[name] = self._drop(self._rule, name, step, gradients[name], state_of(name))
+            if name not in gradients or not self._count(layer, step):
+                continue
+            if owner == self._group.rank or layer._sharded:  # every rank helps to gather shards
+                weights, gradient = layer._gathered(layer.values), whole(gradients[name])
+                state = state_of(name) if reads_gradient(self._rule) else {}
+                slots = {key: layer._gathered(tensor) for key, tensor in state.items()}
+                if owner == self._group.rank:
+                    mine[name] = self._drop(self._rule, name, step, weights, gradient, slots)
         drops = {name: dropped for part in self._group.all_gather_object(mine) for name, dropped in part.items()}
 
         moves = {}
@@ -129,7 +140,7 @@ class Regrowth:
             if self._rule.grow == "random":
                 generator = generator_at(self._seed, "grow", step, name)
                 grown = draw_positions(layer._grid, len(dropped), generator, taken=layer.positions)
-            elif replicas := list(filter(None, self._group.all_gather_object(self._gradients.get(name)))):
+            elif replicas := self._replicas(name):
                 grown = self._grow(self._rule.grow, name, step, replicas, scale)
             else:
                 continue
@@ -144,13 +155,11 @@ class Regrowth:
         self._forget()
         for name, move in moves.items():
             layer = self._layers[name]
-            positions, sources = exchange(layer.positions, move.dropped, move.grown)
-            layer.positions.copy_(positions)
             tensors = [layer.values, layer.values.grad, *state_of(name).values()]
-            for tensor in {tensor.data_ptr(): tensor for tensor in tensors if tensor is not None}.values():
-                flat = tensor[:, 0, 0] if layer.block == 1 else tensor  # one dimension is indexed much faster
-                flat.index_fill_(0, move.dropped.to(flat.device), 0)  # an optimiser may keep its state on the host
-                flat.copy_(flat.index_select(0, sources.to(flat.device)))
+            distinct = {memory_of(tensor): tensor for tensor in tensors if tensor is not None}
+            with ExitStack() as stack:
+                contents = [stack.enter_context(editing(tensor)) for tensor in distinct.values()]
+                exchange(layer.positions, move.dropped, move.grown, contents)
 
     def _forget(self) -> None:
         for layer in self._layers.values():
@@ -162,65 +171,103 @@ class Regrowth:
         active = len(layer.positions)
         return self.schedule.count(step + 1, active, layer._grid.size - active) if layer.values.requires_grad else 0
 
-    def _drop(self, rule: Rule, name: str, step: int, gradient: Tensor, state: Mapping[str, Tensor]) -> Tensor | None:
+    def _drop(
+        self, rule: Rule, name: str, step: int, weights: Tensor, gradient: Tensor, slots: Mapping[str, Tensor]
+    ) -> Tensor | None:
         """The indices of the blocks that go, or None if anything is not finite."""
         if not all_finite(gradient):
             return None
         layer = self._layers[name]
-        active = ActiveBlocks(
-            layer=name,
-            step=step,
-            generator=generator_at(self._seed, "drop", step, name),
-            weights=layer._grid.clip(layer.values.detach(), layer.positions),
-            gradient=gradient,
-            slots=state,
-            _grid=layer._grid,
-            _positions=layer.positions,
-        )
-        scores = _checked(rule.drop(active), layer.positions.shape, "drop", name)
-        return lowest(scores, self._count(layer, step)) if all_finite(scores) else None
+        grid, positions, count = layer._grid, layer.positions, self._count(layer, step)
+
+        def scores_of(part: slice) -> Tensor:
+            blocks = grid.clip(weights[part], positions[part])
+            if not reads_gradient(rule):
+                return magnitudes(blocks)
+            active = ActiveBlocks(
+                layer=name,
+                step=step,
+                generator=generator_at(self._seed, "drop", step, name),
+                weights=blocks,
+                gradient=gradient[part],
+                slots=slots,
+                _grid=grid,
+                _positions=positions,
+            )
+            return _checked(rule.drop(active), positions.shape, "drop", name)
+
+        # A user's rule sees all blocks at once. So does a GPU, where the rounding of a sum may follow their number.
+        in_chunks = weights.is_cpu and not reads_gradient(rule)
+        worst = RunningBest(count)
+        for part in chunks(len(positions), grid.block_area) if in_chunks else [slice(0, len(positions))]:
+            if not all_finite(scores := scores_of(part)):
+                return None
+            worst.offer(part.start, -scores)
+        return best_positions(worst.held, count, positions.dtype)
+
+    def _replicas(self, name: str) -> list[GrowthGradients]:
+        """The parts of a layer's growth gradient that this process works with, if any has one. Collective."""
+        own = self._gradients.get(name)
+        if self._layers[name]._sharded:
+            return [own] if any(self._group.all_gather_object(bool(own))) and own is not None else []
+        return list(filter(None, self._group.all_gather_object(own)))
 
     def _grow(
         self, grow: Callable[[Tile], Tensor], name: str, step: int, replicas: list[GrowthGradients], scale: float
     ) -> Tensor | None:
         """The positions that come, or None if a score is not finite. Collective: the replicas share out the tiles."""
         layer, group = self._layers[name], self._group
-        grid, count = layer._grid, self._count(layer, step)
+        grid, positions, count = layer._grid, layer.positions, self._count(layer, step)
+        like = positions.new_empty(0, dtype=torch.promote_types(layer.values.dtype, torch.float32))
+        fused = grow is gradient_magnitude and not layer._sharded and gpu.takes(layer.values)
+        calls = (
+            stacked_calls(replicas, grid, like.device) if fused and grid.block_inputs == grid.block_outputs else None
+        )
 
-        def score(rows: range) -> Tensor:
-            gradient = tile_gradient(replicas, rows, layer.values.device)
+        def score(turn: list[range]) -> Tensor | None:
+            """The scores of this replica's tile, if one of these is its."""
+            gradient = reduced_gradient(replicas[0], turn, group, like) if layer._sharded else None
+            if group.rank >= len(turn):
+                return None
+            rows = turn[group.rank]
+            if calls:
+                outputs = calls[1][:, grid.outputs_of(rows)]
+                return gpu.growth_scores(calls[0], outputs, grid.block_inputs, self._pooling) / scale
+            gradient = tile_gradient(replicas, rows, like.device) if gradient is None else gradient
             tile = Tile(
                 layer=name,
                 step=step,
                 generator=generator_at(self._seed, "grow", step, name, rows.start),
-                gradient=grid.as_blocks(gradient if scale == 1 else gradient / scale),
+                gradient=grid.as_blocks(gradient if scale == 1 else gradient.div_(scale)),
                 _grid=grid,
                 _rows=rows,
                 _pooling=self._pooling,
             )
-            return _checked(grow(tile), tile.gradient.shape[:2], "grow", name)
+            scores = tile.pool(tile.gradient.abs_()) if grow is gradient_magnitude else grow(tile)  # without a copy
+            return _checked(scores, tile.gradient.shape[:2], "grow", name)
 
-        best, finite = RunningBest(count), True
-        fused = grow is gradient_magnitude and gpu.takes(layer.values) and grid.block_inputs == grid.block_outputs
-        calls = stacked_calls(replicas, grid, layer.values.device) if fused else None
-        for rows in grid.tiles()[group.rank :: group.size]:
-            if calls:
-                outputs = calls[1][:, grid.outputs_of(rows)]
-                scores = gpu.growth_scores(calls[0], outputs, grid.block_inputs, self._pooling) / scale
-            else:
-                scores = score(rows)
-            if self.observer:
-                self.observer(name, rows.start, scores, grid.size)
-            if not (finite := all_finite(scores)):
+        best, finite, tiles = RunningBest(count), True, grid.tiles()
+        for first in range(0, len(tiles), group.size):
+            turn = tiles[first : first + group.size]
+            if (scores := score(turn)) is None:
                 break
-            start, stop = rows.start * grid.columns, rows.stop * grid.columns
-            first, last = torch.searchsorted(layer.positions, layer.positions.new_tensor([start, stop]))
-            best.offer(start, scores, barred=layer.positions[first:last])
+            rows = turn[group.rank]
+            if self.observer and finite:
+                self.observer(name, rows.start, scores, grid.size)
+            if finite := finite and all_finite(scores):  # it goes on regardless, since the others may need its parts
+                start, stop = rows.start * grid.columns, rows.stop * grid.columns
+                low, high = torch.searchsorted(positions, positions.new_tensor([start, stop]))
+                best.offer(start, scores, barred=positions[low:high])
+            del scores  # before the next tile is made
 
-        found = group.all_gather_object((finite, best.held))
-        if not all(finite for finite, _ in found):
+        if not all(group.all_gather_object(finite)):
             return None
-        return best_positions((run for _, held in found for run in held), count)
+        return best_positions(best.of_all(group), count, positions.dtype)
+
+
+def reads_gradient(rule: Rule) -> bool:
+    """Whether a rule may read the gradient and optimiser state of the active blocks. RigL and SET do not."""
+    return rule.drop is not weight_magnitude
 
 
 def _checked(scores: object, shape: torch.Size, role: str, layer: str) -> Tensor:
