@@ -57,7 +57,8 @@ int choose_kc(const Pattern& pattern, int64_t sources, int feature_bytes) {
 }  // namespace
 
 double filled_density(const Pattern& pattern) {
-    return double(pattern.nnz) / (whole_panels(pattern.out_features) * whole_panels(pattern.in_features));
+    const double weights = double(pattern.nnz) * pattern.block.outputs * pattern.block.inputs;
+    return weights / (whole_panels(pattern.out_features) * whole_panels(pattern.in_features));
 }
 
 template <class Position>
@@ -84,13 +85,14 @@ OwnedPattern::OwnedPattern(const Position* positions, int64_t count, int64_t out
         last = position;
     }
     pattern_ = {out_features, in_features, block, count, row_starts_.data(), columns_.data(), nullptr};
-    if (side == 1 && filled_density(pattern_) >= kLeastFilled && height * width <= kMostFilledEntries) add_bitmaps();
+    const bool fillable = block.inputs == 1 && out_features % side == 0 && out_features * width <= kMostFilledEntries;
+    if (fillable && filled_density(pattern_) >= (side == 1 ? kLeastFilled : kLeastFilledColumns)) add_bitmaps();
 }
 
 void OwnedPattern::add_bitmaps() {
-    const int64_t across = ceil_div(pattern_.in_features, kPanel);
-    bitmaps_.resize(pattern_.out_features * across);
-    for (int64_t row = 0; row < pattern_.out_features; ++row) {
+    const int64_t across = ceil_div(pattern_.in_features, kPanel), rows = row_starts_.size() - 1;
+    bitmaps_.resize(rows * across);
+    for (int64_t row = 0; row < rows; ++row) {
         for (int32_t n = row_starts_[row]; n < row_starts_[row + 1]; ++n) {
             const uint32_t column = columns_[n];
             Bitmap& bitmap = bitmaps_[row * across + column / kPanel];

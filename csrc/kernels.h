@@ -16,7 +16,7 @@ enum class Activation { none, relu, gelu, gelu_tanh, silu };
 // Targets in a panel, which is the least work that a thread can be given.
 constexpr int kPanel = 128;
 
-// Which weights of one row of the matrix are present, among kPanel columns.
+// Which blocks of one row of blocks are present, among kPanel columns.
 struct Bitmap {
     int32_t origin, nnz;  // in `values`
     uint8_t mask[kPanel / 8];
@@ -34,7 +34,7 @@ struct Pattern {
     int64_t nnz;                // blocks
     const int32_t* row_starts;  // for each row of blocks, and one more
     const int32_t* columns;     // in blocks, rising within a row
-    const Bitmap* bitmaps;      // [out_features][in_features / kPanel, rounded up]; null unless it may be filled
+    const Bitmap* bitmaps;      // [rows of blocks][in_features / kPanel, rounded up]; null unless it may be filled
 };
 
 // The kernels take a larger block as several pieces of this size.
@@ -62,7 +62,7 @@ struct Tile {
 struct Index {
     const Pattern* pattern;
     bool transposed;
-    bool filled;  // with zeros between the pattern's single weights, so that every piece is there, in order
+    bool filled;  // with zeros between the pattern's weights, so that every piece is there, in order
     int64_t targets, sources;  // features
     Shape piece;
     int piece_targets, piece_sources, piece_size;  // its sides as this index sees them, and their product
@@ -94,6 +94,7 @@ struct Operands {
     void* grad_values;        // as `values`: the SDDMM activations.T @ source
     void* grad_bias;          // [sources]: the sum of the rows of `source`
     FeedForward part{};
+    bool paired = false;  // multiply pairs of bfloat16 (see bf16/pairs.h)
 };
 
 // Along one axis of an image. The output's size settles how much padding follows the input.

@@ -9,6 +9,9 @@ namespace {
 // Multiplications that take about as long as waking the other threads.
 constexpr double kLittleWork = 1 << 20;
 
+// Pairing the weights is paid for once a call, and the kernels for pairs take only full micro-panels.
+constexpr int64_t kLeastPairedRows = 64;
+
 std::vector<std::pair<std::string, const Variant*>> variants() {
     std::vector<std::pair<std::string, const Variant*>> found;
 #ifdef REGROW_X86
@@ -32,7 +35,9 @@ const Variant& find_variant(const std::string& name) {
 // The density from which single weights are faster as a dense matrix. Picking them one by one costs more than placing
 // them by vectors, which matters the more, the fewer rows there are. But a lone row bears the placing by itself,
 // which matters unless one instruction does it.
-double worth_filling(int64_t rows, const Variant& variant) {
+// Blocks of 4 x 1 share their loads, and only their backward pass loses to a dense one.
+double worth_filling(Shape block, int64_t rows, const Variant& variant) {
+    if (block.outputs > 1) return rows > kFewRows ? kLeastFilledColumns : 2;
     if (rows <= kFewRows && variant.expands) return kLeastFilled;
     return rows == 1 ? 0.3 : kLeastFilled + (0.55 - kLeastFilled) * rows / (rows + 32);
 }
@@ -45,10 +50,19 @@ std::vector<std::string> variant_names() {
     return names;
 }
 
-Layer::Layer(OwnedPattern pattern, const std::string& variant)
-    : variant_(find_variant(variant)), owned_(std::move(pattern)), pattern_(owned_.view()) {}
+bool has_pairs(const std::string& variant) {
+#ifdef REGROW_X86
+    if (variant == "avx512") return __builtin_cpu_supports("avx512bf16");
+#endif
+    return variant == "portable";
+}
 
-void Layer::run(bool transposed, const Operands& op, const Convolution* conv, int threads) {
+Layer::Layer(OwnedPattern pattern, const std::string& variant, bool pairs)
+    : variant_(find_variant(variant)), pairs_(pairs), owned_(std::move(pattern)), pattern_(owned_.view()) {
+    if (pairs && !has_pairs(variant)) throw std::invalid_argument("these kernels cannot multiply pairs here");
+}
+
+void Layer::run(bool transposed, Operands op, const Convolution* conv, int threads) {
     const double weights = double(pattern_.nnz) * pattern_.block.outputs * pattern_.block.inputs;
     if (threads < 1 || weights * std::max<int64_t>(op.rows, 16) < kLittleWork) threads = 1;  // fewer rows cost as much
 
@@ -56,12 +70,16 @@ void Layer::run(bool transposed, const Operands& op, const Convolution* conv, in
                                 : conv     ? conv->images * conv->channels * conv->down.input * conv->across.input
                                            : op.rows * pattern_.in_features;
     // A zero that stands in for an absent weight would spread an infinity or a NaN.
-    const bool filled = pattern_.bitmaps && filled_density(pattern_) >= worth_filling(op.rows, variant_) &&
+    const bool filled = pattern_.bitmaps &&
+                        filled_density(pattern_) >= worth_filling(pattern_.block, op.rows, variant_) &&
                         variant_.all_finite(op.dtype, op.source, source_size);
     if (conv) return variant_.convolve(index(transposed, filled), *conv, op, threads);
     const bool few = op.rows <= kFewRows && !op.part.first && op.part.activation == Activation::none;
     if (few && !transposed) return variant_.few_rows_forward(pattern_, filled, op, threads);
     if (few && op.rows > 0) return variant_.few_rows_backward(pattern_, filled, op, threads);
+    // Forward, a block of 4 x 1 has no two weights for one output.
+    const bool lone_sources = !filled && !transposed && pattern_.block.outputs != pattern_.block.inputs;
+    op.paired = pairs_ && op.dtype == Dtype::bfloat16 && op.rows >= kLeastPairedRows && !lone_sources;
     variant_.linear(index(transposed, filled), op, threads);
 }
 

@@ -128,6 +128,7 @@ NB_MODULE(_native, module) {
     inference::define(module);
     transformer::define(module);
     module.def("variants", variant_names);
+    module.def("has_pairs", has_pairs, "variant"_a);
     module.def("share_openmp_of", share_openmp_of, "library"_a);
     module.def("same_bytes", same_bytes, array("a"), array("b"));
     nb::class_<Convolution>(module, "Convolution")
@@ -146,10 +147,11 @@ NB_MODULE(_native, module) {
         .def(
             "__init__",
             [](Layer* self, const Array& positions, int64_t out_features, int64_t in_features, std::array<int, 2> block,
-               const std::string& variant) {
-                new (self) Layer(read_pattern(positions, out_features, in_features, {block[0], block[1]}), variant);
+               const std::string& variant, bool pairs) {
+                new (self)
+                    Layer(read_pattern(positions, out_features, in_features, {block[0], block[1]}), variant, pairs);
             },
-            array("positions"), "out_features"_a, "in_features"_a, "block"_a, "variant"_a)
+            array("positions"), "out_features"_a, "in_features"_a, "block"_a, "variant"_a, "pairs"_a = false)
         .def("forward", forward, array("x"), array("values"), array("bias").none(), array("y"), "threads"_a,
              "conv"_a.none() = nb::none(), "part"_a.none() = nb::none())
         .def("backward", backward, array("grad"), array("x"), array("values"), array("grad_x").none(),

@@ -32,10 +32,13 @@ struct BFloat16 {
 
     static REGROW_INLINE Vec widen(Halves halves) { return Vec(extend(halves) << 16); }
 
-    static REGROW_INLINE Halves narrow(Vec v) {
+    // In the upper half of each lane.
+    static REGROW_INLINE Vec round(Vec v) {
         const Bits bits = Bits(v);
-        return shorten(v == v ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : Bits{} + 0x7fc0);
+        return Vec(v == v ? bits + 0x7fff + (bits >> 16 & 1) : Bits{} + 0x7fc00000);
     }
+
+    static REGROW_INLINE Halves narrow(Vec v) { return shorten(Bits(round(v)) >> 16); }
 };
 
 struct Float16 {

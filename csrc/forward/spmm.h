@@ -8,6 +8,7 @@
 
 #include <type_traits>
 
+#include "bf16/pairs.h"
 #include "kernels.h"
 #include "pack/prefetch.h"
 
@@ -41,7 +42,8 @@ REGROW_INLINE void put_sums(const Vec (&strip)[Height][Across], bool fresh, Vec*
     }
 }
 
-constexpr int kFetchEvery = 64;  // multiplications, for each step of the Prefetcher
+constexpr int kFetchEvery = 64;     // multiplications, for each step of the Prefetcher
+constexpr int kSegmentFetches = 4;  // its steps for each segment of single weights
 
 // A strip of sums, `Across` vectors wide, stays in up to three quarters of the registers.
 constexpr int strips(int height, int across) { return ceil_div(height, kRegisters * 3 / 4 / across); }
@@ -61,7 +63,7 @@ REGROW_INLINE void for_each_strip(Run run) {
 }
 
 // sums[i][k] += repeat<Depth>(scalars + i * ScalarStride) * vectors[k * VectorStride]
-template <int ScalarStride, int VectorStride, int Depth = 1, int Height, int Across>
+template <int ScalarStride, int VectorStride, int Depth = 1, bool Paired = false, int Height, int Across>
 REGROW_INLINE void add_outer_product(Vec (&sums)[Height][Across], const float* scalars, const Vec* vectors) {
     Vec loaded[Across];
     REGROW_UNROLL
@@ -70,7 +72,7 @@ REGROW_INLINE void add_outer_product(Vec (&sums)[Height][Across], const float* s
     for (int i = 0; i < Height; ++i) {
         const Vec repeated = repeat<Depth>(scalars + i * ScalarStride);
         REGROW_UNROLL
-        for (int k = 0; k < Across; ++k) sums[i][k] += repeated * loaded[k];
+        for (int k = 0; k < Across; ++k) sums[i][k] = multiply_add<Paired>(sums[i][k], repeated, loaded[k]);
     }
 }
 

@@ -14,11 +14,11 @@ namespace {
 constexpr int activation_depth(int piece) { return piece == 1 ? kWidth : max(1, 2 * kWidth / piece); }
 
 // One segment of a transposed Index, so a piece of `grads` has a row for each source.
-template <int B, int V>
+template <int B, int V, bool Paired>
 REGROW_INLINE void block_sddmm(const MicroKernelArgs& w, int64_t target, Range slots, Prefetcher& prefetcher) {
     constexpr int kDepth = activation_depth(B), kAcross = B * kDepth / kWidth, kSteps = V * kWidth / kDepth;
     constexpr int kAtOnce = min(4, kSteps), kGradsAhead = 32;
-    const int64_t steps = B == 4 ? kSteps : ceil_div(w.rows, kDepth);
+    const int64_t steps = B == 4 || Paired ? kSteps : ceil_div(w.rows, kDepth);
     const Vec* activations = w.activations + target * V;
     Vec in_registers[B * V];
     if (B == 4 && B * V <= kRegisters / 2) {
@@ -41,8 +41,8 @@ REGROW_INLINE void block_sddmm(const MicroKernelArgs& w, int64_t target, Range s
                 if (step * kSums % kFetchEvery == 0) prefetcher.fetch<ceil_div(kAtOnce * kSums, kFetchEvery)>();
                 REGROW_UNROLL
                 for (int i = 0; i < kAtOnce; ++i)
-                    add_outer_product<V * kWidth, kSteps, kDepth>(sums, source + (step + i) * kDepth,
-                                                                  activations + step + i);
+                    add_outer_product<V * kWidth, kSteps, kDepth, Paired>(sums, source + (step + i) * kDepth,
+                                                                          activations + step + i);
             }
             REGROW_UNROLL
             for (int i = 0; i < kSums; ++i) in_order[i] = sums[i / kAcross][i % kAcross];

@@ -34,6 +34,12 @@ struct Job {
     // Where a tile starts among the floats of all the slots.
     int64_t start_of(int64_t tile) const { return index.tiles[tile].slot * index.piece_size; }
 
+    // A tile's weights, as the micro-kernels read them.
+    void gather_tile(int64_t tile, float* weights) const {
+        gather(slots(tile), op.dtype, op.values, weights);
+        if (op.paired) pair_weights(weights, slots(tile).floats(), index.transposed ? index.piece.inputs : 1);
+    }
+
     // Whether reading the weights costs so much that several micro-panels should share each read.
     bool heavy() const { return start_of(index.panels * index.k_tiles) > index.targets * index.sources / 3; }
 
@@ -81,7 +87,9 @@ public:
         for (int64_t row = rows_.begin; row < rows_.end;) {
             for (count_ = 0; count_ < nc_ && row < rows_.end; row += kNr) {
                 micro_[count_] = micro_panel_at(row, rows_.end);
-                micro_kernels_[count_] = micro_kernel_for(index_, micro_[count_], op_.product, op_.grad_values);
+                if (op_.paired) micro_[count_].vectors = kVectors;
+                micro_kernels_[count_] =
+                    micro_kernel_for(index_, micro_[count_], op_.paired, op_.product, op_.grad_values);
                 ++count_;
             }
             for (Range panels = run_at(task_.panels.begin); panels.size(); panels = run_at(panels.end))
@@ -92,13 +100,8 @@ public:
 private:
     void run_panels(Range panels) {
         const Range targets = targets_of(panels);
-        for (int64_t t = 0; op_.grad_values && t < count_; ++t) {
-            Vec* const to = activations_ + t * run_size_;
-            zero_padding(micro_[t], targets, to);
-            const int depth = activation_depth(index_.piece_targets);
-            depth < kWidth ? dense_.activations.pack_shallow(micro_[t], depth, targets, to)
-                           : dense_.activations.pack(micro_[t], targets, to);
-        }
+        for (int64_t t = 0; op_.grad_values && t < count_; ++t)
+            pack_activations(micro_[t], targets, activations_ + t * run_size_);
         for (int64_t k = 0; k < index_.k_tiles; ++k) {
             Vec* const packed = packed_ + k % kept_ * nc_ * packed_size_;
             for (int64_t t = 0; panels.begin == task_.panels.begin && t < count_; ++t)
@@ -149,6 +152,16 @@ private:
         return count * count_;
     }
 
+    void pack_activations(MicroPanel micro, Range targets, Vec* to) const {
+        zero_padding(micro, targets, to);
+        const int depth = activation_depth(index_.piece_targets);
+        if (depth < kWidth && !op_.paired) return dense_.activations.pack_shallow(micro, depth, targets, to);
+        dense_.activations.pack(micro, targets, to);
+        if (!op_.paired) return;
+        pair_rows(to, padded(targets) * kVectors);
+        if (depth < kWidth) make_shallow({micro.first, micro.rows, kVectors / 2}, depth, padded(targets), to);
+    }
+
     void pack_sources(MicroPanel micro, int64_t k, Vec* packed) const {
         const Range sources = sources_of(k);
         dense_.source.pack(micro, sources, packed);
@@ -156,6 +169,7 @@ private:
         zero(packed + index_.kc * micro.vectors, micro.vectors * kWidth);  // the source of the slots that are padding
         if (op_.grad_bias && task_.panels.begin == 0)
             add_bias_gradient(packed, micro.vectors, sources.size(), task_.grad_bias + sources.begin);
+        if (op_.paired) pair_rows(packed, packed_size_);
     }
 
     // `target` is the tile's first, from the start of the run.
@@ -166,23 +180,25 @@ private:
         const bool alone = !task_.weights;
         float* const weights = alone || !op_.product ? tile_weights_ : task_.weights + job_.start_of(tile);
         float* const grads = alone || !op_.grad_values ? tile_grads_ : task_.grads + job_.start_of(tile);
-        if (alone && op_.product) gather(slots, op_.dtype, op_.values, weights);
+        if (alone && op_.product) job_.gather_tile(tile, weights);
         if (alone && op_.grad_values) zero(grads, slots.floats());
         for (int64_t t = 0; t < count_; ++t) {
-            const int64_t at = t * run_size_ + target * micro_[t].vectors;
+            const int64_t start = t * run_size_, at = target * micro_[t].vectors;
             micro_kernels_[t]({index_.segments + index_.tiles[tile].segment,
                                index_.segments + index_.tiles[tile + 1].segment, index_.offsets + slots.first(),
-                               packed + t * packed_size_, weights, sums_ + at, fresh, activations_ + at, grads,
-                               micro_[t].rows, &prefetcher});
+                               packed + t * packed_size_, weights, sums_ + start + at, fresh,
+                               activations_ + start + (op_.paired ? at / 2 : at), grads, micro_[t].rows, &prefetcher});
         }
         if (alone && op_.grad_values) scatter(slots, grads, op_.dtype, op_.grad_values);
     }
 
-    // The features past the matrix's edge that a kernel may touch.
+    // Their number, with those past the matrix's edge that a kernel may touch.
+    int64_t padded(Range features) const {
+        return round_up(features.size(), index_.filled ? kPanel : max(index_.pattern->block.outputs, kMaxPiece));
+    }
+
     void zero_padding(MicroPanel micro, Range features, Vec* packed) const {
-        const int64_t unit = index_.filled ? kPanel : max(index_.pattern->block.outputs, kMaxPiece);
-        zero(packed + features.size() * micro.vectors,
-             (round_up(features.size(), unit) - features.size()) * micro.vectors * kWidth);
+        zero(packed + features.size() * micro.vectors, (padded(features) - features.size()) * micro.vectors * kWidth);
     }
 
     const Job& job_;
@@ -230,11 +246,8 @@ void run_split(const Job& job, Split split, int threads, Run run) {
     float* const grads = weights + weights_size;
     float* const grad_bias = grads + split.groups * grads_size;
 
-    if (weights_size) {
-        for_each_tile(index, threads, [&](int64_t tile) {
-            gather(job.slots(tile), op.dtype, op.values, weights + job.start_of(tile));
-        });
-    }
+    if (weights_size)
+        for_each_tile(index, threads, [&](int64_t tile) { job.gather_tile(tile, weights + job.start_of(tile)); });
     zero(grad_bias, split.groups * bias_size);
     parallel_for(split.groups * split.parts, threads, [&](int64_t i) {
         const int64_t group = i / split.parts;

@@ -1,13 +1,12 @@
 // The micro-kernels: one tile against one micro-panel. The backward pass fuses SpMM and SDDMM, which read one operand.
 #pragma once
 
+#include "bf16/micro_kernels.h"
 #include "gradients/sddmm.h"
 #include "pack/micro_panel.h"
 
 namespace regrow {
 namespace {
-
-constexpr int kSegmentFetches = 4;  // of the Prefetcher
 
 // For single weights. Loading the sources is the limit, so when both results are wanted each load serves both.
 // Backward, a block of 4 x 1 is one step of four `Adjacent` sources, which have one offset.
@@ -64,14 +63,15 @@ void unstructured_kernel(MicroKernelArgs w) {
 }
 
 // For blocks. A segment's SDDMM finds its sources in the first-level cache, where its SpMM has just left them.
-template <int B, int V, bool Spmm, bool Sddmm, bool Transposed = true>
+template <int B, int V, bool Paired, bool Spmm, bool Sddmm, bool Transposed = true>
 void block_kernel(const MicroKernelArgs w) {
     Prefetcher prefetcher = *w.prefetcher;
     Range slots{0, 0};
     for (const Segment* segment = w.begin; segment != w.end; ++segment) {
         slots = {slots.end, slots.end + segment->slots};
-        if (Spmm) block_spmm<B, V, Transposed>(w, segment->target, slots, prefetcher);
-        if (Sddmm) block_sddmm<B, V>(w, segment->target, slots, prefetcher);
+        if constexpr (Spmm && Paired) paired_block_spmm<B, V, Transposed>(w, segment->target, slots, prefetcher);
+        if constexpr (Spmm && !Paired) block_spmm<B, V, Transposed>(w, segment->target, slots, prefetcher);
+        if constexpr (Sddmm) block_sddmm<B, Paired ? V / 2 : V, Paired>(w, segment->target, slots, prefetcher);
     }
     *w.prefetcher = prefetcher;
 }
@@ -99,31 +99,45 @@ void column_kernel(const MicroKernelArgs w) {
 
 using MicroKernel = void (*)(MicroKernelArgs);
 
-template <int V, bool Adjacent>
+template <int V, bool Paired, bool Adjacent>
 MicroKernel unstructured_kernel_for(bool spmm, bool sddmm) {
-    return !sddmm  ? unstructured_kernel<V, true, false, Adjacent>
-           : !spmm ? unstructured_kernel<V, false, true, Adjacent>
-                   : unstructured_kernel<V, true, true, Adjacent>;
+    if constexpr (Paired) {
+        return !sddmm  ? paired_unstructured_kernel<V, true, false, Adjacent>
+               : !spmm ? paired_unstructured_kernel<V, false, true, Adjacent>
+                       : paired_unstructured_kernel<V, true, true, Adjacent>;
+    } else {
+        return !sddmm  ? unstructured_kernel<V, true, false, Adjacent>
+               : !spmm ? unstructured_kernel<V, false, true, Adjacent>
+                       : unstructured_kernel<V, true, true, Adjacent>;
+    }
 }
 
-template <int B, int V>
+template <int B, int V, bool Paired>
 MicroKernel block_kernel_for(bool spmm, bool sddmm, bool transposed) {
-    if (sddmm) return spmm ? block_kernel<B, V, true, true> : block_kernel<B, V, false, true>;
-    return transposed ? block_kernel<B, V, true, false> : block_kernel<B, V, true, false, false>;
+    if (sddmm) return spmm ? block_kernel<B, V, Paired, true, true> : block_kernel<B, V, Paired, false, true>;
+    return transposed ? block_kernel<B, V, Paired, true, false> : block_kernel<B, V, Paired, true, false, false>;
 }
 
-MicroKernel micro_kernel_for(const Index& index, MicroPanel micro, bool spmm, bool sddmm) {
+template <int V, bool Paired>
+MicroKernel micro_kernel_for(const Index& index, bool spmm, bool sddmm) {
+    if (index.piece.outputs == 1) return unstructured_kernel_for<V, Paired, false>(spmm, sddmm);
+    if (index.piece.inputs == 1)
+        return index.transposed ? unstructured_kernel_for<V, Paired, true>(spmm, sddmm) : column_kernel<V>;
+    MicroKernel kernel = nullptr;
+    with_constant<4, 8, 16>(index.piece.inputs, [&](auto side) {
+        kernel = block_kernel_for<decltype(side)::value, V, Paired>(spmm, sddmm, index.transposed);
+    });
+    return kernel;
+}
+
+// A micro-panel of pairs is always a full one.
+MicroKernel micro_kernel_for(const Index& index, MicroPanel micro, bool paired, bool spmm, bool sddmm) {
+    if constexpr (kHasPairs) {
+        if (paired) return micro_kernel_for<kVectors, true>(index, spmm, sddmm);
+    }
     MicroKernel kernel = nullptr;
     with_constant<1, 2, kVectors>(micro.vectors, [&](auto vectors) {
-        constexpr int V = vectors;
-        if (index.piece.outputs == 1) {
-            kernel = unstructured_kernel_for<V, false>(spmm, sddmm);
-        } else if (index.piece.inputs == 1) {
-            kernel = index.transposed ? unstructured_kernel_for<V, true>(spmm, sddmm) : column_kernel<V>;
-        }
-        with_constant<4, 8, 16>(index.piece.inputs, [&](auto side) {
-            kernel = block_kernel_for<decltype(side)::value, V>(spmm, sddmm, index.transposed);
-        });
+        kernel = micro_kernel_for<decltype(vectors)::value, false>(index, spmm, sddmm);
     });
     return kernel;
 }

@@ -1,4 +1,4 @@
-// Single weights to and from their places in a dense row, a vector at a time.
+// Single weights and blocks of 4 x 1 to and from their places in a dense row, a vector at a time.
 #pragma once
 
 #include "base/dtypes.h"
@@ -89,6 +89,47 @@ REGROW_INLINE void store_by_bitmap(const Bitmap& bitmap, Dense dense, T* values)
         to += __builtin_popcount(mask);
     }
     convert(picked, bitmap.nnz, values + bitmap.origin);
+}
+
+// The even or odd elements of `a`, then those of `b`.
+template <int Odd>
+struct Alternate {
+    static constexpr int at(int i) { return 2 * i + Odd; }
+};
+
+// `for_each_vector` for blocks of 4 x 1, as `visit(output, column, weights)`.
+template <class T, class Visit>
+REGROW_INLINE void for_each_column_vector(const Bitmap& bitmap, const T* values, Visit visit) {
+    float blocks[4 * (kPanel + kWidth)];
+    convert(values + 4 * bitmap.origin, 4 * bitmap.nnz, blocks);
+    const float* from = blocks;
+    for (int column = 0; column < kPanel; column += kWidth) {
+        const unsigned mask = mask_at(bitmap, column);
+        Vec v[4] = {load(from), load(from + kWidth), load(from + 2 * kWidth), load(from + 3 * kWidth)};
+        for (int round = 0; round < 2; ++round) {  // the reverse of `interleave`
+            const Vec mixed[4] = {shuffle<Alternate<0>>(v[0], v[1]), shuffle<Alternate<0>>(v[2], v[3]),
+                                  shuffle<Alternate<1>>(v[0], v[1]), shuffle<Alternate<1>>(v[2], v[3])};
+            for (int i = 0; i < 4; ++i) v[i] = mixed[i];
+        }
+        for (int output = 0; output < 4; ++output) visit(output, column, expand(v[output], mask));
+        from += 4 * __builtin_popcount(mask);
+    }
+}
+
+// `store_by_bitmap` for blocks of 4 x 1, from `dense(output, column)`.
+template <class T, class Dense>
+REGROW_INLINE void store_columns_by_bitmap(const Bitmap& bitmap, Dense dense, T* values) {
+    float blocks[4 * (kPanel + kWidth)];
+    float* to = blocks;
+    for (int column = 0; column < kPanel; column += kWidth) {
+        const unsigned mask = mask_at(bitmap, column);
+        Vec v[4];
+        for (int output = 0; output < 4; ++output) v[output] = compress(dense(output, column), mask);
+        interleave(v);
+        for (int i = 0; i < 4; ++i) store(to + i * kWidth, v[i]);
+        to += 4 * __builtin_popcount(mask);
+    }
+    convert(blocks, 4 * bitmap.nnz, values + 4 * bitmap.origin);
 }
 
 }  // namespace

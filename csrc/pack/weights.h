@@ -58,26 +58,55 @@ REGROW_INLINE void for_each_stretch(Slots slots, T* values, Move move) {
     }
 }
 
-// Call `move(bitmap, place)` for each output of a filled tile, whose slots are kPanel x kPanel weights even at the
-// edges. `place(column)` is where a vector of that output's weights lies among them.
-template <class T, class Move>
+// Call `move(bitmap, place)` for each row of blocks, H outputs high, of a filled tile, whose slots are kPanel x kPanel
+// weights even at the edges. `place(column)` is where a vector of its first output's weights lies among them. Those of
+// each next output lie kMaxPiece further.
+template <int H, class T, class Move>
 REGROW_INLINE void for_each_bitmap(Slots slots, T* values, Move move) {
     constexpr int kAhead = 4, kPiece = kMaxPiece * kMaxPiece, kSegment = kPanel * kMaxPiece;
     const Index& index = slots.index;
     const int64_t corner[2] = {slots.first_target(), slots.first_source()};
-    const int64_t first = corner[index.transposed], outputs = min(kPanel, index.pattern->out_features - first);
+    const int64_t first = corner[index.transposed], rows = min(kPanel, index.pattern->out_features - first) / H;
     const int64_t stride = ceil_div(index.pattern->in_features, kPanel);
-    const Bitmap* const bitmaps = index.pattern->bitmaps + first * stride + corner[!index.transposed] / kPanel;
+    const Bitmap* const bitmaps = index.pattern->bitmaps + first / H * stride + corner[!index.transposed] / kPanel;
     const int down = index.transposed ? kPiece : kSegment, across = index.transposed ? kSegment : kPiece;
     static constexpr Bitmap kEmpty{};
-    for (int64_t i = 0; i < kPanel; ++i) {
-        __builtin_prefetch(bitmaps + min(i + 2 * kAhead, outputs - 1) * stride);
-        const Bitmap& later = bitmaps[min(i + kAhead, outputs - 1) * stride];
-        for (int k = 0; k < later.nnz; k += 64 / sizeof(T)) __builtin_prefetch(values + later.origin + k);
-        const int64_t start = i / kMaxPiece * down + i % kMaxPiece * kMaxPiece;
-        move(i < outputs ? bitmaps[i * stride] : kEmpty,
+    for (int64_t i = 0; i < kPanel / H; ++i) {
+        __builtin_prefetch(bitmaps + min(i + 2 * kAhead, rows - 1) * stride);
+        const Bitmap& later = bitmaps[min(i + ceil_div(kAhead, H), rows - 1) * stride];
+        for (int k = 0; k < later.nnz * H; k += 64 / sizeof(T)) __builtin_prefetch(values + later.origin * H + k);
+        const int64_t start = i * H / kMaxPiece * down + i * H % kMaxPiece * kMaxPiece;
+        move(i < rows ? bitmaps[i * stride] : kEmpty,
              [=](int column) { return start + column / kMaxPiece * across + column % kMaxPiece; });
     }
+}
+
+template <class T>
+void gather_filled(Slots slots, const T* values, float* weights) {
+    if (slots.index.pattern->block.outputs == 1) {
+        return for_each_bitmap<1>(slots, values, [&](const Bitmap& bitmap, auto place) {
+            for_each_vector(*slots.index.pattern, bitmap, values,
+                            [&](int column, Vec v) { store(weights + place(column), v); });
+        });
+    }
+    for_each_bitmap<4>(slots, values, [&](const Bitmap& bitmap, auto place) {
+        for_each_column_vector(bitmap, values, [&](int output, int column, Vec v) {
+            store(weights + place(column) + output * kMaxPiece, v);
+        });
+    });
+}
+
+template <class T>
+void scatter_filled(Slots slots, const float* weights, T* values) {
+    if (slots.index.pattern->block.outputs == 1) {
+        return for_each_bitmap<1>(slots, values, [&](const Bitmap& bitmap, auto place) {
+            store_by_bitmap(bitmap, [&](int column) { return load(weights + place(column)); }, values);
+        });
+    }
+    for_each_bitmap<4>(slots, values, [&](const Bitmap& bitmap, auto place) {
+        store_columns_by_bitmap(
+            bitmap, [&](int output, int column) { return load(weights + place(column) + output * kMaxPiece); }, values);
+    });
 }
 
 constexpr int kBatch = 256;  // single weights that are picked, then converted together
@@ -119,10 +148,7 @@ void gather(Slots slots, Dtype dtype, const void* array, float* weights) {
     with_type(dtype, [&](auto type) {
         const auto* const values = static_cast<const decltype(type)*>(array);
         if (slots.index.filled) {
-            for_each_bitmap(slots, values, [&](const Bitmap& bitmap, auto place) {
-                for_each_vector(*slots.index.pattern, bitmap, values,
-                                [&](int column, Vec v) { store(weights + place(column), v); });
-            });
+            gather_filled(slots, values, weights);
         } else if (slots.index.piece_size == 1) {
             gather_unstructured(slots, values, weights);
         } else {
@@ -137,9 +163,7 @@ void scatter(Slots slots, float* weights, Dtype dtype, void* array) {
     with_type(dtype, [&](auto type) {
         auto* const values = static_cast<decltype(type)*>(array);
         if (slots.index.filled) {
-            for_each_bitmap(slots, values, [&](const Bitmap& bitmap, auto place) {
-                store_by_bitmap(bitmap, [&](int column) { return load(weights + place(column)); }, values);
-            });
+            scatter_filled(slots, weights, values);
         } else if (slots.index.piece_size == 1) {
             scatter_unstructured(slots, weights, values);
         } else {

@@ -116,7 +116,8 @@ bool passes(const Case& c, const std::string& variant) {
     Array grad(c.dtype, rows * c.outputs), y = grad, grad_x = x, grad_values = values, grad_bias = bias;
 
     const int64_t inputs = c.linear ? c.conv.channels : c.width();
-    Layer layer(OwnedPattern(positions.data(), positions.size(), c.outputs, inputs, c.block), variant);
+    Layer layer(OwnedPattern(positions.data(), positions.size(), c.outputs, inputs, c.block), variant,
+                has_pairs(variant));
     const Convolution* const conv = c.linear ? nullptr : &c.conv;
     layer.run(false, {c.dtype, rows, x.data(), values.data(), bias.data(), nullptr, y.data(), nullptr, nullptr}, conv,
               3);
@@ -187,7 +188,7 @@ std::vector<Case> cases() {
                 };
                 add(30, draw(1, 150), draw(1, 150));
                 add(3, draw(1, 900), draw(1, 900));
-                if (block.outputs == 1) add(90, draw(240, 256), draw(120, 128));
+                if (block.inputs == 1) add(90, draw(240, 256), draw(120, 128));
             }
             for (const int64_t most : {1, 2, 3, 3}) {
                 for (const bool last : {false, true})

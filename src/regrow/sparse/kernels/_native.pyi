@@ -3,6 +3,7 @@
 from enum import Enum
 
 def variants() -> list[str]: ...
+def has_pairs(variant: str) -> bool: ...
 def share_openmp_of(library: str) -> bool: ...
 def same_bytes(a: object, b: object) -> bool: ...
 
@@ -23,7 +24,7 @@ class Convolution:
 
 class Layer:
     def __init__(
-        self, positions: object, out_features: int, in_features: int, block: tuple[int, int], variant: str
+        self, positions: object, out_features: int, in_features: int, block: tuple[int, int], variant: str, pairs: bool
     ) -> None: ...
     def forward(
         self,

@@ -41,6 +41,12 @@ def variant() -> str | None:
     return name
 
 
+def uses_pairs() -> bool:
+    """Whether bf16 layers run on the dot product of pairs. It has twice the rate of fp32 on AMD, and half on Intel."""
+    is_amd = bool(torch.cpu.get_capabilities().get("sse4a"))
+    return variant() == "avx512" and is_amd and _native.has_pairs("avx512")
+
+
 def takes(dtype: torch.dtype) -> bool:
     return dtype in DTYPES and variant() is not None
 
@@ -111,7 +117,7 @@ def _layer(plan: Plan) -> "_native.Layer":
     assert name is not None
     if name not in plan.forms:
         sizes = plan.out_features, plan.in_features, plan.values_shape[1:]
-        plan.forms[name] = _native.Layer(as_array(plan.positions), *sizes, name)
+        plan.forms[name] = _native.Layer(as_array(plan.positions), *sizes, name, uses_pairs())
     return plan.forms[name]
 
 

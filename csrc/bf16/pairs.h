@@ -1,0 +1,110 @@
+// Arithmetic on pairs of bfloat16. A lane holds two, and one instruction adds both their products to a float.
+//
+// A micro-panel of pairs has half the vectors for each feature, so a lane holds two rows. That suits SDDMM, which sums
+// over rows. SpMM sums over features, and zips two of them in registers.
+//
+// AVX-512 builds use the instruction, which the caller must know to be there. Any other emulates it, for the tests.
+#pragma once
+
+#include "base/dtypes.h"
+
+namespace regrow {
+namespace {
+
+#if defined(__AVX512F__) || !defined(__AVX2__)
+constexpr bool kHasPairs = true;
+#else
+constexpr bool kHasPairs = false;  // the portable build's emulation is enough
+#endif
+
+typedef uint16_t Shorts __attribute__((vector_size(4 * kWidth)));
+
+// sum + a * b, or with `Paired` the sum and both products of each lane's pairs.
+template <bool Paired>
+REGROW_INLINE Vec multiply_add(Vec sum, Vec a, Vec b) {
+    if constexpr (!Paired) return sum + a * b;
+#ifdef __AVX512F__
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+    // The instruction takes the upper halves first, and treats subnormal numbers as zeros.
+    const auto flushed = [](Bits bits) { return Vec((bits & 0x7f800000) == 0 ? bits & 0x80000000 : bits); };
+    sum = flushed(Bits(sum + flushed(Bits(a) & 0xffff0000) * flushed(Bits(b) & 0xffff0000)));
+    sum = flushed(Bits(sum + flushed(Bits(a) << 16) * flushed(Bits(b) << 16)));
+#endif
+    return sum;
+}
+
+template <class Pick, int... I>
+REGROW_INLINE Vec shuffle_halves(Vec a, Vec b, std::integer_sequence<int, I...>) {
+#ifdef __clang__
+    return Vec(__builtin_shufflevector(Shorts(a), Shorts(b), Pick::at(I)...));
+#else
+    return Vec(__builtin_shuffle(Shorts(a), Shorts(b), Shorts{std::integral_constant<uint16_t, Pick::at(I)>::value...}));
+#endif
+}
+
+// As `shuffle`, on the 16-bit halves of the lanes.
+template <class Pick>
+REGROW_INLINE Vec shuffle_halves(Vec a, Vec b) {
+    return shuffle_halves<Pick>(a, b, std::make_integer_sequence<int, 2 * kWidth>{});
+}
+
+// For each quad, the upper halves of its floats in `a` and then in `b`.
+struct UpperHalvesByQuad {
+    static constexpr int at(int i) { return i / 8 * 8 + i % 4 * 2 + 1 + i % 8 / 4 * 2 * kWidth; }
+};
+
+// The upper halves of all the floats of `a`, then of `b`.
+struct UpperHalves {
+    static constexpr int at(int i) { return 2 * i + 1; }
+};
+
+// The upper half of each float of `a`, beside that of `b`.
+struct UpperHalvesZipped {
+    static constexpr int at(int i) { return i / 2 * 2 + 1 + i % 2 * 2 * kWidth; }
+};
+
+// From two features in pairs of rows to pairs of features, for the rows of the first or second vector that
+// `pair_rows` joined. Every instruction set does it in one instruction.
+template <int Second>
+struct ZipFeatures {
+    static constexpr int at(int i) { return i / 8 * 8 + Second * 4 + i % 8 / 2 + i % 2 * 2 * kWidth; }
+};
+
+template <int Across>
+REGROW_INLINE void zip_features(const Vec* first, const Vec* second, Vec (&zipped)[Across]) {
+    REGROW_UNROLL
+    for (int v = 0; v < Across; v += 2) {
+        zipped[v] = shuffle_halves<ZipFeatures<0>>(first[v / 2], second[v / 2]);
+        zipped[v + 1] = shuffle_halves<ZipFeatures<1>>(first[v / 2], second[v / 2]);
+    }
+}
+
+// Turn an even number of a micro-panel's vectors into half as many of pairs, in place.
+[[maybe_unused]] void pair_rows(Vec* packed, int64_t vectors) {
+    for (int64_t i = 0; i < vectors / 2; ++i)
+        packed[i] = shuffle_halves<UpperHalvesByQuad>(BFloat16::round(packed[2 * i]), BFloat16::round(packed[2 * i + 1]));
+}
+
+// Turn a tile's weights, which are exact in bfloat16, into pairs of neighbouring sources, in place. Sources lie
+// `apart` weights from each other: 1, or the side of a block.
+[[maybe_unused]] void pair_weights(float* weights, int64_t count, int apart) {
+    if (apart == 1) {
+        for (int64_t i = 0; i < count; i += 2 * kWidth) {
+            const int64_t left = count - i;
+            const Vec second = left > kWidth ? load_up_to(weights + i + kWidth, left - kWidth) : Vec{};
+            store_up_to(weights + i / 2, shuffle_halves<UpperHalves>(load_up_to(weights + i, left), second), left / 2);
+        }
+    }
+    with_constant<4, 8, 16>(apart, [&](auto side) {
+        constexpr int kSide = side, kAtOnce = min(kSide, kWidth);
+        for (int64_t i = 0; i < count / 2; i += kAtOnce) {
+            const float* const first = weights + i / kSide * 2 * kSide + i % kSide;
+            const Vec pairs = shuffle_halves<UpperHalvesZipped>(load(first, kAtOnce), load(first + kSide, kAtOnce));
+            store(weights + i, pairs, kAtOnce);
+        }
+    });
+}
+
+}  // namespace
+}  // namespace regrow
