@@ -19,7 +19,7 @@ include_directories(csrc)
 # Nothing links to libtorch or to OpenMP: runtime.cpp finds PyTorch's OpenMP when the module is loaded.
 nanobind_add_module(_native NOMINSIZE csrc/module.cpp csrc/layer.cpp csrc/index.cpp csrc/base/runtime.cpp
                     csrc/inference/module.cpp csrc/inference/linear.cpp csrc/inference/stack.cpp
-                    csrc/transformer/module.cpp)
+                    csrc/dense/module.cpp)
 target_link_libraries(_native PRIVATE ${CMAKE_DL_LIBS})
 install(TARGETS _native LIBRARY DESTINATION regrow/sparse/kernels)
 
@@ -33,7 +33,7 @@ endfunction()
 
 function(add_training name)
   add_variant(${name} csrc/variant.cpp ${name} -ffp-contract=fast ${ARGN})
-  add_variant(transformer_${name} csrc/transformer/variant.cpp ${name} -ffp-contract=fast -fno-math-errno ${ARGN})
+  add_variant(dense_${name} csrc/dense/variant.cpp ${name} -ffp-contract=fast -fno-math-errno ${ARGN})
 endfunction()
 
 # Without contraction, an int8 layer gives the same bits in every variant.

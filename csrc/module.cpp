@@ -17,7 +17,7 @@ namespace regrow {
 namespace inference {
 void define(nb::module_& module);
 }
-namespace transformer {
+namespace dense {
 void define(nb::module_& module);
 }
 
@@ -126,7 +126,7 @@ NB_MODULE(_native, module) {
         .value("gelu_tanh", Activation::gelu_tanh)
         .value("silu", Activation::silu);
     inference::define(module);
-    transformer::define(module);
+    dense::define(module);
     module.def("variants", variant_names);
     module.def("has_pairs", has_pairs, "variant"_a);
     module.def("share_openmp_of", share_openmp_of, "library"_a);

@@ -274,7 +274,9 @@ def test_a_bf16_second_moment_decays_at_its_true_rate_even_when_weights_round_to
 
 @every_optimizer
 @pytest.mark.parametrize(("dtype", "storage"), [(torch.bfloat16, NARROW), (torch.float16, {"first_moment": "fp16"})])
-def test_the_large_batches_of_a_gpu_give_the_bits_of_a_cpus_pieces(keys, dtype, storage, monkeypatch):
+def test_the_large_batches_of_a_gpu_give_the_bits_of_a_cpus_pieces(keys, dtype, storage, monkeypatch, use_backend):
+    use_backend("reference")
+
     def after_two_steps():
         model = make_model(dtype)
         model["long"] = torch.randn(2 * WINDOW + 5).to(dtype)
@@ -284,6 +286,26 @@ def test_the_large_batches_of_a_gpu_give_the_bits_of_a_cpus_pieces(keys, dtype, 
     expected = after_two_steps()
     monkeypatch.setattr("regrow.optim.builtin._CPU_BATCH", 2 * WINDOW)
     assert_same(after_two_steps(), expected)
+
+
+@every_storage
+@pytest.mark.parametrize(
+    "keys", [{"name": "adam", "weight_decay": 0.1}, {"name": "adamw", "weight_decay": 0.1, "l2": 0.2}]
+)
+def test_the_fused_16_bit_adam_rounds_pytorchs_update_with_the_same_noise(variant, use_backend, keys, dtype, storage):
+    def after_two_steps(backend):
+        torch.manual_seed(0)
+        model = holding(w=(torch.randn(101, 99) * 10 ** torch.linspace(-7, 4, 99)).to(dtype))
+        optimizer = make_optimizer(model, keys, storage or NARROW)
+        for step, name in enumerate(["reference", backend]):
+            use_backend(name)
+            optimizer.step(gradients_at(model, step), step, 0.01)
+        return model.w.detach(), *optimizer.per_weight("w").values()
+
+    for got, expected in zip(after_two_steps(variant), after_two_steps("reference"), strict=True):
+        # The last bits of an fp32 result may differ, and now and then tip its rounding.
+        assert got.isclose(expected, rtol=2e-6, atol=1e-8).float().mean() > 0.995
+        torch.testing.assert_close(got, expected, rtol=2**-6, atol=1e-4)
 
 
 class Launches(TorchDispatchMode):

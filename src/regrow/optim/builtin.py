@@ -13,10 +13,11 @@ from regrow.base.errors import InputError
 from regrow.base.numbers import CPU
 from regrow.config.optimizer import OptimizerSection
 from regrow.config.precision import PrecisionSection
+from regrow.optim import native
 from regrow.optim.algorithms import Operands, Step, is_elementwise, moments_of, update
 from regrow.optim.norms import flat
 from regrow.optim.precision import DTYPES
-from regrow.optim.rounding import WINDOW, draws_for, piece_of, round_each, round_together
+from regrow.optim.rounding import WINDOW, draws_for, noise_for, piece_of, round_each, round_together
 from regrow.optim.settings import ParameterSettings
 
 log = logging.getLogger("regrow")
@@ -120,7 +121,10 @@ class BuiltinOptimizer:
             update(self._section, operands, self._numbers(settings, number, lr))
         for (settings, number, _), pieces in narrow.items():
             for batch in _batches(pieces):
-                self._update_widened(batch, step, self._numbers(settings, number, lr))
+                fused = native.has_kernel(self._section, batch[0].gradient)
+                (self._update_fused if fused else self._update_widened)(
+                    batch, step, self._numbers(settings, number, lr)
+                )
 
     def per_weight(self, name: str) -> dict[str, Tensor]:
         return dict(self._state.get(name, {}))
@@ -183,6 +187,22 @@ class BuiltinOptimizer:
             stored = {key: piece_of(tensor, start, length) for key, tensor in whole.items()}
             yield _Piece(name, start, piece_of(gradient, start, length), stored)
 
+    def _rounds_at_random(self, key: str) -> bool:
+        """Moments always do: to nearest, a bf16 mean that decays by 0.1% a step would never move."""
+        return key != "weight" or self._rounds_weights_at_random
+
+    def _draws(self, piece: _Piece, key: str, step: int) -> list[int]:
+        return draws_for(len(piece.gradient), piece.start, self._seed, "rounding", step, piece.name, key)
+
+    def _update_fused(self, batch: list[_Piece], step: int, numbers: Step) -> None:
+        for piece in batch:
+            noise = {
+                key: noise_for(stored, len(stored), *self._draws(piece, key, step))
+                for key, stored in piece.stored.items()
+                if stored.dtype.itemsize == 2 and self._rounds_at_random(key)
+            }
+            native.adam(self._section, numbers, piece.gradient, piece.stored, noise)
+
     def _update_widened(self, batch: list[_Piece], step: int, numbers: Step) -> None:
         """Update in full precision and round back. Each `WINDOW` of a parameter draws its own noise, in any batch."""
         gradients = [piece.gradient for piece in batch]
@@ -194,15 +214,10 @@ class BuiltinOptimizer:
         update(self._section, wide | {"gradient": gradients}, numbers)
 
         for key in narrow:
-            # Moments always round at random: to nearest, a bf16 mean that decays by 0.1% a step would never move.
-            if key == "weight" and not self._rounds_weights_at_random:
+            if not self._rounds_at_random(key):
                 torch._foreach_copy_(stored[key], wide[key])
                 continue
-            draws = [
-                draw
-                for piece in batch
-                for draw in draws_for(len(piece.gradient), piece.start, self._seed, "rounding", step, piece.name, key)
-            ]
+            draws = [draw for piece in batch for draw in self._draws(piece, key, step)]
             if _batch_size(gradients[0]) > WINDOW:
                 round_together(stored[key], wide[key], draws)
             else:

@@ -23,7 +23,7 @@ _FP16 = torch.finfo(torch.float16)
 
 def round_into(stored: Tensor, exact: Tensor, draw: int) -> None:
     """Write a vector of at most `WINDOW` fp32 entries into a bf16 or fp16 one. `exact` is used up."""
-    stored.copy_(_on_grid(stored.dtype, exact, _noise(stored, exact.numel(), draw)))
+    stored.copy_(_on_grid(stored.dtype, exact, noise_for(stored, exact.numel(), draw)))
 
 
 def draws_for(length: int, start: int, *address: int | str) -> list[int]:
@@ -46,12 +46,12 @@ def round_together(stored: list[Tensor], exact: list[Tensor], draws: Sequence[in
     """What `round_into` gives on each `WINDOW` of each vector with the next of the `draws`, in a few operations."""
     lengths = [len(vector) for vector in stored]
     windows = [min(WINDOW, length - start) for length in lengths for start in range(0, length, WINDOW)]
-    noise = torch.cat([_noise(stored[0], length, draw) for length, draw in zip(windows, draws, strict=True)])
+    noise = torch.cat([noise_for(stored[0], length, draw) for length, draw in zip(windows, draws, strict=True)])
     joined = exact[0] if len(exact) == 1 else torch.cat(exact)
     torch._foreach_copy_(stored, _on_grid(stored[0].dtype, joined.float(), noise).split(lengths))
 
 
-def _noise(stored: Tensor, length: int, draw: int) -> Tensor:
+def noise_for(stored: Tensor, length: int, draw: int) -> Tensor:
     start = draw % WINDOW
     return _ring(stored.dtype, stored.device)[start : start + length]
 

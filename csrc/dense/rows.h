@@ -3,9 +3,9 @@
 
 #include "base/dtypes.h"
 #include "base/runtime.h"
-#include "transformer/dropout.h"
+#include "dense/dropout.h"
 
-namespace regrow::transformer {
+namespace regrow::dense {
 namespace {
 
 constexpr int64_t kTaskElements = 1 << 15;  // about the least that is worth a thread
@@ -142,4 +142,4 @@ void activate(const Activate& op, int threads) {
 }
 
 }  // namespace
-}  // namespace regrow::transformer
+}  // namespace regrow::dense

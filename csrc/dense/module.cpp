@@ -1,4 +1,4 @@
-// The Python module's functions for the dense parts of a transformer layer.
+// The Python module's functions for the dense parts of a training step.
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
@@ -8,9 +8,9 @@
 
 #include "arrays.h"
 #include "layer.h"
-#include "transformer/kernels.h"
+#include "dense/kernels.h"
 
-namespace regrow::transformer {
+namespace regrow::dense {
 namespace {
 
 using Strided = nb::ndarray<nb::ndim<4>, nb::device::cpu>;
@@ -132,9 +132,33 @@ void activate(Activation kind, const Array& x, const Array& grad, const Array& r
     kernels.activate(op, threads);
 }
 
+void adam(const Array& grad, const std::array<Array, 3>& arrays, const Array& weight_noise, const Array& mean_noise,
+          const Array& square_noise, float coupled_decay, float shrink, std::pair<double, double> betas, float rate,
+          float root_scale, float epsilon, const std::string& variant, int threads) {
+    const int64_t size = grad.size();
+    const auto stored = [&](const Array& array, const Array& noise) {
+        const Dtype dtype = dtype_of(array);
+        return Stored{dtype, checked("a stored vector", array, dtype, {size, 1}), checked<float>("noise", noise, size)};
+    };
+    Adam op{};
+    op.size = size, op.grad = checked<float>("grad", grad, size);
+    op.weight = stored(arrays[0], weight_noise);
+    op.mean = stored(arrays[1], mean_noise);
+    op.square = stored(arrays[2], square_noise);
+    op.coupled_decay = coupled_decay, op.shrink = shrink;
+    op.mean_share = 1 - betas.first, op.square_decay = betas.second, op.square_share = 1 - betas.second;
+    op.rate = rate, op.root_scale = root_scale, op.epsilon = epsilon;
+    const Variant& kernels = variant_for(variant);
+    nb::gil_scoped_release unlocked;
+    kernels.adam(op, threads);
+}
+
 }  // namespace
 
 void define(nb::module_& module) {
+    module.def("adam", adam, array("grad"), array("stored"), array("weight_noise").none(), array("mean_noise").none(),
+               array("square_noise").none(), "coupled_decay"_a, "shrink"_a, "betas"_a, "rate"_a, "root_scale"_a,
+               "epsilon"_a, "variant"_a, "threads"_a);
     module.def("attend", attend, array("inputs"), array("output"), array("grads").none(), array("mask").none(),
                array("turns").none(), "scale"_a, "causal"_a, "dropout"_a, "variant"_a, "threads"_a);
     module.def("add_norm", add_norm, array("x").none(), array("branch").none(), array("weight").none(),
@@ -147,4 +171,4 @@ void define(nb::module_& module) {
                "threads"_a);
 }
 
-}  // namespace regrow::transformer
+}  // namespace regrow::dense

@@ -5,7 +5,7 @@
 
 #include "base/simd.h"
 
-namespace regrow::transformer {
+namespace regrow::dense {
 namespace {
 
 constexpr int kAcross = 2;    // vectors that a strip of the result is wide
@@ -62,4 +62,4 @@ REGROW_INLINE void multiply(Scalars a, Vectors b, int64_t height, int64_t depth,
 }
 
 }  // namespace
-}  // namespace regrow::transformer
+}  // namespace regrow::dense

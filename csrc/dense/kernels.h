@@ -1,10 +1,10 @@
-// What passes between the module and the kernels for the dense parts of a transformer layer in training: attention,
-// norms, residual sums, dropout and activations. As in ../kernels.h, it is all plain data.
+// What passes between the module and the kernels for the dense parts of a training step: attention, norms, residual
+// sums, dropout, activations and the optimiser. As in ../kernels.h, it is all plain data.
 #pragma once
 
 #include "../kernels.h"
 
-namespace regrow::transformer {
+namespace regrow::dense {
 
 // Whether an element is dropped follows from the seed, its row and its column, and so is the same in every variant,
 // on any number of threads, and when backward asks again.
@@ -61,13 +61,30 @@ struct Activate {
     void* result;
 };
 
+// A vector that the optimiser updates in place.
+struct Stored {
+    Dtype dtype;
+    void* data;
+    const void* noise;  // 32 bits an element, with which it is rounded at random; null to round to nearest
+};
+
+struct Adam {
+    int64_t size;
+    const float* grad;
+    Stored weight, mean, square;
+    float coupled_decay, shrink;                   // the gradient gains that much of the weight, which is then scaled
+    float mean_share, square_decay, square_share;  // 1 - beta1, beta2, 1 - beta2
+    float rate, root_scale, epsilon;               // the first two with their bias corrections
+};
+
 struct Variant {
     void (*attend)(const Attention&, int threads);
     void (*add_norm)(const AddNorm&, int threads);
     void (*add_norm_backward)(const AddNorm&, const AddNormGradients&, int threads);
     void (*activate)(const Activate&, int threads);
+    void (*adam)(const Adam&, int threads);
 };
 
 extern const Variant avx512, avx2, portable;
 
-}  // namespace regrow::transformer
+}  // namespace regrow::dense

@@ -2,9 +2,9 @@
 #pragma once
 
 #include "base/math.h"
-#include "transformer/kernels.h"
+#include "dense/kernels.h"
 
-namespace regrow::transformer {
+namespace regrow::dense {
 namespace {
 
 REGROW_INLINE Bits lane_numbers() {
@@ -42,4 +42,4 @@ private:
 };
 
 }  // namespace
-}  // namespace regrow::transformer
+}  // namespace regrow::dense

@@ -7,10 +7,10 @@
 
 #include "base/dtypes.h"
 #include "base/runtime.h"
-#include "transformer/dropout.h"
-#include "transformer/product.h"
+#include "dense/dropout.h"
+#include "dense/product.h"
 
-namespace regrow::transformer {
+namespace regrow::dense {
 namespace {
 
 constexpr int kTile = kAcross * kWidth;  // queries
@@ -265,4 +265,4 @@ void attend(const Attention& op, int threads) {
 }
 
 }  // namespace
-}  // namespace regrow::transformer
+}  // namespace regrow::dense
