@@ -1,4 +1,4 @@
-"""SparseConv2d beside nn.Conv2d, through autograd: forward, and the gradients of the input, the weights and the bias.
+"""SparseConv2d beside the quickest dense layer, through autograd: forward, and all three gradients.
 
 python benchmarks/conv.py [--batch 32] [--density 0.1] [--threads 1 2] [--all]
 """
@@ -7,9 +7,10 @@ import argparse
 from functools import partial
 from typing import NamedTuple
 
+import baseline
 import torch
 from harness import machine_line, markdown_table, time_interleaved
-from layer_work import FORMATS, beside_dense, forward_backward
+from layer_work import FORMATS, beside_dense
 from torch import nn
 
 from regrow import SparseConv2d
@@ -39,8 +40,8 @@ RESNETS = [
 ]
 
 
-def measure(shape: Shape, form: torch.memory_format, args: argparse.Namespace) -> list[float]:
-    """The seconds of the dense layer, and then of each block's."""
+def measure(shape: Shape, form: torch.memory_format, args: argparse.Namespace) -> tuple[list[float], str]:
+    """The seconds of the dense layer and then of each block's, and how the dense candidates did."""
     sizes, options = shape[:3], {"stride": shape.stride, "padding": shape.kernel // 2}
     dense = nn.Conv2d(*sizes, **options).to(memory_format=form)
     sparse = {
@@ -51,8 +52,11 @@ def measure(shape: Shape, form: torch.memory_format, args: argparse.Namespace) -
     for layer in sparse.values():
         for got, expected in beside_dense(layer, partial(nn.functional.conv2d, **options), x, grad):
             torch.testing.assert_close(got, expected, rtol=0, atol=1e-4 * expected.abs().max().item())
-    peers = {name: forward_backward(layer, x, grad) for name, layer in {"dense": dense, **sparse}.items()}
-    return list(time_interleaved(peers, rounds=args.rounds).values())
+    if args.precision == "bf16":
+        sparse = {name: baseline.InBf16(layer) for name, layer in sparse.items()}
+    contest, work = baseline.contest_of_layer(dense, x, grad, args), baseline.work_on(x, grad)
+    peers = {name: partial(work, layer) for name, layer in {"dense": contest.winner.apply(dense), **sparse}.items()}
+    return list(time_interleaved(peers, rounds=args.rounds).values()), contest.in_brief()
 
 
 def main() -> None:
@@ -63,6 +67,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--rounds", type=int, default=10)
     parser.add_argument("--all", action="store_true", help="also other layers of ResNet-20 and ResNet-50")
+    baseline.add_arguments(parser)
     args = parser.parse_args()
 
     torch.manual_seed(0)
@@ -71,12 +76,16 @@ def main() -> None:
         torch.set_num_threads(threads)
         for shape in [HEADLINE, *RESNETS] if args.all else [HEADLINE]:
             for name, form in FORMATS.items():
-                dense, *sparse = measure(shape, form, args)
-                table.append([threads, shape, name, f"{dense * 1e3:.1f}", *(f"{dense / own:.1f}x" for own in sparse)])
+                (dense, *sparse), candidates = measure(shape, form, args)
+                ratios = (f"{dense / own:.1f}x" for own in sparse)
+                table.append([threads, shape, name, f"{dense * 1e3:.1f}", *ratios, candidates])
 
     print(machine_line())
-    print(f"fp32, batch {args.batch}, density {args.density}, fastest of {args.rounds} turns\n")
-    print(markdown_table(["threads", "channels", "format", "dense, ms", *(f"block {b}" for b in args.blocks)], table))
+    print(
+        f"Ours in {baseline.our_mode(args)}, batch {args.batch}, density {args.density}, best of {args.rounds} turns\n"
+    )
+    header = ["threads", "channels", "format", "dense, ms", *(f"block {block}" for block in args.blocks)]
+    print(markdown_table([*header, "dense candidates"], table))
 
 
 if __name__ == "__main__":

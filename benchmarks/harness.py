@@ -5,21 +5,25 @@ import platform
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 
 from regrow.sparse.kernels import backend_name
 
+K = TypeVar("K")
+S = TypeVar("S")
+
 
 def time_interleaved(
-    peers: Mapping[str, Callable[[], object]],
+    peers: Mapping[K, Callable[[], object]],
     *,
     rounds: int = 7,
     calls: int = 1,
-    summary: Callable[[list[float]], float] = min,
-) -> dict[str, float]:
+    summary: Callable[[list[float]], S] = min,
+) -> dict[K, S]:
     """Seconds a call for each peer. After a call to warm up, they take `rounds` turns of `calls` calls each."""
-    samples: dict[str, list[float]] = {name: [] for name in peers}
+    samples: dict[K, list[float]] = {name: [] for name in peers}
     for run in peers.values():
         run()
     for _ in range(rounds):

@@ -1,8 +1,9 @@
 """Replicas, stages and optimiser shards against one process and against plain DDP, on one thread a process.
 
-    python benchmarks/layouts.py
+    python benchmarks/layouts.py                     about five minutes
+    python benchmarks/layouts.py --quick --rows 2    about two, without DDP and the shards' memory
 
-It needs two idle cores and about five minutes. Choose `--rows` so that a step takes about a second.
+It needs two idle cores. Choose `--rows` so that a step takes about a second.
 """
 
 import argparse
@@ -149,11 +150,11 @@ def memory_by_rank(job: Job, *, sharded: bool) -> list[list[int]]:
         return [json.loads(Path(scratch, str(rank)).read_text()) for rank in range(2)]
 
 
-def speed_rows(job: Job, rounds: int) -> list[list[str]]:
+def speed_rows(job: Job, rounds: int, *, ddp: bool) -> list[list[str]]:
     peers = {
         "1 process": partial(with_regrow, job, {}),
         "2 replicas": partial(with_regrow, job, {"replicas": 2}),
-        "plain DDP": partial(with_ddp, job),
+        **({"plain DDP": partial(with_ddp, job)} if ddp else {}),
         "2 stages": partial(with_regrow, job, {"stages": 2}),
     }
     turns = [{name: run() for name, run in peers.items()} | {"2 halves apart": apart(job)} for _ in range(rounds)]
@@ -170,9 +171,9 @@ def speed_rows(job: Job, rounds: int) -> list[list[str]]:
         return [f"step: {ours} against {peer}", f"{fast:.3f} s", f"{slow:.3f} s", ratio, *judged]
 
     return [
-        row("2 replicas", "1 process", 1.75),
-        row("2 replicas", "plain DDP", 0.95),
-        row("2 stages", "1 process", 1.5),
+        row("2 replicas", "1 process", 1.8),
+        *([row("2 replicas", "plain DDP", 0.95)] if ddp else []),
+        row("2 stages", "1 process", 1.6),
         row("2 halves apart", "1 process"),
     ]
 
@@ -198,9 +199,11 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=3, help=f"sequences of {CONTEXT} tokens in a micro-batch")
     parser.add_argument("--steps", type=int, default=5, help="timed in each round")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--quick", action="store_true", help="only the speed of replicas and stages")
     args = parser.parse_args()
     job = Job(args.width, args.rows, WARM_UP + args.steps)
-    rows = speed_rows(job, args.rounds) + memory_rows(Job(args.width, 1, WARM_UP))
+    rows = speed_rows(job, args.rounds, ddp=not args.quick)
+    rows += [] if args.quick else memory_rows(Job(args.width, 1, WARM_UP))
     sizes = [parameter.numel() for parameter in job.model().parameters()]
     print(
         f"{machine_line()}\n\nA dense transformer of {sum(sizes):,} parameters (the largest is "

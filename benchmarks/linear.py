@@ -1,6 +1,7 @@
-"""SparseLinear beside nn.Linear, through autograd: forward, and the gradients of the input, the weights and the bias.
+"""SparseLinear beside the quickest dense layer, through autograd: forward, and all three gradients.
 
 python benchmarks/linear.py [--rows 1024] [--density 0.1] [--threads 1 2]    the layers of a transformer block
+python benchmarks/linear.py --precision fp32                                 against the best in fp32; or both in bf16
 python benchmarks/linear.py --rows 1 --forward                               as in generation
 python benchmarks/linear.py --rows 1 8 64 1024 8192 --density 0.2 0.5 1 --shapes 512x512 768x3072 --rounds 5
 python benchmarks/linear.py --scaling                                        ten times the rows or the non-zeros
@@ -11,13 +12,15 @@ import itertools
 import multiprocessing
 import statistics
 from ast import literal_eval
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
+import baseline
 import torch
 from harness import machine_line, markdown_table, time_interleaved
 from layer_work import BLOCKS, beside_dense, forward_backward
-from torch import Tensor, nn
+from torch import nn
 
 from regrow import SparseLinear
 from regrow.training.machine import peak_resident
@@ -25,21 +28,20 @@ from regrow.training.machine import peak_resident
 SHAPES = [(768, 3072), (3072, 768), (768, 2304), (768, 768)]  # inputs and outputs of the layers of a transformer block
 
 
-def forward_only(layer: nn.Module, x: Tensor, grad: Tensor) -> Callable[[], Tensor]:
-    return lambda: layer(x)
-
-
-def measure(shape: tuple[int, int], rows: int, density: float, args: argparse.Namespace) -> list[float]:
-    """The seconds of the dense layer, and then of each block's."""
+def measure(shape: tuple[int, int], rows: int, density: float, args: argparse.Namespace) -> tuple[list[float], str]:
+    """The seconds of the dense layer and then of each block's, and how the dense candidates did."""
     x, grad = torch.randn(rows, shape[0], requires_grad=True), torch.randn(rows, shape[1])
     sparse = {f"block {block}": SparseLinear(*shape, density, block=block) for block in args.blocks}
     for layer in sparse.values():
         for got, expected in beside_dense(layer, nn.functional.linear, x, grad):
             torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-3)
-    work = forward_only if args.forward else forward_backward
-    peers = {name: work(layer, x, grad) for name, layer in {"dense": nn.Linear(*shape), **sparse}.items()}
+    if args.precision == "bf16":
+        sparse = {name: baseline.InBf16(layer) for name, layer in sparse.items()}
+    dense, grad = nn.Linear(*shape), None if args.forward else grad
     with torch.set_grad_enabled(not args.forward):
-        return list(time_interleaved(peers, rounds=args.rounds, calls=max(1, 16 // rows)).values())
+        contest, work = baseline.contest_of_layer(dense, x, grad, args), baseline.work_on(x, grad)
+        peers = {name: partial(work, layer) for name, layer in {"dense": contest.winner.apply(dense), **sparse}.items()}
+        return list(time_interleaved(peers, rounds=args.rounds, calls=max(1, 16 // rows)).values()), contest.in_brief()
 
 
 def speedups(args: argparse.Namespace) -> Iterator[list[object]]:
@@ -47,12 +49,12 @@ def speedups(args: argparse.Namespace) -> Iterator[list[object]]:
         torch.set_num_threads(threads)
         ratios = []
         for shape in args.shapes:
-            dense, *sparse = measure(shape, rows, density, args)
+            (dense, *sparse), candidates = measure(shape, rows, density, args)
             ratios.append([dense / own for own in sparse])
             cells = (f"{ratio:.2f}x" for ratio in ratios[-1])
-            yield [threads, density, rows, "{} to {}".format(*shape), f"{dense * 1e3:.2f}", *cells]
+            yield [threads, density, rows, "{} to {}".format(*shape), f"{dense * 1e3:.2f}", *cells, candidates]
         means = (f"{statistics.geometric_mean(column):.2f}x" for column in zip(*ratios, strict=True))
-        yield [threads, density, rows, "geometric mean", "", *means]
+        yield [threads, density, rows, "geometric mean", "", *means, ""]
 
 
 def cost(features: int, rows: int, density: float, block: int) -> tuple[float, int]:
@@ -83,6 +85,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=40)
     parser.add_argument("--forward", action="store_true", help="without gradients")
     parser.add_argument("--scaling", action="store_true")
+    baseline.add_arguments(parser)
     args = parser.parse_args()
 
     torch.manual_seed(0)
@@ -91,9 +94,10 @@ def main() -> None:
         print("fp32, 4,096 x 4,096, from 512 rows at density 0.02\n")
         print(markdown_table(["block", "ten times the", "time", "memory"], scaling(args.blocks)))
         return
-    print(f"fp32, {'forward only' if args.forward else 'forward and backward'}, fastest of {args.rounds} turns\n")
+    passes = "forward only" if args.forward else "forward and backward"
+    print(f"Ours in {baseline.our_mode(args)}, {passes}, fastest of {args.rounds} turns\n")
     header = ["threads", "density", "rows", "features", "dense, ms", *(f"block {block}" for block in args.blocks)]
-    print(markdown_table(header, speedups(args)))
+    print(markdown_table([*header, "dense candidates"], speedups(args)))
 
 
 if __name__ == "__main__":

@@ -115,7 +115,6 @@ def linear_contenders(blocks: tuple[int, ...]) -> list[Contender]:
     """regrow at every block, BSR at the last, and the libraries that know no blocks at the first."""
     first, last = blocks[0], blocks[-1]
     return [
-        Contender("dense", first, copy.deepcopy),
         *(Contender("regrow", block, partial(regrow_linear, block=block)) for block in blocks),
         Contender("masked dense", first, Masked),
         Contender("torch CSR", first, partial(Csr, reduce=False), "plain"),
@@ -130,7 +129,6 @@ def conv_contenders(blocks: tuple[int, ...]) -> list[Contender]:
     """A way that is one of FORMATS gets its weights and activations in that format."""
     first = blocks[0]
     return [
-        *(Contender("dense", first, copy.deepcopy, way) for way in FORMATS),
         *(Contender("regrow", block, partial(regrow_conv, block=block), way) for block in blocks for way in FORMATS),
         *(Contender("masked dense", first, Masked, way) for way in FORMATS),
         Contender("SparseProp", first, partial(sparseprop_conv, over_width=False), "over the batch"),

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from harness import markdown_table
 from matplotlib.figure import Figure
-from peer_results import PEERS, SPARSE_PEERS, Case, Results
+from peer_results import CANDIDATE, PEERS, SPARSE_PEERS, Case, Results
 from PIL import Image
 
 Column = tuple[str, int | None]  # a library, and regrow's block
@@ -116,6 +116,18 @@ def losses(results: Results) -> str:
     return markdown_table(["threads", "case", "regrow's speed"], lines) if lines else "In none of these cases."
 
 
+def candidates(results: Results) -> str:
+    trials = defaultdict(list)
+    for each in results.timings:
+        if each.library == CANDIDATE and each.seconds:
+            trials[each.threads, each.case.shape, each.case.rows].append((min(each.seconds), each.way))
+    lines = [
+        [*key, min(found)[1], "; ".join(f"{way}: {seconds * 1e3:.2f}" for seconds, way in sorted(found))]
+        for key, found in trials.items()
+    ]
+    return markdown_table(["threads", "features", "rows", "winner", "each candidate, ms"], lines)
+
+
 def faults(results: Results) -> str:
     cases = defaultdict(dict)
     for each in results.timings:
@@ -133,7 +145,8 @@ def tables(results: Results) -> Iterator[str]:
     blocks, shapes = sweeps["shape"][0].blocks, by_density[base.density]
     yield results.machine
     yield (
-        "fp32, forward and all gradients through autograd. Each time is the fastest turn of a library's fastest way; "
+        "Forward and all gradients through autograd. Dense is the quickest of its candidates, and all else is in fp32. "
+        "Each time is the fastest turn of a library's fastest way; "
         f"slow ones get fewer turns. Unless a table says otherwise: {base}. `block` columns are regrow. "
         f"BSR has a pattern of block {blocks[-1]}, and the other peers one of block {blocks[0]}. PyTorch has no "
         "backward pass for BSR on the CPU, so it is given one: a transposed BSR product and `sampled_addmm`."
@@ -151,7 +164,7 @@ def tables(results: Results) -> Iterator[str]:
     yield "### Over dense, at high densities"
     denser = (case for case in sweeps["density"] if case.density not in by_density)
     yield over_dense(results, "density", grouped(denser, "density"), blocks)
-    yield f"### Convolution\n\nOver `nn.Conv2d` in its faster memory format, at batch {conv.rows}."
+    yield f"### Convolution\n\nOver dense in its faster memory format, at batch {conv.rows}."
     yield over_dense(results, "channels", grouped([conv], "shape"), conv.blocks)
     densities = ", ".join(f"{case.density:g}" for case in sweeps["density"])
     yield f"### Break-even densities\n\nWhere a library falls behind dense, interpolated between {densities}."
@@ -159,9 +172,11 @@ def tables(results: Results) -> Iterator[str]:
     peaks = ", ".join(f"{results.peak(count) / 1e9:.0f} GFLOP/s on {counted(count)}" for count in results.thread_counts)
     yield (
         "### Share of peak arithmetic\n\nSix operations for each non-zero and row, over the best rate that a dense "
-        f"layer reached: {peaks}. The processor's own peak is higher. Geometric mean over the shapes."
+        f"fp32 layer reached: {peaks}. The processor's own peak is higher. Geometric mean over the shapes."
     )
     yield shares_of_peak(results, by_density, blocks)
+    yield "### The dense candidates"
+    yield candidates(results)
     yield "### Where regrow loses"
     yield losses(results)
     yield "### Not timed"
@@ -190,9 +205,9 @@ def draw(results: Results, path: Path) -> None:
     axes.minorticks_off()
     axes.grid(color="#e8e8e8")
     axes.spines[["top", "right"]].set_visible(False)
-    axes.set(xlabel="density", ylabel="speed-up over nn.Linear")
+    axes.set(xlabel="density", ylabel="speed-up over the quickest dense layer")
     axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
-    work = f"Forward and backward: {base.shape} features, {base.rows} rows, fp32"
+    work = f"Forward and backward: {base.shape} features, {base.rows} rows, sparse layers in fp32"
     processor = results.machine.partition(",")[0]
     axes.set_title(f"{work}\n{processor}, {counted(threads)}", loc="left", fontsize=10)
     path.parent.mkdir(parents=True, exist_ok=True)

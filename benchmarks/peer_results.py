@@ -8,6 +8,7 @@ from pydantic import TypeAdapter
 
 SPARSE_PEERS = ["torch CSR", "torch BSR", "SparseProp", "sparselab"]
 PEERS = ["masked dense", *SPARSE_PEERS]
+CANDIDATE = "dense candidate"  # the library of the short trials, whose winner then takes its turns as "dense"
 
 
 class Case(NamedTuple):
@@ -62,10 +63,15 @@ class Results:
     def rate(self, case: Case, threads: int, library: str, block: int | None = None) -> float:
         """Floating-point operations a second of a linear layer: six for each row and each weight that is stored."""
         weights = case.inputs * case.outputs * (case.density if library == "regrow" else 1)
-        return 6 * weights * case.rows / self.seconds(case, threads, library, block)
+        if library != "dense":
+            return 6 * weights * case.rows / self.seconds(case, threads, library, block)
+        # The rates are those of fp32, which may have lost to bf16. Its trial was in the first case of this size.
+        dense = (each for each in self.timings if each.library in ("dense", CANDIDATE) and "bf16" not in each.way)
+        alike = (each for each in dense if (each.case[:3], each.case.side, each.threads) == (case[:3], 0, threads))
+        return 6 * weights * case.rows / min(turn for each in alike for turn in each.seconds)
 
     def peak(self, threads: int) -> float:
-        """The best rate of a dense layer at any time in the run, which stands for the machine's."""
+        """The best rate of a dense fp32 layer at any time in the run, which stands for the machine's."""
         return max(self.rate(case, threads, "dense") for case in self.sweeps["shape"])
 
     def speedup(self, case: Case, threads: int, library: str, block: int | None = None) -> float | None:

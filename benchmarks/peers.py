@@ -1,4 +1,4 @@
-"""Sparse layers beside dense PyTorch and every sparse peer: forward and all gradients, through autograd, in fp32.
+"""Sparse layers in fp32 beside the quickest dense layer and every sparse peer: forward and all gradients.
 
 python benchmarks/peers.py [--threads 1 2]    times them, prints the tables, draws docs/speed.png (`make bench`)
 python benchmarks/peers.py --redraw           the tables and the plot, from the saved timings
@@ -10,16 +10,18 @@ import copy
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 
+import baseline
 import torch
 from harness import machine_line
 from layer_work import BLOCKS, FORMATS, forward_backward, output_and_gradients
 from peer_layers import Contender, conv_contenders, linear_contenders
 from peer_report import draw, tables
-from peer_results import Case, Results, Timing
+from peer_results import CANDIDATE, Case, Results, Timing
 from threadpoolctl import threadpool_limits
 from torch import Tensor, nn
 
@@ -28,6 +30,9 @@ from regrow import SparseConv2d, SparseLinear
 ROOT = Path(__file__).parents[1]
 SHAPES = [(768, 3072), (768, 768), (1024, 3072), (4096, 1024)]  # two layers of BERT-base, and two of GPT-2-medium
 MOST_TURNS = 20
+
+Work = dict[Contender, Callable[[], object]]
+Winners = dict[object, baseline.Way]
 
 
 def sweeps(shrink: int) -> dict[str, list[Case]]:
@@ -71,23 +76,31 @@ def check_agreement(layer: nn.Module, x: Tensor, grad: Tensor, mask: Tensor, den
             raise ArithmeticError(f"its {name if name == 'output' else f'{name} gradient'} differs from dense")
 
 
-def prepare(case: Case) -> tuple[dict[Contender, Callable[[], object]], dict[Contender, str]]:
-    """The work of each contender that agrees with dense, warmed up, and what is wrong with each of the others."""
+def input_and_gradient(case: Case) -> tuple[Tensor, Tensor]:
     image = (case.side, case.side) if case.side else ()
-    x, grad = torch.randn(case.rows, case.inputs, *image), torch.randn(case.rows, case.outputs, *image)
+    return torch.randn(case.rows, case.inputs, *image), torch.randn(case.rows, case.outputs, *image)
+
+
+def in_format(name: str, dense: nn.Module, x: Tensor, grad: Tensor) -> tuple[nn.Module, Tensor, Tensor]:
+    """Any name that is not one of FORMATS leaves them as they are."""
+    if form := FORMATS.get(name):
+        dense, x, grad = (each.to(memory_format=form) for each in (copy.deepcopy(dense), x.detach(), grad))
+    return dense, x.requires_grad_(), grad
+
+
+def prepare(case: Case) -> tuple[Work, dict[Contender, str]]:
+    """The work of each contender that agrees with dense, warmed up, and what is wrong with each of the others."""
+    x, grad = input_and_gradient(case)
     pruned = {block: pruned_layer(case, block) for block in case.blocks}
     expected = {block: output_and_gradients(dense, x.requires_grad_(), grad) for block, dense in pruned.items()}
     work, faults = {}, {}
     for contender in (conv_contenders if case.side else linear_contenders)(case.blocks):
-        dense, own_x, own_grad = pruned[contender.block], x, grad
-        if form := FORMATS.get(contender.way):
-            dense, own_grad = copy.deepcopy(dense).to(memory_format=form), grad.to(memory_format=form)
-            own_x = x.detach().to(memory_format=form).requires_grad_()
+        dense, own_x, own_grad = in_format(contender.way, pruned[contender.block], x, grad)
         try:
             layer = contender.build(dense)
             check_agreement(layer, own_x, own_grad, dense.weight != 0, expected[contender.block])
         except Exception as error:
-            if contender.library in ("regrow", "dense"):
+            if contender.library == "regrow":
                 raise
             reason = str(error).partition("\n")[0] or type(error).__name__
             faults[contender] = f"not installed ({reason})" if isinstance(error, ImportError) else reason
@@ -96,7 +109,25 @@ def prepare(case: Case) -> tuple[dict[Contender, Callable[[], object]], dict[Con
     return work, faults
 
 
-def take_turns(work: Mapping[Contender, Callable[[], object]], budget: float) -> dict[Contender, list[float]]:
+def prepare_dense(case: Case, winners: Winners, args: argparse.Namespace) -> tuple[Work, list[Timing]]:
+    """The quickest dense layer's work in each format, warmed up, and the candidates' timings if their shape is new."""
+    work, trials, threads, block = {}, [], torch.get_num_threads(), case.blocks[0]
+    for form in FORMATS if case.side else [""]:
+        dense, x, grad = in_format(form, pruned_layer(case, block), *input_and_gradient(case))
+        key = case.shape, case.rows, threads, form
+        if key not in winners:
+            contest = baseline.contest_of_layer(dense, x, grad, args)
+            winners[key] = contest.winner
+            for way in (*contest.seconds, *contest.faults):
+                outcome = contest.seconds.get(way, []), contest.faults.get(way, "")
+                trials.append(Timing(case, threads, CANDIDATE, block, f"{form} {way}".strip(), *outcome))
+        contender = Contender("dense", block, winners[key].apply, f"{form} {winners[key]}".strip())
+        work[contender] = partial(baseline.work_on(x, grad), contender.build(dense))
+        work[contender]()
+    return work, trials
+
+
+def take_turns(work: Work, budget: float) -> dict[Contender, list[float]]:
     """Seconds of each call. A contender leaves once it has spent `budget`, but only a very slow one after one turn."""
     samples: dict[Contender, list[float]] = {contender: [] for contender in work}
     for turn in range(MOST_TURNS):
@@ -114,14 +145,16 @@ def use_threads(threads: int) -> None:
     threadpool_limits(threads, "openmp")  # sparselab brings its own OpenMP runtime, which PyTorch does not reach
 
 
-def measure(case: Case, thread_counts: list[int], budget: float) -> Iterator[Timing]:
-    use_threads(max(thread_counts))
+def measure(case: Case, winners: Winners, budget: float, args: argparse.Namespace) -> Iterator[Timing]:
+    use_threads(max(args.threads))
     work, faults = prepare(case)
-    for threads in thread_counts:
+    for threads in args.threads:
         use_threads(threads)
-        samples = take_turns(work, budget)
-        for each in (*work, *faults):
+        dense, trials = prepare_dense(case, winners, args)
+        samples = take_turns(dense | work, budget)
+        for each in (*samples, *faults):
             yield Timing(case, threads, each.library, each.block, each.way, samples.get(each, []), faults.get(each, ""))
+        yield from trials
 
 
 def version(package: str) -> str:
@@ -131,14 +164,14 @@ def version(package: str) -> str:
         return f"{package} not installed"
 
 
-def run(thread_counts: list[int], budget: float, shrink: int) -> Results:
+def run(args: argparse.Namespace, shrink: int) -> Results:
     warnings.filterwarnings("ignore", "Sparse (.* tensor support is in beta|invariant checks)")
     torch.manual_seed(0)
     planned = sweeps(shrink)
     cases = dict.fromkeys(case for sweep in planned.values() for case in sweep)
-    timings, start = [], time.perf_counter()
+    timings, winners, start = [], {}, time.perf_counter()
     for done, case in enumerate(cases, 1):
-        timings += measure(case, thread_counts, budget)
+        timings += measure(case, winners, args.budget / shrink**2, args)
         print(f"{done}/{len(cases)} after {time.perf_counter() - start:.0f} s: {case}", file=sys.stderr)
     return Results(", ".join([machine_line(), version("sparseprop"), version("sparselab")]), planned, timings)
 
@@ -151,6 +184,7 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, help="default: docs/speed.png")
     parser.add_argument("--redraw", action="store_true")
     parser.add_argument("--smoke", action="store_true", help="writes build/smoke.json and build/smoke.png")
+    baseline.add_arguments(parser, precision=False)
     args = parser.parse_args()
     if not args.budget > 0:
         parser.error("--budget must be above 0")
@@ -158,8 +192,7 @@ def main() -> None:
     plot = args.plot or ROOT / ("build/smoke.png" if args.smoke else "docs/speed.png")
 
     if not args.redraw:
-        shrink = 16 if args.smoke else 1
-        run(args.threads, args.budget / shrink**2, shrink).save(timings)
+        run(args, shrink=16 if args.smoke else 1).save(timings)
     try:
         results = Results.load(timings)
     except (OSError, ValueError):
