@@ -29,16 +29,23 @@ def share_updates(parameters: Mapping[str, Tensor], owners: Mapping[str, int], g
     """Overwrite each parameter that has an owner with that replica's copy. All replicas must call it."""
     if group.size == 1:
         return
-    transfers = []
+    transfers, works, sends, receives = [], [], [], []
     for name in sorted(parameters.keys() & owners.keys()):
         # A collective takes a tensor's memory to be contiguous, which it is in the order of its strides, or in a copy.
         parameter = parameters[name].detach()
         in_place = parameter.permute(sorted(range(parameter.dim()), key=parameter.stride, reverse=True))
         buffer = in_place.contiguous()
-        work = dist.broadcast(buffer, group=group.handle, group_src=owners[name], async_op=True)
-        transfers.append((work, in_place, buffer))
-    for work, in_place, buffer in transfers:
+        transfers.append((in_place, buffer))
+        if not (group.shares_memory and buffer.is_cpu):
+            works.append(dist.broadcast(buffer, group=group.handle, group_src=owners[name], async_op=True))
+        elif owners[name] == group.rank:
+            sends += [(peer, buffer) for peer in group.channels]
+        else:
+            receives.append((owners[name], buffer))
+    group.swap(sends, receives)
+    for work in works:
         work.wait()
+    for in_place, buffer in transfers:
         if buffer is not in_place:
             in_place.copy_(buffer)
         torch.autograd.graph.increment_version(in_place)

@@ -12,6 +12,7 @@ import psutil
 import pytest
 import torch
 
+import regrow
 from regrow.base.errors import LostContactError, RunError
 from regrow.config.layout import LayoutSection
 from regrow.distributed.gradient_sums import GradientSums
@@ -111,6 +112,22 @@ def test_only_processes_of_one_host_share_memory(seen):
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_host_on_which_one_process_cannot_share_memory_uses_gloo(seen, fault):
     assert seen["faults"][fault] == [[]] * 4
+
+
+def test_one_host_and_two_train_to_the_bits_of_one_process(tmp_path):
+    def weights(name, **layout):
+        settings = {"train.steps": 4, "batch.size": 56, "batch.micro": 8, "sparsity.every": 2, "eval.enabled": False}
+        settings |= {"compute": {"threads": 1, "device": "cpu"}, "log.level": "warning", "layout": layout}
+        return regrow.train("digits-rigl", settings | {"out": tmp_path / name})["weights_sha256"]
+
+    def job(topology):
+        found = [weights("one host", stages=2, shard_optimizer=True)]
+        for hosts in ("aabb", "abab"):  # first the replicas are apart, and then the stages
+            with mock.patch("socket.gethostname", return_value=hosts[topology.world.rank]):
+                found.append(weights(hosts, stages=2, shard_optimizer=True))
+        return found
+
+    assert run_on_layout(job, LayoutSection(replicas=4), threads=1) == [weights("alone")] * 3
 
 
 def test_a_process_that_waits_in_shared_memory_learns_that_its_peer_was_killed(tmp_path):
