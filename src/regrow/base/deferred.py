@@ -61,7 +61,8 @@ def defer_weights(model: nn.Module, initialize: Initializer) -> None:
             defer([tensor], make)
             if not isinstance(tensor, nn.Parameter):
                 settle([tensor])
-    settle_unless_deferring(model)
+    if not is_deferring():
+        settle(model.parameters())
 
 
 def _initialized(initialize: Initializer, seed: int, name: str, like: Tensor) -> list[Tensor]:
@@ -89,9 +90,8 @@ def deferring() -> Iterator[None]:
         _deferring.reset(token)
 
 
-def settle_unless_deferring(model: nn.Module) -> None:
-    if not _deferring.get():
-        settle(tensors_of(model))
+def is_deferring() -> bool:
+    return _deferring.get()
 
 
 def tensors_of(*modules: nn.Module) -> list[Tensor]:

@@ -11,7 +11,7 @@ from regrow.config.sparsity import SparsitySection
 from regrow.data.formats.text import whole_text
 from regrow.data.paths import existing
 from regrow.model.hub.bert_section import BertSection
-from regrow.model.hub.origin import Origin, quietly, transformers, untrained
+from regrow.model.hub.origin import Origin, drawn_by_name, quietly, transformers
 
 ANSWERING = "AutoModelForQuestionAnswering"
 SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
@@ -56,7 +56,7 @@ def load_model(
             "give the model's own tokenizer, or leave out model.vocab_size"
         )
     config.update(head)
-    return origin.model(kind, config, sparsity, section.keep_layers) if origin else untrained(kind, config)
+    return origin.model(kind, config, sparsity, section.keep_layers) if origin else drawn_by_name(kind, config)
 
 
 def load_tokenizer(name: str | None, origin: Origin | None) -> Any:

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from regrow.base.deferred import on_demand
 from regrow.base.errors import InputError
 from regrow.base.seeding import generator_at, keeping_generators, seed_torch
 from regrow.model.blocks import evaluating, keeping_modes
@@ -150,7 +151,7 @@ def finest_cut(model: Any) -> Cut:
         except Exception:  # a model of another structure may fail in any way
             return False
 
-    with keeping_generators(), keeping_modes(model), torch.no_grad(), quietly():
+    with keeping_generators(), keeping_modes(model), torch.no_grad(), quietly(), on_demand(model):
         model.train()
         expected = logits_with(Cut.WHOLE)
         return next(filter(matches, (Cut.LAYERS, Cut.BODY)), Cut.WHOLE)
@@ -181,7 +182,7 @@ def require_no_look_ahead(model: Any, label: str) -> None:
     tokens = _trial_tokens(model)
     tokens[1, :-1] = tokens[0, :-1]
     tokens[1, -1] = (tokens[0, -1] + 1) % model.get_input_embeddings().num_embeddings
-    with evaluating(model, ()), quietly():
+    with evaluating(model, ()), quietly(), on_demand(model):
         first, second = Whole(model)(tokens).values[:, :-1]
     if (first - second).norm() > 1e-3 * first.norm():
         raise InputError(f"{label} attends to later tokens too; give a causal model, such as GPT-2, Llama or Qwen")

@@ -1,12 +1,14 @@
 """`model.keep_layers`: a pretrained transformer with fewer layers."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import nn
 
 from regrow.base.errors import InputError
+from regrow.base.lazy_tensors import LazyTensors
+from regrow.model.hub.weights import lazy_state, load_state
 from regrow.sparse.stored import describe, restore
 
 _LEAVE_OUT = "leave out model.keep_layers"
@@ -38,7 +40,7 @@ def with_fewer_layers(model: Any, count: int, build: Callable[[Any], Any], label
             setattr(config, name, [value[index] for index in kept])  # such as each layer's kind of attention
     config.num_hidden_layers = count
 
-    def renumbered(by_name: dict[str, Any]) -> dict[str, Any]:
+    def renumbered(by_name: Mapping[str, Any]) -> dict[str, Any]:
         found = {name: value for name, value in by_name.items() if not name.startswith(prefix)}
         for new, old in enumerate(kept):
             inside = (name for name in by_name if name.startswith(f"{prefix}{old}."))
@@ -48,7 +50,7 @@ def with_fewer_layers(model: Any, count: int, build: Callable[[Any], Any], label
     smaller = build(config)
     restore(smaller, renumbered(dict(describe(model))))
     try:
-        smaller.load_state_dict(renumbered(model.state_dict()))
+        load_state(smaller, LazyTensors(renumbered(lazy_state(model).entries)))
     except RuntimeError:
         raise InputError(f"the layers of {label} differ, so that they cannot change places; {_LEAVE_OUT}") from None
     smaller._untrained_layers = model._untrained_layers

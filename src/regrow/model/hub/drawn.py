@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import nn
 
+from regrow.base.deferred import settle
 from regrow.base.errors import InputError
 from regrow.base.wording import listed
 
@@ -37,6 +38,7 @@ def redraw_classifier(model: Any, architectures: Sequence[str] | None) -> set[st
     if not (classified and "QuestionAnswering" in type(model).__name__):
         return set()
     *_, (name, head) = (each for each in model.named_modules() if isinstance(each[1], nn.Linear))
+    settle(head.parameters())
     head.reset_parameters()
     return {f"{name}.weight"}
 

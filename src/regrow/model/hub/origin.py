@@ -20,17 +20,22 @@ from typing import Any
 import torch
 from torch import nn
 
+from regrow.base.deferred import defer_weights, is_deferring
 from regrow.base.errors import InputError
 from regrow.base.extras import library
+from regrow.base.lazy_tensors import lazy
 from regrow.base.names import suggest
 from regrow.base.wording import listed
 from regrow.config.sparsity import SparsitySection
 from regrow.data.paths import existing
 from regrow.model.hub.depth import with_fewer_layers
 from regrow.model.hub.drawn import new_head, redraw_classifier
-from regrow.model.hub.weights import Pruned, prunes_anew
+from regrow.model.hub.loading import from_pretrained
+from regrow.model.hub.weights import load_state, prunes_anew
+from regrow.model.initial import normal_initializer
 from regrow.runs.checkpoint import Checkpoint, checkpoints_of, is_checkpoint, read_trained, refuse_shipped
-from regrow.sparse.stored import densify, describe, restore
+from regrow.sparse.packing import without_weights
+from regrow.sparse.stored import densify, describe, lazily_dense, restore
 
 FOLDER = "hf/"
 CONFIG = f"{FOLDER}config.json"
@@ -146,7 +151,7 @@ class Origin:
                     f"model.keep_layers is {keep_layers}, and the checkpoint has {config.num_hidden_layers}; "
                     "to keep some of them, give it as model.pretrained"
                 )
-            model = untrained(kind, config)
+            model = _to_be_filled(kind, config)
             restore(model, json.loads(self.files.get(_SPARSE, b"{}")))
             return model
         model = self._with_weights(kind, config)
@@ -154,35 +159,21 @@ class Origin:
             modules = dict(model.named_modules())
             sparse = {name: layer for name, layer in self.checkpoint.sparse.items() if name in modules}
             restore(model, sparse)
-            stored = self.checkpoint.model
-            model.load_state_dict({key: stored[key] for key in stored if key.rpartition(".")[0] in sparse}, False)
-        return with_fewer_layers(model, keep_layers, partial(untrained, kind), self.label) if keep_layers else model
+            stored = lazy(self.checkpoint.model)
+            load_state(model, stored.only(key for key in stored if key.rpartition(".")[0] in sparse), strict=False)
+        return with_fewer_layers(model, keep_layers, partial(_to_be_filled, kind), self.label) if keep_layers else model
 
     def _with_weights(self, kind: str, config: Any) -> Any:
         with torch.device("meta"):
-            model_class = type(untrained(kind, config))
-        stored = self.checkpoint and densify(self.checkpoint.model, self.checkpoint.sparse)
+            outline = untrained(kind, config)
+        stored = self.checkpoint and lazily_dense(self.checkpoint.model, self.checkpoint.sparse)
         with self._explained():
-            pruned = Pruned.read(self._weight_files()) if self.place else None
-            model, found = model_class.from_pretrained(
-                None if pruned else self.place,
-                config=config,
-                state_dict=pruned.tensors if pruned else stored,
-                dtype=torch.float32,
-                use_safetensors=True,
-                use_kernels=False,  # code from the hub, which a resumed run would also lack
-                ignore_mismatched_sizes=True,
-                output_loading_info=True,
-            )
-            mismatched = {key: shape for key, shape, _ in found["mismatched_keys"]}
-            for key in pruned.fill(model, mismatched) if pruned else ():
-                del mismatched[key]
-        missing = {*found["missing_keys"], *redraw_classifier(model, config.architectures)}
+            files = self._weight_files() if self.place else []
+            model, missing, mismatched = from_pretrained(outline, config, self.place, files, stored)
+        missing = missing | redraw_classifier(model, config.architectures)
         if layers := new_head(model, missing, mismatched, self.label):
             log.info("Not in %s, so untrained: %s.", self.label, listed(layers))
         model._untrained_layers = tuple(layers)
-        for tensor in (*model.parameters(), *model.buffers()):
-            tensor.data = tensor.data.clone()  # it may map the file, at an address that changes a kernel's rounding
         return model
 
     def _path(self, name: str) -> str | None:
@@ -213,6 +204,18 @@ def untrained(kind: str, config: Any) -> Any:
             return getattr(transformers(), kind).from_config(config, dtype=torch.float32, trust_remote_code=False)
         except (ValueError, KeyError, AssertionError) as error:
             raise InputError(f"cannot make a {config.model_type} model as {kind}: {_gist(error)}") from None
+
+
+def drawn_by_name(kind: str, config: Any) -> Any:
+    """As `untrained`, but each weight follows from its name, and may be deferred. They are drawn as BERT's are."""
+    with without_weights():
+        model = untrained(kind, config)
+    defer_weights(model, normal_initializer(model, getattr(config, "initializer_range", None) or 0.02))
+    return model
+
+
+def _to_be_filled(kind: str, config: Any) -> Any:
+    return drawn_by_name(kind, config) if is_deferring() else untrained(kind, config)
 
 
 def untrained_layers(model: nn.Module) -> tuple[str, ...]:

@@ -11,9 +11,10 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from regrow.base.deferred import defer, is_absent
+from regrow.base.deferred import defer, is_absent, value_of
 from regrow.base.errors import InputError
-from regrow.base.lazy_tensors import LazyTensor, lazy
+from regrow.base.lazy_tensors import LazyTensor, LazyTensors, lazy
+from regrow.base.wording import listed
 from regrow.config.sparsity import SparsitySection
 from regrow.model.hub.fused.forward import fuse
 from regrow.runs.checkpoint import Checkpoint
@@ -42,27 +43,36 @@ def load_weights(
         return fill(model, checkpoint, hint)
     restore(model, checkpoint.sparse)
     try:
-        if any(map(is_absent, model.parameters())):
-            return load_later(model, checkpoint.model)
-        model.load_state_dict(checkpoint.model, assign=assign)
+        load_state(model, checkpoint.model, assign=assign)
     except RuntimeError as error:
         raise InputError(f"{checkpoint.path} does not fit the model ({misfit(error)}); {hint}") from None
 
 
-def load_later(model: nn.Module, state: Mapping[str, Tensor]) -> None:
+def load_state(model: nn.Module, state: Mapping[str, Tensor], *, strict: bool = True, assign: bool = False) -> None:
     """As `load_state_dict`, but an absent tensor only gets its entry in `state` as its source."""
     entries, own = lazy(state).entries, model.state_dict(keep_vars=True)
-    for name in {**own, **entries}:
-        if name not in own or name not in entries:
-            raise RuntimeError(f"\n{'the model' if name in entries else 'it'} has no {name}")
+    later = dict.fromkeys(name for name in own if name in entries and is_absent(own[name]))
+    for name in later:
         if (shape := entries[name].shape) != own[name].shape:
-            raise RuntimeError(f"\nits {name} has shape {list(shape)}, and the model's {list(own[name].shape)}")
-    model.load_state_dict({name: state[name] for name in own if not is_absent(own[name])}, strict=False)
-    for name in filter(lambda name: is_absent(own[name]), own):
+            raise RuntimeError(f"size mismatch:\n{name} has shape {list(shape)}, and not {list(own[name].shape)}")
+    at_once = lazy(state).only(name for name in entries if name not in later)
+    left = model.load_state_dict(at_once, strict=strict and not later, assign=assign)
+    missing = [name for name in left.missing_keys if name not in entries]
+    if strict and (missing or left.unexpected_keys):
+        fault = f"it has no {listed(missing)}" if missing else f"the model has no {listed(left.unexpected_keys)}"
+        raise RuntimeError(f"other names:\n{fault}")
+    for name in later:
         defer([own[name]], partial(read_one, entries[name]))
     for name, layer in sparse_layers(model).items():
-        if is_absent(layer.values):
-            defer_layer(layer, partial(_read_layer, entries, f"{name}." if name else "", layer._grid))
+        prefix = f"{name}." if name else ""
+        if f"{prefix}values" in later:
+            defer_layer(layer, partial(_read_layer, entries, prefix, layer._grid))
+
+
+def lazy_state(model: nn.Module) -> LazyTensors:
+    """Its state dict, with the values of absent tensors too."""
+    state = model.state_dict(keep_vars=True)
+    return LazyTensors({name: LazyTensor(t.dtype, t.shape, partial(value_of, t)) for name, t in state.items()})
 
 
 def read_one(entry: LazyTensor) -> list[Tensor]:
@@ -114,7 +124,7 @@ class Pruned:
         """The weights in these safetensors files, or None if transformers can read them as they are."""
         keys = set()
         for file in files:
-            with safe_open(file, "pt") as opened:
+            with safe_open(file, "pt", backend="pread") as opened:
                 keys.update(opened.keys())
         masked, sparse = _with_both(keys, *_MASKED), _with_both(keys, *_SPARSE)
         if not (masked or sparse):

@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from regrow.base.deferred import on_demand
 from regrow.base.errors import InputError
 from regrow.config.sparsity import SparsitySection
 from regrow.model.hub.origin import Origin
@@ -69,7 +70,7 @@ def hub_model(
 def require_input_size(model: Any, preprocessing: Preprocessing) -> None:
     """Most transformers take only the size that they were trained on, and convolutions take any."""
     try:
-        with torch.no_grad():
+        with torch.no_grad(), on_demand(model):
             model(torch.zeros(1, *preprocessing.shape))
     except (ValueError, RuntimeError) as error:
         raise InputError(f"the pretrained model cannot take this data.size ({error!s:.200}); leave it out") from None

@@ -3,6 +3,7 @@
 import math
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from regrow.base.seeding import generator_at
+from regrow.model.initial import redrawable
 from regrow.tasks.image.config import ImageModelSection
 from regrow.tasks.image.inputs import Normalize
 from regrow.tasks.image.preprocessing import Preprocessing
@@ -39,7 +41,7 @@ def mlp(section: ImageModelSection, preprocessing: Preprocessing, classes: int, 
 
     blocks: OrderedDict[str, nn.Module] = OrderedDict()
     for number, sizes in enumerate(pairwise([math.prod(shape), *section.hidden, classes]), start=1):
-        layers = OrderedDict(before if number == 1 else {}, linear=nn.Linear(*sizes))
+        layers = OrderedDict(before if number == 1 else {}, linear=redrawable(partial(nn.Linear, *sizes)))
         is_head = number > len(section.hidden)
         if not is_head:
             layers["relu"] = nn.ReLU()

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from regrow.base.deferred import settle, tensors_of
 from regrow.base.errors import InputError
+from regrow.base.lazy_tensors import lazy
 from regrow.base.seeding import generator_at, keeping_generators
 from regrow.base.task import Task
 from regrow.config.section import Section
@@ -17,7 +19,7 @@ from regrow.data.paths import existing
 from regrow.model.hub import origin as hub
 from regrow.model.hub.weights import load_weights, prunes_anew, to_be_loaded
 from regrow.runs.checkpoint import Checkpoint, checkpoints_of, is_checkpoint, read_trained
-from regrow.sparse.stored import densify, describe, restore
+from regrow.sparse.stored import describe, lazily_dense, restore
 from regrow.tasks.image.config import ImageConfig, ImageModelSection
 from regrow.tasks.image.hub_models import (
     head_of,
@@ -135,6 +137,7 @@ def build(
             require_input_size(model, preprocessing)
         head, blocks = head_of(model), hub_blocks(model)
         for name in head if new_head else ():
+            settle(model.get_submodule(name).parameters())
             model.get_submodule(name).reset_parameters()
         files = dict(start.origin.files) if start.is_stored else hub.files_of(model, start.processor)
     else:
@@ -180,6 +183,7 @@ def _stored(files: Mapping[str, bytes], section: ImageModelSection, seed: int | 
 
 def _take_weights(model: nn.Module, source: Checkpoint, config: ImageConfig, leave: tuple[str, ...]) -> None:
     if prunes_anew(config.sparsity):
-        source = replace(source, model=densify(source.model, source.sparse), sparse={})
+        source = replace(source, model=lazily_dense(source.model, source.sparse), sparse={})
+    settle(tensors_of(*map(model.get_submodule, leave)))
     fresh = {name: tensor for name, tensor in model.state_dict().items() if name.partition(".")[0] in leave}
-    load_weights(model, replace(source, model={**source.model, **fresh}), "check data.size")
+    load_weights(model, replace(source, model=lazy(source.model) | fresh), "check data.size")

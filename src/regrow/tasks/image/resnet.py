@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from regrow.model.initial import redrawable
 from regrow.tasks.image.config import ImageModelSection
 from regrow.tasks.image.inputs import Normalize
 from regrow.tasks.image.preprocessing import Preprocessing
@@ -67,8 +68,8 @@ def resnet(section: ImageModelSection, preprocessing: Preprocessing, classes: in
         layers["maxpool"] = nn.MaxPool2d(3, stride=2, padding=1)
     for level, count in enumerate(plan.units):
         width = (first << level) * (4 if plan.bottleneck else 1)
-        units = [_unit(plan, convolution, channels, width, stride=2 if level else 1)]
-        units += [_unit(plan, convolution, width, width, stride=1) for _ in range(count - 1)]
+        shapes = [(channels, width, 2 if level else 1), *[(width, width, 1)] * (count - 1)]
+        units = [redrawable(partial(_unit, plan, convolution, *shape)) for shape in shapes]
         layers[f"layer{level + 1}"], channels = nn.Sequential(*units), width
     layers.update(avgpool=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten(), fc=nn.Linear(channels, classes))
     return nn.Sequential(layers)

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from regrow.base.deferred import settle
 from regrow.base.errors import InputError
 from regrow.base.wording import listed
 from regrow.model.hub.bert import load_model
@@ -100,6 +101,7 @@ def _draw_classifier(model: Any, origin: Origin) -> None:
         log.info(
             "The classes of %s are not known to be the data's, so %s is new; see model.keep_head.", origin.label, name
         )
+        settle(layer.parameters())
         nn.init.normal_(layer.weight, std=getattr(model.config, "initializer_range", 0.02))
         if layer.bias is not None:
             nn.init.zeros_(layer.bias)
