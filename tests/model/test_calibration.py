@@ -13,7 +13,7 @@ from torch.utils.data import TensorDataset
 from training_cases import QUIET, TAGGING, on_processes, train, weights_of
 
 import regrow
-from regrow.model.calibration import calibration_of
+from regrow.model.sparsifying import calibration_of
 from regrow.sparse.pruning import calibration
 
 STILL = {"train.steps": 1, "optimizer": {"name": "sgd", "lr": 1e-30}, "sparsity.method": "static"}

@@ -7,9 +7,11 @@ import pytest
 import torch
 from deferred_cases import DEPTH, LAYER, SETTINGS, WIDTH, Peak, bits, initialize, make, meta_model
 from torch import nn
-from training_cases import on_processes, train
+from torch.multiprocessing.reductions import StorageWeakRef
+from training_cases import QUIET, on_processes, train
 
 import regrow
+from regrow.model.hub import weights
 
 WHOLE = {"model.args.whole": True}
 SPARSE = {"sparsity.density": 0.4, "sparsity.every": 1, "sparsity.calibration": 20}
@@ -32,7 +34,7 @@ def test_stages_hold_only_their_own_part_and_give_the_bits_of_one_process(tmp_pa
     bits(tmp_path / "teacher", {})
     cases = CASES | {
         "taught": {"distill.teacher": str(tmp_path / "teacher"), "distill.blocks": 1, "train.ema": 0.5},
-        "changed by the trial": {"model.args.max_norm": 0.5, "train.steps": 0},
+        "changed by the trial": {"model.args.max_norm": 0.5, "train.steps": 0, "eval.enabled": False},
     }
 
     def on_stages(name, split, **options):
@@ -85,3 +87,30 @@ def test_a_model_that_is_converted_afterwards_is_refused(tmp_path):
 
     with pytest.raises(regrow.InputError, match=r"0\.weight was converted or replaced after defer_weights"):
         train(converted, tmp_path, SETTINGS)
+
+
+def test_a_plan_holds_one_block_at_a_time(tmp_path):
+    deferred_cases.alive.clear()
+    deferred_cases.peaks.clear()
+    regrow.plan({"task": make}, SETTINGS | {"out": str(tmp_path / "run")})
+    assert max(deferred_cases.peaks) == LAYER
+
+
+def test_a_single_cut_scores_and_times_the_dense_model_block_by_block(tmp_path, monkeypatch):
+    bits(tmp_path / "dense", {})
+    alive, peaks = [], []
+
+    def counted(entry):
+        tensor = entry.load()
+        if tensor.shape == (WIDTH, WIDTH):
+            alive.append(StorageWeakRef(tensor.untyped_storage()))
+            peaks.append(sum(not storage.expired() for storage in alive) * tensor.numel())
+        return [tensor]
+
+    score = regrow.evaluate(tmp_path / "dense", trust_code=True)["results"][-1]["val"]
+    monkeypatch.setattr(weights, "read_one", counted)
+    settings = QUIET | {"task": make, "train.steps": 0, "out": str(tmp_path / "cut"), "sparsity.calibration": 20}
+    dense, pruned = regrow.prune(tmp_path / "dense", 0.5, settings)["results"]
+    assert max(peaks) == LAYER
+    assert dense["val"] == score
+    assert dense["nonzeros"] - pruned["nonzeros"] == DEPTH * LAYER // 2

@@ -17,16 +17,13 @@ from regrow.base.deferred import drop, is_absent, is_deferred, load, tensors_of
 from regrow.base.errors import InputError
 from regrow.base.numbers import CPU
 from regrow.base.pytree import map_tensors
-from regrow.base.seeding import generator_at
 from regrow.base.task import Task
-from regrow.base.wording import listed
 from regrow.config.lengths import Timeline
 from regrow.config.schema import Config
 from regrow.config.sparsity import SparsitySection
 from regrow.data.batches import Batches, MicroBatch
 from regrow.model.batch_norm import BatchNorms
 from regrow.model.blocks import Block, blocks_of, cut, one_block, widen
-from regrow.model.calibration import calibration_of
 from regrow.model.chain_check import require_same_as_model
 from regrow.model.compiling import compiled
 from regrow.model.denominators import find_denominators
@@ -44,16 +41,14 @@ from regrow.model.profiling import (
     try_loss,
     watching_state,
 )
+from regrow.model.shapes_only import ShapesOnly, is_too_large_to_run
+from regrow.model.sparsifying import make_sparse, restore_for_trial, targets_of
 from regrow.model.teacher import Teacher
 from regrow.optim.precision import Precision
 from regrow.optim.settings import ParameterSettings, parameter_settings
-from regrow.sparse.deferred import defer_layer
-from regrow.sparse.densities import choose_targets
-from regrow.sparse.pattern import Grid
-from regrow.sparse.pruning.one_shot import CALIBRATED
+from regrow.runs.digests import model_digests, weights_sha256
 from regrow.sparse.pruning.schedule import Target
-from regrow.sparse.sparsify import pruned_layers, sparse_layers, sparsify
-from regrow.sparse.stored import Descriptions, blank, describe, restore
+from regrow.sparse.stored import Descriptions, describe
 
 _TRIALS = 3
 
@@ -80,6 +75,10 @@ class Network:
     """The embedding tables that never go to the device."""
     targets: Mapping[str, Target]
     """The layers that gradual pruning cuts."""
+    holding: bool
+    """The process is going to load its own deferred weights for good."""
+    shapes_only: bool
+    """No block has been computed, so what depends on values is unchecked. Only a dry run can use such a network."""
     teacher: Teacher | None = None
 
     def flops(self, blocks: Mapping[str, int]) -> int:
@@ -100,13 +99,15 @@ def prepare(
     resumed: bool = False,
     calibrate: bool = True,
     holding: bool = True,
+    dry: bool = False,
 ) -> Network:
     """Changes the task's model in place. What would go wrong hours into the run is refused here.
 
     Without a timeline the network will only be scored, so it is profiled in eval mode. `stored` describes the sparse
     layers of a checkpoint that is about to be loaded, and then decides which layers are sparse, and their sizes.
     Without `calibrate`, magnitudes stand in for Wanda and SparseGPT, which gives layers of the same sizes at once.
-    Without `holding`, even a layout of one process loads only a block at a time.
+    Without `holding`, even a layout of one process loads only a block at a time. `dry` implies that, and has a very
+    large model profiled by its shapes alone.
     """
     model = task.model
     if not isinstance(model, nn.Module):
@@ -115,12 +116,15 @@ def prepare(
     if not (timeline and timeline.total_steps):  # no step would make the later cuts
         sparsity = sparsity.model_copy(update={"start_density": None})
     _require_untouched(model)
+    holding, shapes_only = holding and not dry, dry and is_too_large_to_run(model)
+    if shapes_only:  # layers of the same sizes, without a look at any weight
+        device, sparsity = CPU, sparsity.model_copy(update={"init": "fresh"})
     holds_all = holding and len(set(config.layout.stage_processes)) == 1
     if stored is not None:
-        _restore_for_trial(model, stored)
+        restore_for_trial(model, stored)
     elif config.sparsity or timeline:
-        _make_sparse(sparsity, task, int(config.seed), calibrate=calibrate, holds_all=holds_all)
-    targets = _targets(sparsity, task)
+        make_sparse(sparsity, task, int(config.seed), calibrate=calibrate, holds_all=holds_all)
+    targets = targets_of(sparsity, task)
     _check_state(model)
     trainable = parameter_settings(model, config.optimizer)
     blocks: Sequence[Block] = blocks_of(task)
@@ -133,10 +137,10 @@ def prepare(
     placed = tensors_of(*(each for each in (task.loss, model if holds_all else None) if isinstance(each, nn.Module)))
     load(placed)
     move((tensor for tensor in placed if tensor not in on_host), device)
-    visit, feed = partial(visiting, device=device, staying=on_host), Feeder(device)
+    visit, feed = _visitor(device, on_host, shapes_only=shapes_only), Feeder(device)
 
     norms, trials = BatchNorms(model), _trial_batches(batches)
-    if task.blocks is not None and task.check_blocks:
+    if task.blocks is not None and task.check_blocks and not shapes_only:
         inputs = [feed(batch.inputs) if holds_all else batch.inputs for batch in trials]
         with watching_state(model):
             require_same_as_model(model, blocks, *_as_stored(model, inputs, tf32=config.precision.tf32))
@@ -149,7 +153,7 @@ def prepare(
         blocks, measures = _profile(blocks, objective, precision, first, visit, backward=timeline is not None)
         if timeline and timeline.total_steps and norms.modules and (lone := _lone_row(batches, timeline)):
             call_chain(blocks, precision, visit, feed(lone.inputs))
-        if task.count is None:
+        if task.count is None and not shapes_only:
             tried = [try_loss(blocks, objective, precision, visit, feed(batch)) for batch in trials]
             split = timeline is not None and len(batches.micro_rows(0)) > 1
             objective = replace(objective, denominators=find_denominators(tried, split=split, resumed=resumed))
@@ -169,6 +173,8 @@ def prepare(
         sparse=describe(model),
         on_host=on_host,
         targets=targets,
+        holding=holding,
+        shapes_only=shapes_only,
     )
 
 
@@ -176,15 +182,16 @@ def with_teacher(network: Network, teacher_task: Task, config: Config, batches: 
     """A teacher that does not fit the student is refused here, on a micro-batch. That also shows what it costs."""
     assert config.distill
     precision, blocks, shifted = network.precision, network.blocks, network.objective.shifted
-    teacher = Teacher.of(teacher_task, network.task, len(blocks), config.distill, precision, shifted=shifted)
+    shapes_only = network.shapes_only or (not network.holding and is_too_large_to_run(teacher_task.model))
+    checksum = weights_sha256(model_digests(teacher_task.model)) if network.holding else ""
+    teacher = Teacher.of(teacher_task, network.task, len(blocks), config.distill, precision, checksum, shifted=shifted)
+    visit = _visitor(precision.device, network.on_host, shapes_only=shapes_only)
     batch = Feeder(precision.device)(batches.fetch(0, 0))
     value = taught = batch.inputs
     flops, sizes = [], []
     with network.norms.intercepted(), watching_state(network.task.model):
         for block in blocks:
-            with visiting(
-                nn.ModuleList([block.module, *teacher.modules(block.index)]), precision.device, network.on_host
-            ):
+            with visit(nn.ModuleList([block.module, *teacher.modules(block.index)])):
                 with FlopMeter() as meter:
                     taught = teacher.call(block.index, taught)
                 flops.append(meter.flops)
@@ -200,68 +207,14 @@ def with_teacher(network: Network, teacher_task: Task, config: Config, batches: 
     return replace(network, teacher=replace(teacher, lessons=Lessons(separate), flops=flops, kept_bytes=sizes))
 
 
+def _visitor(device: torch.device, on_host: Collection[Tensor], *, shapes_only: bool) -> Visitor:
+    return ShapesOnly().visit if shapes_only else partial(visiting, device=device, staying=on_host)
+
+
 def _require_untouched(model: nn.Module) -> None:
     for name, parameter in model.named_parameters():
         if is_deferred(parameter) and not is_absent(parameter):
             raise InputError(f"{name} was converted or replaced after defer_weights; call that when the model is done")
-
-
-def _restore_for_trial(model: nn.Module, stored: Descriptions) -> None:
-    """With random values, since zeros would hide from the trial what the loss depends on."""
-
-    def for_trial(name: str, grid: Grid, count: int) -> tuple[Tensor, Tensor]:
-        positions, values = blank(grid, count)
-        return positions, values.normal_(std=0.02, generator=generator_at("trial", name))
-
-    restore(model, stored)
-    for name, layer in sparse_layers(model).items():
-        make = partial(for_trial, name, layer._grid, len(layer.values))
-        if is_absent(layer.values):
-            defer_layer(layer, make)
-        else:
-            layer.values.data.copy_(make()[1])
-
-
-def _make_sparse(section: SparsitySection, task: Task, seed: int, *, calibrate: bool, holds_all: bool) -> None:
-    """Layers that were pruned before keep their zeros, unless the section excludes them or asks for a dense model."""
-    model, exclude = task.model, (*section.exclude, *task.dense)
-    init: str | None = section.init or ("fresh" if task.from_scratch else None)
-    if init is None and section.density != 1 and (pruned := pruned_layers(model, exclude)):
-        init = "pruned"
-        log.warning(
-            "These layers were pruned before, and keep their zeros: %s. To let them fill in, give sparsity.density: 1, "
-            "or name them in sparsity.exclude.",
-            listed([name or "the model" for name in pruned], 5),
-        )
-    if section.density is not None or section.layers or init in ("nonzero", "pruned"):
-        if init in CALIBRATED and not calibrate:
-            init = "magnitude"
-        on_disk = not holds_all and any(map(is_absent, model.parameters()))
-        sparsify(
-            model,
-            section.density,
-            block=section.block,
-            distribution=section.distribution,
-            init=init or "magnitude",
-            exclude=exclude,
-            layers=section.layers,
-            seed=seed,
-            calibration=calibration_of(task, section.calibration, seed, on_disk=on_disk)
-            if init in CALIBRATED
-            else None,
-            start_density=section.start_density,
-        )
-
-
-def _targets(section: SparsitySection, task: Task) -> dict[str, Target]:
-    if section.start_density is None:
-        return {}
-    exclude, sparse = [*section.exclude, *task.dense], sparse_layers(task.model)
-    targets = choose_targets(
-        task.model, section.density, section.start_density, section.block, section.distribution, exclude, section.layers
-    )
-    falls = any(target.start > target.final for target in targets.values())
-    return {name: target for name, target in targets.items() if falls and name in sparse}
 
 
 def _trial_batches(batches: Batches) -> list[MicroBatch]:

@@ -77,6 +77,7 @@ def measure(
             per_block = {
                 name: meter.per_block[x._planned] for name, x in layers.items() if x._planned in meter.per_block
             }
+        del outputs  # their graph holds the block's weights
         elsewhere |= dict.fromkeys(inputs, f"a result of block {block.name!r}")
         measures.append(Measure(meter.flops, sum(saved.values()), sum(map(_bytes_of, inputs)), per_block))
     return measures

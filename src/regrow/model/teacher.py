@@ -19,7 +19,6 @@ from regrow.model.blocks import Block, blocks_of, widen
 from regrow.model.lessons import Lessons, joined
 from regrow.model.objective import IGNORED, TEACHER, is_labels
 from regrow.optim.precision import Precision
-from regrow.runs.digests import model_digests, weights_sha256
 
 _EPS = 1e-6
 
@@ -43,10 +42,17 @@ class Teacher:
 
     @classmethod
     def of(
-        cls, teacher: Task, student: Task, count: int, section: DistillSection, precision: Precision, *, shifted: bool
+        cls,
+        teacher: Task,
+        student: Task,
+        count: int,
+        section: DistillSection,
+        precision: Precision,
+        checksum: str,
+        *,
+        shifted: bool,
     ) -> Self:
         """For a student of `count` blocks. It freezes the teacher's model."""
-        checksum = weights_sha256(model_digests(teacher.model))
         blocks = blocks_of(teacher)
         for module in (teacher.model, *(block.module for block in blocks)):
             module.eval().requires_grad_(False)

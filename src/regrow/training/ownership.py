@@ -7,7 +7,7 @@ from itertools import chain
 
 from torch import Tensor, nn
 
-from regrow.base.deferred import forget, settle, tensors_of
+from regrow.base.deferred import forget
 from regrow.base.errors import InputError
 from regrow.base.names import matches_any, suggest
 from regrow.config.layout import LayoutSection
@@ -72,27 +72,15 @@ def assign_ownership(network: Network, config: Config, replicas: int, micro_coun
     return Ownership(split, recomputed, processes, uses, owners)
 
 
-def keep_own(parts: Sequence[Iterable[Tensor]], ownership: Ownership, process: int) -> tuple[set[Tensor], set[Tensor]]:
-    """Of each block's tensors, load this process's and free the rest. Returns both kinds, the freed ones empty."""
-    mine: dict[Tensor, None] = {}
+def release_others(parts: Sequence[Iterable[Tensor]], ownership: Ownership, process: int) -> set[Tensor]:
+    """`parts` has each block's tensors. Free those that only other processes use, and return them, now empty."""
+    mine: set[Tensor] = set()
     others: set[Tensor] = set()
     for tensors, holder in zip(parts, ownership.block_processes, strict=True):
-        (mine if holder == process else others).update(dict.fromkeys(tensors))
-    forget(released := others.difference(mine))
+        (mine if holder == process else others).update(tensors)
+    forget(released := others - mine)
     for tensor in released:
         tensor.data = tensor.new_empty(0)
-    settle(mine)
-    return set(mine), released
-
-
-def release_others(network: Network, ownership: Ownership, process: int) -> set[Tensor]:
-    """Free the tensors that only other processes' blocks use, and return them, now empty. All others are loaded."""
-    model = network.task.model
-    _, released = keep_own([tensors_of(block.module) for block in network.blocks], ownership, process)
-    settle(tensors_of(model))  # those that belong to no block
-    for layer in sparse_layers(model).values():
-        if layer.values in released:
-            layer._planned = None
     return released
 
 

@@ -1,14 +1,17 @@
 """A replica's micro-batches through its stages, as seen from one process. Training and evaluation both come here."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from regrow.base.deferred import tensors_of
+from regrow.base.deferred import around_calls, is_absent, settle, tensors_of
 from regrow.base.numbers import number
 from regrow.base.pytree import tensors_in
 from regrow.base.seeding import seed_all
@@ -21,10 +24,10 @@ from regrow.model.metric_sums import MetricSums
 from regrow.model.network import Network
 from regrow.model.non_finite import Inspector
 from regrow.model.objective import Counts, count_of
-from regrow.model.placement import Feeder, move
+from regrow.model.placement import Feeder, move, visiting
 from regrow.model.stage import Gradients, GradientSink, Observer, Stage, Visit, blocks_sharing_a_graph
 from regrow.sparse.sparsify import sparse_layers
-from regrow.training.ownership import Ownership, keep_own, release_others
+from regrow.training.ownership import Ownership, release_others
 from regrow.training.stopwatch import Stopwatch
 
 
@@ -40,10 +43,11 @@ class Pipeline:
 
     def __init__(self, network: Network, ownership: Ownership, topology: Topology) -> None:
         self.network, self.ownership, self.topology = network, ownership, topology
-        self.released = release_others(network, ownership, topology.pipeline.rank)
-        held = tensors_of(network.task.model, *(block.module for block in network.blocks))
-        move((t for t in held if t not in self.released and t not in network.on_host), topology.device)
-        _place_teacher(network, ownership, topology)
+        modules = [block.module for block in network.blocks]
+        self.released = self._keep_own([*map(tensors_of, modules)], tensors_of(network.task.model, *modules))
+        if teacher := network.teacher:
+            parts = [teacher.tensors(block.index) for block in network.blocks]
+            self._keep_own(parts, chain(*parts))
         self.link, self.feed = Mailbox(topology.pipeline, topology.gpu), Feeder(topology.device)
         self.last = len(ownership.split) - 1
         self.stopwatch = Stopwatch(topology)
@@ -67,6 +71,29 @@ class Pipeline:
         }
         every_layer = sparse_layers(network.task.model)
         self.layers = {name: layer for name, layer in every_layer.items() if layer.values not in self.released}
+        for name in every_layer.keys() - self.layers.keys():
+            every_layer[name]._planned = None
+
+    def _keep_own(self, parts: Sequence[Iterable[Tensor]], whole: Iterable[Tensor]) -> set[Tensor]:
+        """Free and return the tensors of other processes' blocks. The rest of `whole` is loaded onto the device."""
+        released = release_others(parts, self.ownership, self.topology.pipeline.rank)
+        kept = [tensor for tensor in whole if tensor not in released]
+        if self.network.holding:
+            settle(kept)
+        move((t for t in kept if not is_absent(t) and t not in self.network.on_host), self.topology.device)
+        return released
+
+    @contextmanager
+    def block_by_block(self) -> Iterator[None]:
+        """For scoring a network that is not `holding` its weights: each block is loaded for each call."""
+        visit = partial(visiting, device=self.topology.device, staying=self.network.on_host)
+        with ExitStack() as stack:
+            for block in (block for stage in self.stages.values() for block in stage.blocks):
+                if block is self.network.blocks[-1]:  # the loss may read its weights after the call
+                    stack.enter_context(visit(block.module))
+                else:
+                    stack.enter_context(around_calls(block.module, partial(visit, block.module)))
+            yield
 
     @property
     def reads_data(self) -> bool:
@@ -92,14 +119,6 @@ class Pipeline:
         """Wait for what a neighbouring stage has sent."""
         with self.stopwatch("idle"):
             return self.link.receive(self.topology.stage_processes[op.stage], op)
-
-
-def _place_teacher(network: Network, ownership: Ownership, topology: Topology) -> None:
-    """Move the teacher's blocks that run in this process to its device, and free the others."""
-    if teacher := network.teacher:
-        parts = [teacher.tensors(block.index) for block in network.blocks]
-        mine, _ = keep_own(parts, ownership, topology.pipeline.rank)
-        move(mine, topology.device)
 
 
 @dataclass(frozen=True)

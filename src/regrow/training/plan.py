@@ -54,12 +54,15 @@ def make_plan(
     resumed: bool = False,
     calibrate: bool = True,
     teacher: Task | None = None,
-    holding: bool = True,
+    dry: bool = False,
 ) -> Plan:
-    """Refuses what would go wrong later. `stored` describes the sparse layers of a checkpoint that will be loaded."""
+    """Refuses what would go wrong later. `stored` describes the sparse layers of a checkpoint that will be loaded.
+
+    A `dry` plan is only looked at, so no deferred weights are kept for it.
+    """
     batches, timeline = training_batches(task, config)
     network = prepare(
-        task, config, batches, timeline, topology.device, stored, resumed=resumed, calibrate=calibrate, holding=holding
+        task, config, batches, timeline, topology.device, stored, resumed=resumed, calibrate=calibrate, dry=dry
     )
     if teacher:
         network = with_teacher(network, teacher, config, batches, timeline.total_steps / timeline.steps_per_epoch)

@@ -8,6 +8,7 @@ from typing import Any
 
 from regrow.base.errors import InputError
 from regrow.config.layers import built_in_recipes
+from regrow.config.layout import LayoutSection
 from regrow.config.schema import Config
 from regrow.distributed.launch.start import lazily, run_on_layout
 from regrow.tasks.recipes import Recipe, resolve
@@ -26,6 +27,8 @@ class Request:
     pooled: bool
     best: bool
     to: str | os.PathLike[str] | None
+    holding: bool = True
+    """Without it, a recipe's model has only one block in memory at a time, if its weights can be deferred."""
 
 
 def evaluate(
@@ -70,9 +73,18 @@ def evaluate(
         if (layout.replicas or 1) * layout.stage_count > 1:
             raise InputError("a pool gives each checkpoint one process; leave out --pool, or replicas and stages")
         layout = layout.model_copy(update={"replicas": pool})
-    request = Request(source, overrides, given, trust_code, layout is not given.layout, best, to)
+    return _launch(Request(source, overrides, given, trust_code, layout is not given.layout, best, to), layout)
+
+
+def evaluate_recipe(recipe: Recipe, *, holding: bool) -> dict[str, Any]:
+    """Score the model that a recipe starts from."""
+    request = Request(recipe, {}, recipe.config, trust_code=False, pooled=False, best=False, to=None, holding=holding)
+    return _launch(request, recipe.config.layout)
+
+
+def _launch(request: Request, layout: LayoutSection) -> dict[str, Any]:
     job, check = (lazily(f"regrow.jobs.evaluate.scoring:{name}", request) for name in ("evaluate_here", "check_layout"))
-    return run_on_layout(job, layout, given.compute.threads, check)
+    return run_on_layout(job, layout, request.given.compute.threads, check)
 
 
 def _is_recipe(path: str | os.PathLike[str]) -> bool:

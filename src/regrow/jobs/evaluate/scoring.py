@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -55,7 +55,7 @@ def evaluate_here(request: Request, topology: Topology) -> dict[str, Any]:
     with speaking(request.given.log, aloud=writer.here), keeping_generators(), torch.enable_grad():
         file = None if to is None else Path(writer.broadcast(lambda: str(destination(to, ".json"))))
         if isinstance(source, Recipe):
-            outcomes = [_score_pretrained(source, topology)]
+            outcomes = [_score_pretrained(source, topology, holding=request.holding)]
         elif writer.broadcast(lambda: is_shipped(source)):
             outcomes = [writer.broadcast(partial(_score_shipped, source, request))]
         else:
@@ -83,7 +83,7 @@ def check_layout(request: Request, alone: Topology) -> None:
         require_gpus(config)
         with computing(config, alone) as placed:
             task = deferred_task_of(config, checkpoint, objects)
-            _build(config, task, checkpoint.sparse if checkpoint else None, placed)
+            _build(config, task, checkpoint.sparse if checkpoint else None, placed, dry=True)
 
     with speaking(request.given.log, aloud=False):
         if isinstance(source, Recipe):
@@ -147,7 +147,7 @@ def _score_shipped(folder: Path, request: Request) -> Outcome:
     return where | {"val": val}, Goal.of(config.eval, task.score, val)
 
 
-def _score_pretrained(recipe: Recipe, topology: Topology) -> Outcome:
+def _score_pretrained(recipe: Recipe, topology: Topology, *, holding: bool) -> Outcome:
     config = with_fixed_seed(recipe.config)
     pretrained = config.train.start_from or getattr(config.model, "pretrained", None)
     if not pretrained and spec_of(config.task).serving:
@@ -160,16 +160,26 @@ def _score_pretrained(recipe: Recipe, topology: Topology) -> Outcome:
                 f"{pretrained} has no weights for {listed(untrained)} that fit this task and data, so the scores would "
                 "be those of random ones; train the recipe and score its run, or give data that it was trained for"
             )
-        return _score(where, *_build(config, task, None, placed), config)
+        pipeline, batches = _build(config, task, None, placed, holding=holding)
+        with nullcontext() if holding else pipeline.block_by_block():
+            return _score(where, pipeline, batches, config)
 
 
-def _build(config: Config, task: Task, stored: Descriptions | None, topology: Topology) -> tuple[Pipeline, Batches]:
+def _build(
+    config: Config,
+    task: Task,
+    stored: Descriptions | None,
+    topology: Topology,
+    *,
+    holding: bool = True,
+    dry: bool = False,
+) -> tuple[Pipeline, Batches]:
     require_validation(task, config)
     if topology.world.size > 1:
         data = {"val": fingerprint(task.val, "Task.val").digest}
         require_agreement(topology.world, "data", data, "give every host the same files")
     trial = Batches(task.val, task.collate, size=2, micro=2, purpose="val")
-    network = prepare(task, config, trial, None, topology.device, stored)
+    network = prepare(task, config, trial, None, topology.device, stored, holding=holding, dry=dry)
     ownership = assign_ownership(network, config, replicas=1, micro_count=1)  # replicas that only score share no state
     return Pipeline(network, ownership, topology), validation_batches(task, config)
 

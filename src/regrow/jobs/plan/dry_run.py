@@ -43,7 +43,9 @@ def _plan(recipe: Recipe, start: Start, alone: Topology) -> dict[str, Any]:
     config = start.settle(recipe.config, replicas[0])
     task = deferred_task_of(config, start.checkpoint, recipe.objects)
     stored, teacher = start.sparse_layers(config), teacher_of(config, task, recipe.objects)
-    plan = make_plan(task, config, replicas[0], stored, resumed=start.resumed, calibrate=False, teacher=teacher)
+    plan = make_plan(
+        task, config, replicas[0], stored, resumed=start.resumed, calibrate=False, teacher=teacher, dry=True
+    )
     network, ownership, micro_count = plan.network, plan.ownership, len(plan.batches.micro_rows(0))
     shares = [replica.share(micro_count) for replica in replicas]
 
@@ -69,6 +71,7 @@ def _plan(recipe: Recipe, start: Start, alone: Topology) -> dict[str, Any]:
         "blocks": _blocks(network, config),
         "split": split,
         "recommended": None if recommended == split else recommended,
+        "shapes_only": network.shapes_only,
         "cautions": found,
         # `seed: random` stays as it is until the run has begun and drawn one.
         "config": config.plain() | ({} if start.checkpoint or start.result else {"seed": recipe.config.seed}),

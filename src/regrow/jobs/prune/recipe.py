@@ -18,7 +18,7 @@ from regrow.data.batches import training_batches
 from regrow.runs.checkpoint import read_trained, refuse_shipped
 from regrow.sparse.pattern import BlockSize
 from regrow.sparse.stored import read_description
-from regrow.tasks.building import is_saved, task_of, with_fixed_seed
+from regrow.tasks.building import deferred_task_of, is_saved, with_fixed_seed
 from regrow.tasks.recipes import for_another_job, resolve, stored_config
 from regrow.tasks.registry import spec_of
 from regrow.training.console import speaking
@@ -88,7 +88,7 @@ class Pruning:
 
         config, threads = with_fixed_seed(self.config), torch.get_num_threads()
         with speaking(config.log, aloud=False), keeping_generators():
-            task = task_of(config, None, recipe.objects)
+            task = deferred_task_of(config, None, recipe.objects)
             self.base = source.recipe if self.once else _fitted(source.recipe, task, config)
         torch.set_num_threads(threads)
         self.is_scored = task.val is not None

@@ -9,7 +9,7 @@ from regrow.base.errors import InputError
 from regrow.config.identity import recipe_hash
 from regrow.distributed.launch.launchers import find_launcher
 from regrow.distributed.launch.signals import interruptible
-from regrow.jobs.evaluate import evaluate
+from regrow.jobs.evaluate import evaluate_recipe
 from regrow.jobs.prune.recipe import Pruning, Source, dotted
 from regrow.jobs.prune.tradeoff import costs, plot
 from regrow.jobs.train import train
@@ -44,13 +44,15 @@ def prune_to(
 
     with interruptible():
         unscored: dict[str, Any] = {"results": [{"val": {}}], "metric": ""}
-        scored = evaluate(base, pruning.unpruned) if pruning.is_scored else unscored
+        # A single cut never holds the dense model, so neither do its score and its latency.
+        holding, unpruned = not pruning.once, resolve(base, pruning.unpruned)
+        scored = evaluate_recipe(unpruned, holding=holding) if pruning.is_scored else unscored
         results = [{"density": source.density, "out": source.path, "val": scored["results"][0]["val"]}]
         for density, settings, out in zip(densities, recipes, outs, strict=True):
             after = {"train.start_from": results[-1]["out"]} if len(results) > 1 else {}
             trained = train(base, settings | after | {"out": out}, accept_changes=accept_changes)
             results.append({"density": density, "out": out, "val": trained.get("val", {})})
-        measured = costs([resolve(base, each) for each in (pruning.unpruned, *map(pruning.result_of, outs))])
+        measured = costs([unpruned, *(resolve(base, pruning.result_of(out)) for out in outs)], holding=holding)
     results = [result | cost for result, cost in zip(results, measured, strict=True)]
     if (launcher := find_launcher()) is None or launcher.rank == 0:
         durable.write_text(folder / PLOT, plot(results, scored["metric"]))

@@ -7,6 +7,7 @@ from html import escape
 from statistics import median
 from typing import Any
 
+from regrow.base.deferred import is_absent, present, settle, tensors_of
 from regrow.base.numbers import CPU
 from regrow.base.seeding import keeping_generators
 from regrow.data.batches import Batches
@@ -16,19 +17,22 @@ from regrow.model.blocks import blocks_of, evaluating, widen
 from regrow.model.objective import Objective
 from regrow.optim.precision import Precision
 from regrow.sparse.sparsify import sparse_layers
-from regrow.tasks.building import task_of, with_fixed_seed
+from regrow.tasks.building import deferred_task_of, with_fixed_seed
 from regrow.tasks.recipes import Recipe
 
 _SAMPLES, _ROUNDS, _MOST_SECONDS = 16, 5, 20
 _PANEL, _HEIGHT, _MARGIN = 400, 300, 56
 
 
-def costs(recipes: Sequence[Recipe]) -> list[dict[str, Any]]:
-    """Of the model that each recipe starts from. The latency is that of one sample on the CPU, timed in turns."""
+def costs(recipes: Sequence[Recipe], *, holding: bool = True) -> list[dict[str, Any]]:
+    """Of the model that each recipe starts from. The latency is that of one sample on the CPU, timed in turns.
+
+    Without `holding`, a dense model's blocks are loaded for each call, with the clock stopped.
+    """
     first = recipes[0].config
 
     def measure(_: object) -> list[dict[str, Any]]:
-        sizes, calls = zip(*map(_loaded, recipes), strict=True)
+        sizes, calls = zip(*(_loaded(recipe, holding=holding) for recipe in recipes), strict=True)
         seconds: list[list[float]] = [[] for _ in calls]
         started = time.monotonic()
         for turn in range(_ROUNDS + 1):
@@ -42,25 +46,31 @@ def costs(recipes: Sequence[Recipe]) -> list[dict[str, Any]]:
         return run_alone(measure, first.layout, first.compute.threads or default_threads())
 
 
-def _loaded(recipe: Recipe) -> tuple[dict[str, int], Callable[[], float]]:
+def _loaded(recipe: Recipe, *, holding: bool) -> tuple[dict[str, int], Callable[[], float]]:
     """A model's size, and a function that gives the seconds that it takes for a sample."""
     config = with_fixed_seed(recipe.config)
-    task, precision = task_of(config, None, recipe.objects), Precision.of(config.precision, CPU)
+    task, precision = deferred_task_of(config, None, recipe.objects), Precision.of(config.precision, CPU)
     precision.cast_model(task.model)
+    if holding or sparse_layers(task.model):
+        settle(tensors_of(task.model))
     blocks, rows = blocks_of(task), task.train if task.val is None else task.val
     data = Batches(rows, task.collate, size=1, micro=1, shuffle=False, purpose="val")
     samples = [data.fetch(step, 0) for step in range(0, data.samples, -(-data.samples // _SAMPLES))]
+    weights = [[*filter(is_absent, tensors_of(block.module))] for block in blocks]
 
     def call() -> float:
-        with evaluating(task.model, blocks):
-            started = time.perf_counter()
+        seconds = 0.0
+        with evaluating(task.model, blocks), present(weights[-1]):  # a head may share the embedding
             for sample in samples:
                 value = sample.inputs
                 for block in blocks:
-                    value = block.call(value, precision, ("latency",))
-                if not task.check_blocks:  # the last block has left the output layer to the loss
-                    Objective(task).terms(widen(value), sample.target)
-            return (time.perf_counter() - started) / len(samples)
+                    with present(weights[block.index]):
+                        started = time.perf_counter()
+                        value = block.call(value, precision, ("latency",))
+                        if block is blocks[-1] and not task.check_blocks:  # it has left the output layer to the loss
+                            Objective(task).terms(widen(value), sample.target)
+                        seconds += time.perf_counter() - started
+        return seconds / len(samples)
 
     sparse = {layer.values: layer.nonzeros for layer in sparse_layers(task.model).values()}
     tensors = set(task.model.state_dict(keep_vars=True).values())

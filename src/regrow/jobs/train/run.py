@@ -131,7 +131,8 @@ def make_trainer(recipe: Recipe, plan: Plan, topology: Topology, provenance: Pro
     config, objects = plan.config, recipe.objects
     provenance = provenance or Provenance(plan.network.task, config, topology)
     for block, process in zip(plan.network.blocks, plan.ownership.block_processes, strict=True):
-        if process == topology.pipeline.rank:  # a user's optimiser may read its weights when it is made
+        # A user's optimiser may read its weights when it is made.
+        if plan.network.holding and process == topology.pipeline.rank:
             load(tensors_of(block.module))
     return Trainer(TrainState(plan, topology, provenance, optimizer_of(config, objects)), rule_of(config, objects))
 
@@ -148,7 +149,7 @@ def check_layout(recipe: Recipe, alone: Topology, *, source: Path | None, writes
         task = deferred_task_of(config, start.checkpoint if start else None, recipe.objects)
         stored, resumed = (start.sparse_layers(config), start.resumed) if start else (None, False)
         plan = make_plan(
-            task, config, replace(alone, replicas=replicas), stored, resumed=resumed, calibrate=False, holding=False
+            task, config, replace(alone, replicas=replicas), stored, resumed=resumed, calibrate=False, dry=True
         )
         plan.network.norms.refuse_synchronised()
 

@@ -99,8 +99,9 @@ def _inverse_factor(hessian: Tensor, inputs: int) -> Tensor:
     damped /= damped.trace() / inputs
     damped.diagonal().add_(_DAMPING)
     lower = torch.linalg.cholesky(damped)
-    identity = torch.eye(len(lower), out=damped)
-    return torch.linalg.solve_triangular(lower, identity, upper=False).to(hessian.dtype).flip(0, 1).contiguous()
+    inverse = torch.linalg.solve_triangular(lower, torch.eye(len(lower), out=damped), upper=False)
+    del lower, damped  # each is twice as large as the Hessian
+    return inverse.to(hessian.dtype).flip(0, 1).contiguous()
 
 
 def _block_scores(scores: Tensor, present: Tensor, grid: Grid) -> Tensor:
