@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from regrow.base.deferred import is_absent
 from regrow.optim.ema import with_values
+from regrow.sparse.kernels import cpu, inference
 from regrow.sparse.kernels.plan import Plan
 from regrow.sparse.layer import SparseLayer
 from regrow.sparse.sparsify import sparse_layers
@@ -45,6 +46,7 @@ class ShapesOnly(TorchDispatchMode):
                     stack.enter_context(_without_pattern(layer))
             absent = filter(is_absent, module.parameters())
             stack.enter_context(with_values({p: self._like(torch.empty_like(p, device="meta")) for p in absent}))
+            stack.callback(inference.stand_in.reset, inference.stand_in.set(_NoKernels()))
             with self:
                 yield
 
@@ -80,6 +82,14 @@ class ShapesOnly(TorchDispatchMode):
             tensor.resize_(outline.shape)
         self._unwritten.add(tensor.untyped_storage())
         return tensor
+
+
+class _NoKernels:
+    """Native kernels that are no operators of PyTorch would write to their results, unseen by a dispatch mode."""
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(cpu._native, name)  # type: ignore[attr-defined]
+        return found if isinstance(found, type) else lambda *_: None
 
 
 def _is_inexact(value: object) -> bool:
