@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from regrow.base.errors import InputError
 from regrow.data.paths import ZSTD_SUFFIXES
@@ -42,7 +42,7 @@ def opened(path: Path, track: Tracker | None = None) -> Iterator[Binary]:
     """A file's content, decompressed if it is gzipped or has zstd's suffix."""
     is_zstd = path.name.lower().endswith(ZSTD_SUFFIXES)
     try:
-        with io.BufferedReader(_TrackedFile(path, track)) as raw:
+        with io.BufferedReader(cast(Any, _TrackedFile(path, track))) as raw:
             if is_zstd:
                 yield zstd.ZstdFile(raw, options=_ZSTD_OPTIONS)
             else:
