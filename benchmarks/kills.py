@@ -1,14 +1,20 @@
 """Kill a random rank of a 2 x 2 run at 20 random moments, and compare its bits with an unbroken one-process run's.
 
     python benchmarks/kills.py
+    python benchmarks/kills.py --saves
 
-Nearly all the time goes into starting four processes after each kill. The exit status is 1 if anything differs.
+Nearly all the time goes into starting four processes after each kill. With `--saves` there are 50 kills, each in the
+middle of a save, and each resume takes a random layout. Its processes are forks of this script, which start quickly.
+The exit status is 1 if anything differs.
 """
 
 import argparse
 import json
+import multiprocessing
+import os
 import random
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -19,19 +25,24 @@ from pathlib import Path
 
 import psutil
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from harness import machine_line, markdown_table
 from torch import nn
 from torch.utils.data import TensorDataset
 
 import regrow
+from regrow.runs.checkpoint import checkpoints_of, verify
 from regrow.runs.durable import PARTIAL
+from regrow.runs.folder import newest_step
 from regrow.runs.metrics import read_records
 
 PROCESSES = 4
+LOST_CONTACT = 3  # an exit status
 STEPS_PER_KILL = 8
 SPARE_STEPS = 60  # after the last kill's turn, so that the run cannot finish while it is being aimed at
 PATIENCE_SECONDS = 300
+LAYOUTS = [(1, 1), (2, 1), (1, 2), (1, 3), (2, 2)]  # replicas and stages
 
 
 def make(config: regrow.Config) -> regrow.Task:
@@ -51,7 +62,7 @@ def recipe(steps: int) -> dict:
     return {
         "task": f"{Path(__file__).resolve()}:make",
         "batch": {"size": 48, "micro": 8},
-        "train": {"steps": steps},
+        "train": {"steps": steps, "ema": 0.9},
         "optimizer": {"name": "adamw", "lr": 0.01, "weight_decay": 0.01, "clip_norm": 1.0},
         "schedule": {"name": "cosine"},
         "sparsity": {"density": 0.25, "method": "rigl", "every": 5, "ratio": 0.3, "exclude": ["5"]},
@@ -132,6 +143,73 @@ def train_under_fire(settings: dict, scratch: Path, kills: int, draw: random.Ran
     return made
 
 
+def work(settings: dict, store: Path, rank: int, size: int) -> None:
+    dist.init_process_group("gloo", store=dist.FileStore(str(store), size), rank=rank, world_size=size)
+    try:
+        regrow.train(settings)
+    except regrow.RunError as error:
+        sys.exit(LOST_CONTACT if "lost contact" in str(error) else str(error))
+
+
+def fork_ranks(settings: dict, store: Path, draw: random.Random) -> tuple[list[multiprocessing.Process], str]:
+    """The processes of a random layout, and its name."""
+    replicas, stages = draw.choice(LAYOUTS)
+    settings = settings | {"layout": {"replicas": replicas, "stages": stages, "shard_optimizer": draw.random() < 0.5}}
+    size, context = replicas * stages, multiprocessing.get_context("fork")
+    ranks = [context.Process(target=work, args=(settings, store, rank, size), daemon=True) for rank in range(size)]
+    for rank in ranks:
+        rank.start()
+    return ranks, f"{replicas} x {stages}"
+
+
+def freeze_while_saving(writer: multiprocessing.Process, folder: Path, stale: set[Path], draw: random.Random) -> str:
+    """Stop the writer at random moments, until one is in a save. Returns what lies half written or half removed."""
+    while True:
+        time.sleep(draw.uniform(0, 0.02))
+        if not writer.is_alive():
+            raise SystemExit("The run ended before all the kills were made.")
+        os.kill(writer.pid, signal.SIGSTOP)
+        os.waitid(os.P_PID, writer.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+        for partial in partials_of(folder) - stale:
+            return ", ".join(f"{file.stem} {file.stat().st_size:,}" for file in sorted(partial.iterdir())) or "nothing"
+        os.kill(writer.pid, signal.SIGCONT)
+
+
+def partials_of(folder: Path) -> set[Path]:
+    return set(folder.glob(f"checkpoints/{PARTIAL}*"))
+
+
+def kill_during_saves(settings: dict, scratch: Path, kills: int, draw: random.Random) -> list[tuple]:
+    """After each kill, the other ranks must end, and the newest checkpoint from before it must be there and whole."""
+    folder, made = scratch / "broken", []
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    settings = settings | {"out": str(folder)}
+    for number in range(kills):
+        stale, goal = partials_of(folder), (newest_step(folder) or 0) + draw.randrange(3)
+        ranks, layout = fork_ranks(settings | {"checkpoint": {"every": 1, "keep": 1}}, scratch / f"store{number}", draw)
+        while (newest_step(folder) or 0) < max(goal, 1) and ranks[0].is_alive():
+            time.sleep(0.01)
+        unfinished = freeze_while_saving(ranks[0], folder, stale, draw)
+        saved, victim = newest_step(folder), draw.randrange(len(ranks))
+        ranks[victim].kill()
+        os.kill(ranks[0].pid, signal.SIGCONT)
+        for rank in ranks:
+            rank.join(PATIENCE_SECONDS)
+        statuses = [rank.exitcode for rank in ranks]
+        if statuses != [-signal.SIGKILL if rank == victim else LOST_CONTACT for rank in range(len(ranks))]:
+            raise SystemExit(f"After rank {victim} was killed, the ranks' statuses were {statuses}.")
+        if max((verify(each)["step"] for each in checkpoints_of(folder).values()), default=0) < saved:
+            raise SystemExit(f"The checkpoint of step {saved} was lost.")
+        made.append((layout, victim, saved, unfinished))
+        print(f"kill {len(made)} of {kills}: {made[-1]}", file=sys.stderr)
+    regrow.train(settings, {"checkpoint.every": None})
+    if left := [
+        path.name for path in (folder / "checkpoints").iterdir() if path not in checkpoints_of(folder).values()
+    ]:
+        raise SystemExit(f"The run left {left} among its checkpoints.")
+    return made
+
+
 def untimed_metrics(folder: Path) -> list[tuple]:
     return [
         (line["step"], line.get("train"), line.get("grad_norm"), line.get("regrowth", {}).get("moved"))
@@ -141,21 +219,28 @@ def untimed_metrics(folder: Path) -> list[tuple]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--kills", type=int, default=20)
+    parser.add_argument("--saves", action="store_true", help="kill only during saves")
+    parser.add_argument("--kills", type=int, help="by default 20, or 50 with --saves")
     parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="for the ranks and the moments")
     args = parser.parse_args()
-    settings, started = recipe(args.kills * STEPS_PER_KILL + SPARE_STEPS), time.monotonic()
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # a process that has touched a GPU cannot be forked
+    count, fire = args.kills or (50 if args.saves else 20), kill_during_saves if args.saves else train_under_fire
+    settings, started = recipe(count * STEPS_PER_KILL + SPARE_STEPS), time.monotonic()
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
-        unbroken = regrow.train(settings, {"out": str(scratch / "unbroken"), "checkpoint.enabled": False})
-        kills = train_under_fire(settings, scratch, args.kills, random.Random(args.seed))
+        unbroken = regrow.train(settings, {"out": str(scratch / "unbroken"), "checkpoint.every": None})
+        kills = fire(settings, scratch, count, random.Random(args.seed))
         broken = json.loads((scratch / "broken" / "result.json").read_text())
         same = {
             "weights": broken["weights_sha256"] == unbroken["weights_sha256"],
+            "checkpoints": regrow.compare(scratch / "broken", scratch / "unbroken")["same"],
             "metrics": untimed_metrics(scratch / "broken") == untimed_metrics(scratch / "unbroken"),
         }
     print(f"{machine_line()}; seed {args.seed}, {broken['step']} steps, {time.monotonic() - started:.0f} s\n")
-    print(markdown_table(["kill", "rank", "step", "while"], [(n, *kill) for n, kill in enumerate(kills, 1)]))
+    columns = (
+        ["layout", "rank", "last saved", "bytes in the unfinished folder"] if args.saves else ["rank", "step", "while"]
+    )
+    print(markdown_table(["kill", *columns], [(n, *kill) for n, kill in enumerate(kills, 1)]))
     print(f"\nweights_sha256: {unbroken['weights_sha256'][:16]} unbroken, {broken['weights_sha256'][:16]} after kills")
     for what, equal in same.items():
         print(f"The {what} {'are the same, bit for bit' if equal else 'DIFFER'}.")
