@@ -11,12 +11,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
 import xxhash
 from safetensors import safe_open
 from torch import Tensor
 
 from regrow.base.errors import InputError
+from regrow.base.lazy_tensors import LazyTensors, lazy
 from regrow.runs.checkpoint import (
     CHECKPOINTS,
     SHIPPED,
@@ -27,6 +27,7 @@ from regrow.runs.checkpoint import (
     sha256_of,
     stays_inside,
 )
+from regrow.runs.digests import bytes_of
 from regrow.runs.outputs import filling
 from regrow.runs.state_file import Damaged, Format, read_state, write_state
 from regrow.runs.tensor_file import write_tensors
@@ -110,15 +111,15 @@ def read_shipped(folder: Path) -> Shipped:
     return Shipped(model=tensors, optimizer={}, files=files, path=folder, **{key: content[key] for key in _FIELDS})
 
 
-def distinct(tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, str]]:
+def distinct(tensors: Mapping[str, Tensor]) -> tuple[LazyTensors, dict[str, str]]:
     """The tensors that repeat no earlier one, as a tied weight does, and for each of the rest that one's name."""
     firsts: dict[object, str] = {}
     same = {}
-    for key, tensor in tensors.items():
-        digest = xxhash.xxh3_128_digest(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-        if (first := firsts.setdefault((digest, tensor.dtype, tensor.shape), key)) != key:
+    for key, entry in lazy(tensors).entries.items():
+        digest = xxhash.xxh3_128_digest(bytes_of(entry.load()).numpy().data)
+        if (first := firsts.setdefault((digest, entry.dtype, entry.shape), key)) != key:
             same[key] = first
-    return {key: tensors[key] for key in firsts.values()}, same
+    return lazy(tensors).only(firsts.values()), same
 
 
 def _as_json(fields: Mapping[str, Any]) -> bytes:

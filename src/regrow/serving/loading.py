@@ -102,5 +102,6 @@ def _of_transformers(shipped: Shipped) -> nn.Module:
 def _as_shipped(checkpoint: Checkpoint) -> Shipped:
     if isinstance(checkpoint, Shipped):
         return checkpoint
-    tensors, same = distinct(pack_state(checkpoint.model, checkpoint.sparse).tensors)
+    firsts, same = distinct(pack_state(checkpoint.model, checkpoint.sparse).tensors)
+    tensors = dict(firsts)
     return replace(Shipped(**vars(checkpoint)), model=tensors | {key: tensors[first] for key, first in same.items()})

@@ -42,7 +42,7 @@ def shipped_of(packed: Packed, source: Checkpoint | None, model: nn.Module | Non
         raise InputError("only a transformers model is shipped with a tokenizer; save it in the folder yourself")
     files = {name: without_paths(data) if name.endswith("config.json") else data for name, data in files.items()}
     step = source.step if source else 0
-    return Shipped(step, config, dict(packed.tensors), {}, dict(packed.sparse), state, files, int8=[*packed.int8])
+    return Shipped(step, config, packed.tensors, {}, dict(packed.sparse), state, files, int8=[*packed.int8])
 
 
 def ship(folder: Path, shipped: Shipped, scores: Mapping[str, Any] | None = None, floats: Collection[str] = ()) -> None:
@@ -51,7 +51,7 @@ def ship(folder: Path, shipped: Shipped, scores: Mapping[str, Any] | None = None
     kept, whole = sum(count * grid.block_area for grid, count in grids), sum(g.size * g.block_area for g, _ in grids)
     card = {
         "density": kept / whole if whole else 1.0,
-        "bytes": sum(tensor.nbytes for tensor in distinct(shipped.model)[0].values()),
+        "bytes": sum(entry.nbytes for entry in distinct(shipped.model)[0].entries.values()),
         "quantize": "int8" if shipped.int8 else None,
         "kept_in_floating_point": [*floats],
         "scores": dict(scores or {}),

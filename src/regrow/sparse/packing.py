@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from regrow.base.errors import InputError
+from regrow.base.lazy_tensors import LazyTensor, LazyTensors, lazy
 from regrow.base.wording import listed
 from regrow.sparse.conversion import (
     convert,
@@ -63,12 +64,24 @@ class Packed(NamedTuple):
 
 
 def pack_state(state: Mapping[str, Tensor], sparse: Descriptions) -> Packed:
-    tensors = dict(state)
+    """Its tensors are lazy. Gaps are made once for their size, and again at each lookup."""
+    entries = dict(lazy(state).entries)
     for name, description in sparse.items():
         for alias in (name, *description["aliases"]):
-            if _key(alias, "positions") in tensors:  # an int8 layer has gaps already
-                tensors[_key(alias, "gaps")] = as_gaps(tensors.pop(_key(alias, "positions")))
-    return Packed(tensors, sparse, ())
+            if positions := entries.pop(_key(alias, "positions"), None):  # an int8 layer has gaps already
+                entries[_key(alias, "gaps")] = _lazy_gaps(positions)
+    return Packed(LazyTensors(entries), sparse, ())
+
+
+def _lazy_gaps(positions: LazyTensor) -> LazyTensor:
+    gaps = as_gaps(positions.load())
+    return LazyTensor(gaps.dtype, gaps.shape, lambda: as_gaps(positions.load()))
+
+
+def unsaved_buffers(model: nn.Module) -> dict[str, Tensor]:
+    """Those that the state dict leaves out, by their packed names."""
+    state, buffers = model.state_dict(), model.named_buffers(remove_duplicate=False)
+    return {_BUFFER + key: buffer for key, buffer in buffers if key not in state and not buffer.is_meta}
 
 
 def pack(model: nn.Module, int8: Collection[str] = (), outliers: Mapping[str, Tensor] | None = None) -> Packed:
@@ -76,8 +89,7 @@ def pack(model: nn.Module, int8: Collection[str] = (), outliers: Mapping[str, Te
     state, modules = model.state_dict(), dict(model.named_modules(remove_duplicate=False))
     if odd := [key for key, value in state.items() if not isinstance(value, Tensor) or value.is_meta]:
         raise InputError(f"{listed(odd)} has no stored numbers, and a shipped folder holds only tensors; load it first")
-    buffers = model.named_buffers(remove_duplicate=False)
-    tensors = {**state, **{_BUFFER + key: buffer for key, buffer in buffers if key not in state and not buffer.is_meta}}
+    tensors = state | unsaved_buffers(model)
     for names in (names for names in quantizable(model) if names[0] in int8):
         first, layers = modules[names[0]], [modules[name] for name in names]
         limit = LINEAR_LIMIT if Int8Linear in map(_int8_class, layers) else STORED_LIMIT
@@ -94,7 +106,8 @@ def pack(model: nn.Module, int8: Collection[str] = (), outliers: Mapping[str, Te
                 kept = outliers[name], weight_of(modules[name]).T[outliers[name]].float()
                 tensors |= {_key(name, part): tensor for part, tensor in zip(_OUTLIERS, kept, strict=True)}
     already = [name for name, module in modules.items() if isinstance(module, Int8Layer)]
-    return pack_state(tensors, describe(model))._replace(int8=(*already, *int8))
+    packed = pack_state(tensors, describe(model))
+    return Packed(dict(packed.tensors), packed.sparse, (*already, *int8))
 
 
 def quantizable(model: nn.Module) -> list[list[str]]:

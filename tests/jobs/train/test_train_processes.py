@@ -157,6 +157,23 @@ def test_a_killed_rank_is_restarted_from_the_last_checkpoint(recipe, unbroken):
 
 
 @pytest.mark.slow
+def test_a_disk_that_fills_up_as_stages_save_leaves_the_last_checkpoint(recipe, unbroken):
+    run = recipe.parent / "run"
+    with running(recipe, "--layout.stages", 2) as process:
+        _, children = wait_for_the_fifth_step(process, recipe)
+        room = (run / "checkpoints/step-00000004/model.safetensors").stat().st_size - 1
+        for child in children:
+            child.rlimit(psutil.RLIMIT_FSIZE, (room, room))
+        (recipe.parent / "hold").unlink()
+        _, said = process.communicate()
+    assert process.returncode == 1
+    assert "could not write" in said
+    assert "step-00000008" in said
+    assert [path.name for path in (run / "checkpoints").iterdir()] == ["step-00000004"]
+    assert_resumes(recipe, unbroken)
+
+
+@pytest.mark.slow
 def test_two_torchrun_nodes_with_separate_folders_go_on_from_whichever_has_the_run(recipe, unbroken, port):
     (recipe.parent / "hold").unlink()
     regrow.train(recipe, QUIET | {"out": recipe.parent / "second"}, stop_at=3)

@@ -8,11 +8,13 @@ from typing import Any
 
 from torch import nn
 
+from regrow.base.deferred import deferring
 from regrow.base.dtensor import is_under_fsdp
 from regrow.base.errors import InputError
 from regrow.base.names import suggest
+from regrow.jobs.export.hf import save_folder
 from regrow.jobs.export.sparse import files_of_pretrained, ship_checkpoint
-from regrow.model.hub.origin import CONFIG, is_transformers, save_folder, without_paths
+from regrow.model.hub.origin import CONFIG, is_transformers
 from regrow.runs.checkpoint import Checkpoint, read_trained
 from regrow.runs.outputs import destination, empty_folder, filling, is_output, save_tensors
 from regrow.serving.loading import source_of, trained_module
@@ -152,12 +154,11 @@ def _export_folder(source: Checkpoint | nn.Module, folder: Path, trust_code: boo
     else:
         task = source.config.get("task")
         may_be_one = CONFIG in source.files or not spec_of(task).serving
-        model = trained_module(source, trust_code=trust_code) if may_be_one else None
+        with deferring():
+            model = trained_module(source, trust_code=trust_code) if may_be_one else None
         subject = f"the model of {source.path} (task {task})"
     if model is None or not is_transformers(model):
         raise InputError(f"{subject} is not a transformers model; use --format safetensors")
     files = {} if isinstance(source, nn.Module) else source.files or files_of_pretrained(source)
     with filling(folder) as scratch:
         save_folder(scratch, model, files)
-        for file in scratch.glob("*config.json"):
-            file.write_bytes(without_paths(file.read_bytes()))

@@ -2,12 +2,14 @@
 
 import json
 import logging
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from regrow.base.deferred import deferring
 from regrow.base.errors import InputError
+from regrow.base.lazy_tensors import lazy
 from regrow.base.seeding import keeping_generators
 from regrow.base.task import Task
 from regrow.config.schema import Config
@@ -17,7 +19,7 @@ from regrow.serving.loading import trained_module, trained_task
 from regrow.serving.quantizing import all_in_int8, checked_int8
 from regrow.serving.scoring import micro_batches
 from regrow.serving.shipping import ship, shipped_of
-from regrow.sparse.packing import pack, pack_state
+from regrow.sparse.packing import pack_state, unsaved_buffers
 from regrow.tasks.recipes import for_another_job, stored_config
 from regrow.tasks.registry import spec_of
 from regrow.training.console import speaking
@@ -28,13 +30,14 @@ log = logging.getLogger("regrow")
 def ship_checkpoint(checkpoint: Checkpoint, folder: Path, quantize: str | None, *, trust_code: bool) -> None:
     """Without int8 or trust, a user's task is shipped as its tensors, and none of its code is run."""
     is_own = not spec_of(checkpoint.config.get("task")).serving
-    model = trained_module(checkpoint, trust_code=trust_code) if quantize or trust_code or not is_own else None
+    with nullcontext() if quantize else deferring():  # only int8 computes with the model
+        model = trained_module(checkpoint, trust_code=trust_code) if quantize or trust_code or not is_own else None
     if is_own and is_transformers(model) and not checkpoint.files:
         checkpoint = replace(checkpoint, files=files_of_pretrained(checkpoint))
     if model is None or not quantize:
         packed = pack_state(checkpoint.model, checkpoint.sparse)  # in the run's own dtypes
         if model is not None:
-            packed = packed._replace(tensors={**pack(model).tensors, **packed.tensors})
+            packed = packed._replace(tensors=lazy(packed.tensors) | unsaved_buffers(model))
         return ship(folder, shipped_of(packed, checkpoint, model), _recorded_scores(checkpoint))
 
     config = stored_config(for_another_job(checkpoint.config), {"precision.mode": "fp32"}, trust_code=True)

@@ -7,11 +7,10 @@ import json
 import logging
 import os
 import re
-import shutil
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -35,7 +34,7 @@ from regrow.model.hub.weights import load_state, prunes_anew
 from regrow.model.initial import normal_initializer
 from regrow.runs.checkpoint import Checkpoint, checkpoints_of, is_checkpoint, read_trained, refuse_shipped
 from regrow.sparse.packing import without_weights
-from regrow.sparse.stored import densify, describe, lazily_dense, restore
+from regrow.sparse.stored import describe, lazily_dense, restore
 
 FOLDER = "hf/"
 CONFIG = f"{FOLDER}config.json"
@@ -235,17 +234,6 @@ def files_of(model: nn.Module, *parts: Any) -> dict[str, bytes]:
             part.save_pretrained(scratch)
         saved = sorted(path for path in Path(scratch).iterdir() if path.is_file())
         return files | {FOLDER + path.name: path.read_bytes() for path in saved}
-
-
-def save_folder(folder: Path, model: Any, files: Mapping[str, bytes]) -> None:
-    """Fill a folder for `from_pretrained` with the model, made dense, and what a checkpoint's `files` add to it."""
-    with quietly():
-        model.save_pretrained(folder, state_dict=densify(model.state_dict(), describe(model)))
-    for name, content in hub_files({**files, CONFIG: config_file(model)}).items():
-        (folder / name).write_bytes(content)
-    for weights in folder.glob("*.safetensors"):
-        with suppress(PermissionError):  # some network disks have no modes
-            shutil.copymode(folder / "config.json", weights)  # safetensors leaves a file to its owner alone
 
 
 def config_file(model: Any) -> bytes:

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from regrow.base.deferred import defer_weights
+from regrow.base.deferred import defer_weights, is_deferring
 from regrow.base.seeding import generator_at
 from regrow.model.hub.causal import CAUSAL
 from regrow.model.hub.origin import CONFIG
@@ -140,7 +140,7 @@ def trained_model(checkpoint: Checkpoint, config: LanguageConfig) -> nn.Module:
     if CONFIG in checkpoint.files:
         return trained_encoder(CAUSAL, checkpoint, config)
     vocab_size = tokenizer_of(checkpoint.files, config.data.vocab_size).size
-    model = _on_meta(sized(config.model, checkpoint.files), vocab_size)
+    model = (transformer if is_deferring() else _on_meta)(sized(config.model, checkpoint.files), vocab_size)
     load_weights(model, checkpoint, assign=True)
     return model.float().eval()
 
