@@ -35,7 +35,7 @@ CAP_SHARE = 0.9  # of the weights' bytes, above what an empty run takes
 RIGL = {"density": 0.1, "method": "rigl", "every": 2}
 MODELS = {
     "dense": {"width": 768, "depth": 16},
-    "sparse": {"width": 768, "depth": 96, "sparsity": RIGL},
+    "sparse": {"width": 768, "depth": 48, "sparsity": RIGL},
 }
 EMPTY = {"width": 8, "depth": 8}
 CAPPED = {"width": 512, "depth": 48}
