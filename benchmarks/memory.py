@@ -102,7 +102,9 @@ def peak_of(*arguments: object, cap: int | None = None) -> int:
     with started("-m", "regrow", *arguments, cap=cap) as process:
         _, status, usage = os.wait4(process.pid, 0)
         require_success(process, os.waitstatus_to_exitcode(status))
-    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    print(f"{peak / MIB:6.0f} MiB: regrow", *(getattr(each, "name", each) for each in arguments), file=sys.stderr)
+    return peak
 
 
 def result_of(run: Path) -> dict:
