@@ -47,7 +47,8 @@ class Channel:
         shared = memoryview(mmap.mmap(memory, 0))
         os.close(memory)
         self.ring_bytes = size = len(shared) // 2
-        rings = (shared[:size], *self._counters[:2]), (shared[size:], *self._counters[2:])
+        first_written, first_read, second_written, second_read = self._counters
+        rings = (shared[:size], first_written, first_read), (shared[size:], second_written, second_read)
         self._writer, self._reader = _Writer(*rings[side], connection), _Reader(*rings[1 - side], connection)
         self._connection = connection
         self._background = ThreadPoolExecutor(1, "regrow-channel")  # its thread starts at the first use
