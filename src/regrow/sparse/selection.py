@@ -16,6 +16,7 @@ from torch import Tensor
 from regrow.base.group import Group
 from regrow.sparse.pattern import chunks
 
+_ROOM = 2**18  # for so many candidates beyond those wanted, memory is cheaper than selecting more often
 _MARKS = 8  # for each member of a group; together they send about an eighth more candidates than are wanted
 
 
@@ -42,7 +43,7 @@ class RunningBest:
 
     def __init__(self, count: int) -> None:
         self._count = count
-        self._limit = count + count // 2 + 1  # more room would mean fewer selections, and more memory
+        self._limit = count + max(count // 2, min(count, _ROOM))
         self._floor = -math.inf
         self._positions: NDArray[Any] = np.empty(0, np.int32)
         self._scores: NDArray[Any] = np.empty(0, np.float32)
@@ -56,13 +57,14 @@ class RunningBest:
     def offer(self, start: int, scores: Tensor, barred: Tensor | None = None) -> None:
         """Take the finite scores of the positions from `start`, which follow all earlier ones, but for the `barred`."""
         row = scores.detach().flatten()
-        barred = torch.empty(0, dtype=torch.int64, device=row.device) if barred is None else barred.to(row.device)
         shortlist = self._shortlist if row.is_cpu else self._shortlist_on_device
         index_type = np.int32 if start + len(row) < 2**31 else np.int64
+        taken = np.empty(0, index_type) if barred is None else barred.numpy(force=True)
         for part in chunks(len(row)) if row.is_cpu else [slice(0, len(row))]:
-            first, last = torch.searchsorted(barred, barred.new_tensor([start + part.start, start + part.stop]))
-            chosen, chosen_scores = shortlist(row[part], barred[first:last].long() - (start + part.start))
-            self._hold(Candidates(chosen.astype(index_type) + (start + part.start), chosen_scores))
+            first = start + part.start
+            low, high = taken.searchsorted(np.array([first, start + part.stop], taken.dtype))
+            chosen, chosen_scores = shortlist(row[part], taken[low:high] - np.int64(first))
+            self._hold(Candidates(chosen.astype(index_type) + first, chosen_scores))
 
     def of_all(self, group: Group) -> list[Candidates]:
         """What the members of a group hold, which were offered different positions. Collective.
@@ -77,15 +79,21 @@ class RunningBest:
                 self._keep(mine.scores >= np.sort(marks)[-needed])
         return [run for held in group.all_gather_object(self.held) for run in held]
 
-    def _shortlist(self, scores: Tensor, barred: Tensor) -> Candidates:
+    def _shortlist(self, scores: Tensor, barred: NDArray[np.int64]) -> Candidates:
         row = scores.numpy()
-        passing = row > self._floor  # a score that only equals the floor loses to the earlier one that set it
-        passing[barred.numpy()] = False
+        if not self._length and self._count < len(row) - len(barred):
+            open_scores = row.copy()
+            open_scores[barred] = -math.inf
+            self._floor = float(_nth_highest(open_scores, self._count))
+            passing = row >= self._floor
+        else:
+            passing = row > self._floor  # a score that only equals the floor loses to the earlier one that set it
+        passing[barred] = False
         chosen = np.flatnonzero(passing)
         return Candidates(chosen, row[chosen])
 
-    def _shortlist_on_device(self, scores: Tensor, barred: Tensor) -> Candidates:
-        row = scores.index_fill(0, barred, -math.inf)
+    def _shortlist_on_device(self, scores: Tensor, barred: NDArray[np.int64]) -> Candidates:
+        row = scores.index_fill(0, torch.from_numpy(barred).to(scores.device), -math.inf)
         cut = row.topk(min(self._count, len(row)), sorted=False).values.min()
         chosen = ((row >= cut) & (row > self._floor)).nonzero()[:, 0]
         return Candidates(chosen.numpy(force=True), row[chosen].numpy(force=True))
@@ -119,11 +127,14 @@ class RunningBest:
 
 def best_positions(runs: Iterable[Candidates], count: int, dtype: torch.dtype = torch.int64) -> Tensor:
     """The `count` best positions, in rising order, of what one or several `RunningBest` hold."""
-    runs = list(runs)
+    runs = [run for run in runs if len(run.positions)]
+    if len(runs) == 1:
+        positions, scores = runs[0]
+        best = positions.copy() if len(positions) == count else positions[np.flatnonzero(_highest(scores, count)[0])]
+        return torch.from_numpy(best).to(dtype)
     cut = _nth_highest(np.concatenate([run.scores for run in runs]), count)
-    parts = [Candidates(run.positions[part], run.scores[part]) for run in runs for part in chunks(len(run.scores))]
-    above = [part.positions[np.flatnonzero(part.scores > cut)] for part in parts]
-    tied = np.concatenate([part.positions[part.scores == cut] for part in parts])
+    above = [run.positions[np.flatnonzero(run.scores > cut)] for run in runs]
+    tied = np.concatenate([run.positions[run.scores == cut] for run in runs])
     tied.sort(kind="stable")  # linear on a few sorted runs
     chosen = np.concatenate([*above, tied[: count - sum(map(len, above))]])
     chosen.sort(kind="stable")

@@ -15,6 +15,8 @@ from regrow import InputError, Rule, SparseConv2d, SparseLinear
 from regrow.base.serialization import pack, unpack
 from regrow.sparse import pattern, recording
 from regrow.sparse.regrowth import gradients as growth
+from regrow.sparse.regrowth import update
+from regrow.sparse.regrowth.exchange import exchange
 from regrow.sparse.regrowth.rules import find_rule
 from regrow.sparse.regrowth.schedule import RegrowthSchedule
 from regrow.sparse.regrowth.update import Regrowth
@@ -88,6 +90,7 @@ def test_pooling_decides_between_a_spread_gradient_a_peak_and_a_clipped_block(po
 def test_rigl_in_tiles_equals_rigl_on_a_masked_dense_layer(block, rows, monkeypatch):
     monkeypatch.setattr(pattern, "_TILE_ENTRIES", 500)
     monkeypatch.setattr(pattern, "_CHUNK_ENTRIES", 70)
+    monkeypatch.setattr(update, "_RANKED_AT_ONCE", 100)
     layer = SparseLinear(70, 90, density=0.3, block=block, dtype=torch.float64)
     weight, x = layer.dense_weight().detach().requires_grad_(), torch.randn(rows, 70, dtype=torch.float64)
     F.linear(x, weight, layer.bias).sin().sum().backward()
@@ -128,6 +131,18 @@ def test_a_convolution_grows_where_the_dense_ones_gradient_is_largest(window, sh
     regrow(layer, lambda: layer(x).sin().sum().backward())
     assert torch.equal((pooled(layer.mask().double()) > 0) & ~before, scores >= scores.flatten().topk(count).values[-1])
     assert torch.equal(layer.dense_weight(), weight * layer.mask())
+
+
+@pytest.mark.parametrize("grown", [range(30), range(200, 230), range(85, 145, 2)])
+@pytest.mark.parametrize("dropped", [range(30), range(20, 50), [*range(15), *range(35, 50)]])
+def test_rows_follow_their_blocks_however_far_they_shift(dropped, grown, monkeypatch):
+    monkeypatch.setattr(pattern, "_CHUNK_ENTRIES", 7)
+    positions = torch.arange(50, 150, 2)
+    rows = {position: float(position) for index, position in enumerate(positions.tolist()) if index not in dropped}
+    values = positions.float().view(-1, 1, 1)
+    exchange(positions, torch.tensor(dropped), torch.tensor(grown), [values])
+    found = zip(positions.tolist(), values.flatten().tolist(), strict=True)
+    assert list(found) == sorted((rows | dict.fromkeys(grown, 0)).items())
 
 
 def test_ties_go_to_the_lowest_positions():
@@ -315,6 +330,7 @@ def test_a_large_layer_never_builds_its_dense_matrix():
 def test_scratch_memory_follows_the_blocks_that_move_and_not_the_layer(rule, monkeypatch):
     monkeypatch.setattr(pattern, "_TILE_ENTRIES", 2**14)
     monkeypatch.setattr(pattern, "_CHUNK_ENTRIES", 2**13)
+    monkeypatch.setattr(update, "_RANKED_AT_ONCE", 2**13)
     layer = SparseLinear(1024, 1024, density=0.5)
     regrowth = Regrowth({"layer": layer}, rule, at_peak(0.01))
     regrowth.arm(0, micro=0)

@@ -14,38 +14,35 @@ def exchange(positions: Tensor, dropped: Tensor, grown: Tensor, tensors: Sequenc
 
     Each of `tensors` has a row for each block. Survivors take their rows along, and grown blocks get zeros.
     """
-    area = tensors[0][0].numel()
-    # One dimension is indexed much faster.
-    rows = [positions, *(tensor[:, 0, 0] if area == 1 else tensor for tensor in tensors)]
-    parts, dropped = chunks(len(positions), area), dropped.cpu()
+    area = tensors[0].shape[1:].numel()
+    rows = [tensor[:, 0, 0] if area == 1 else tensor for tensor in tensors]  # one dimension is indexed much faster
+    old, going, coming = (each.numpy(force=True) for each in (positions, dropped, grown))
 
-    survivors = 0
-    for part in parts:  # they close up
-        stays = _others(dropped[_within(dropped, part)], part)
+    # Where each chunk starts: among the blocks as they are, those that go, those that come, and the blocks afterwards.
+    starts = np.array([*(part.start for part in chunks(len(old), area)), len(old)], going.dtype)
+    goes = going.searchsorted(starts)
+    comes = np.concatenate([[0], coming.searchsorted(old[starts[1:-1]]), [len(coming)]])
+    ends_up = starts - goes + comes
+
+    def move(chunk: int) -> None:
+        source, gone, new, target = (
+            slice(*each[chunk : chunk + 2].tolist()) for each in (starts, goes, comes, ends_up)
+        )
+        stays = np.ones(source.stop - source.start, bool)
+        stays[going[gone] - source.start] = False
+        survivors = np.flatnonzero(stays)
+        merged = np.concatenate([old[source][survivors], coming[new]])
+        order = merged.argsort(kind="stable")  # linear on two sorted runs
+        picks = torch.from_numpy(np.concatenate([survivors, np.zeros(new.stop - new.start, np.int64)])[order])
+        zeros = torch.from_numpy(np.flatnonzero(order >= len(survivors)))
+        positions[target] = torch.from_numpy(merged[order])
         for tensor in rows:  # an optimiser may keep its state on the host
-            tensor[survivors : survivors + len(stays)] = tensor[part].index_select(0, stays.to(tensor.device))
-        survivors += len(stays)
+            moved = tensor[source].index_select(0, picks.to(tensor.device))
+            tensor[target] = moved.index_fill_(0, zeros.to(tensor.device), 0)
 
-    landing = torch.empty(len(grown), dtype=positions.dtype, device="cpu")
-    for part in chunks(len(grown)):
-        behind = torch.searchsorted(positions[:survivors], grown[part]).cpu()
-        landing[part] = behind + torch.arange(part.start, part.stop, device="cpu")
-
-    for part in reversed(parts):  # and spread out again, from the end, so that no row is overwritten before it is read
-        new = _within(landing, part)
-        places = _others(landing[new], part)
-        for tensor in rows:
-            moving = tensor[part.start - new.start : part.stop - new.stop].clone()
-            tensor[part].zero_().index_copy_(0, places.to(tensor.device), moving)
-        positions.index_copy_(0, landing[new].to(positions.device, torch.int64), grown[new])
-
-
-def _within(rising: Tensor, part: slice) -> slice:
-    return slice(*torch.searchsorted(rising, rising.new_tensor([part.start, part.stop])).tolist())
-
-
-def _others(indices: Tensor, part: slice) -> Tensor:
-    """The indices of a chunk that are not among these, counted from its start."""
-    other = np.ones(part.stop - part.start, bool)
-    other[indices.numpy() - part.start] = False
-    return torch.from_numpy(np.flatnonzero(other))
+    waiting = []
+    for chunk in range(len(starts) - 1):
+        waiting.append(chunk)
+        if ends_up[chunk + 1] <= starts[chunk + 1]:  # or else it would overwrite the next, which must move first
+            while waiting:
+                move(waiting.pop())

@@ -21,7 +21,7 @@ from regrow.sparse.regrowth.exchange import exchange
 from regrow.sparse.regrowth.gradients import GrowthGradients, reduced_gradient, stacked_calls, tile_gradient
 from regrow.sparse.regrowth.rules import POOLINGS, ActiveBlocks, Rule, Tile, gradient_magnitude, weight_magnitude
 from regrow.sparse.regrowth.schedule import RegrowthSchedule
-from regrow.sparse.selection import RunningBest, all_finite, best_positions
+from regrow.sparse.selection import RunningBest, all_finite, best_positions, lowest
 
 StateOf = Callable[[str], Mapping[str, Tensor]]
 """From a layer's name to the optimiser's tensors that are shaped like its `values`."""
@@ -29,6 +29,7 @@ Observer = Callable[[str, int, Tensor, int], None]
 """Is called with a layer's name, a tile's first row and growth scores, and the number of blocks in the whole layer."""
 
 _ALONE = Group()
+_RANKED_AT_ONCE = 2**21  # blocks; that is quicker, and takes about as much memory as two tiles
 
 
 @dataclass(frozen=True)
@@ -179,11 +180,12 @@ class Regrowth:
             return None
         layer = self._layers[name]
         grid, positions, count = layer._grid, layer.positions, self._count(layer, step)
+        dtype = torch.promote_types(weights.dtype, torch.float32)
 
         def scores_of(part: slice) -> Tensor:
             blocks = grid.clip(weights[part], positions[part])
             if not reads_gradient(rule):
-                return magnitudes(blocks)
+                return blocks[:, 0, 0].abs().to(dtype) if grid.block == 1 else magnitudes(blocks)
             active = ActiveBlocks(
                 layer=name,
                 step=step,
@@ -197,9 +199,14 @@ class Regrowth:
             return _checked(rule.drop(active), positions.shape, "drop", name)
 
         # A user's rule sees all blocks at once. So does a GPU, where the rounding of a sum may follow their number.
-        in_chunks = weights.is_cpu and not reads_gradient(rule)
+        parts = (
+            chunks(len(positions), grid.block_area) if weights.is_cpu and not reads_gradient(rule) else [slice(None)]
+        )
+        if len(positions) <= _RANKED_AT_ONCE or len(parts) == 1:
+            scores = torch.cat([scores_of(part) for part in parts])
+            return lowest(scores, count).to(positions.dtype) if all_finite(scores) else None
         worst = RunningBest(count)
-        for part in chunks(len(positions), grid.block_area) if in_chunks else [slice(0, len(positions))]:
+        for part in parts:
             if not all_finite(scores := scores_of(part)):
                 return None
             worst.offer(part.start, -scores)
