@@ -5,8 +5,8 @@ inputs; a micro-batch's products are added in the order of their backward passes
 ordered sum. It makes no difference to the bits who does a part of that, or when. So a replica keeps a layer's inputs
 and output gradients while they are the smaller, and a small layer's sums once they are not.
 
-That sends every replica's share to every other. Under FSDP, where neither would fit and the bits follow the number of
-ranks anyway, each rank works out its own part of a tile, and only the sum is kept.
+Replicas then send each other all that they keep. Under FSDP that would not fit, and the bits depend on the number of
+ranks anyway. So there each rank works out its own part of a tile, and the parts are summed as they travel.
 """
 
 from collections.abc import Iterator, Sequence
@@ -138,7 +138,10 @@ def tile_gradient(replicas: Sequence[GrowthGradients], tile: range, device: torc
 
 
 def reduced_gradient(own: GrowthGradients, tiles: Sequence[range], group: Group, like: Tensor) -> Tensor | None:
-    """The same for the tile at this rank's index, if there is one, when each rank has only its own part. Collective."""
+    """Sum the ranks' parts of each tile's gradient on the rank that has the tile's index. Collective.
+
+    It returns this rank's sum, with the device and dtype of `like`, or None if there are too few tiles.
+    """
     grid, mine = own._grid, None
     for rank, tile in enumerate(tiles):
         shape = len(tile) * grid.block_outputs, grid.columns * grid.block_inputs

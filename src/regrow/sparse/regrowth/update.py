@@ -199,9 +199,8 @@ class Regrowth:
             return _checked(rule.drop(active), positions.shape, "drop", name)
 
         # A user's rule sees all blocks at once. So does a GPU, where the rounding of a sum may follow their number.
-        parts = (
-            chunks(len(positions), grid.block_area) if weights.is_cpu and not reads_gradient(rule) else [slice(None)]
-        )
+        in_chunks = weights.is_cpu and not reads_gradient(rule)
+        parts = chunks(len(positions), grid.block_area) if in_chunks else [slice(None)]
         if len(positions) <= _RANKED_AT_ONCE or len(parts) == 1:
             scores = torch.cat([scores_of(part) for part in parts])
             return lowest(scores, count).to(positions.dtype) if all_finite(scores) else None
@@ -226,13 +225,11 @@ class Regrowth:
         layer, group = self._layers[name], self._group
         grid, positions, count = layer._grid, layer.positions, self._count(layer, step)
         like = positions.new_empty(0, dtype=torch.promote_types(layer.values.dtype, torch.float32))
-        fused = grow is gradient_magnitude and not layer._sharded and gpu.takes(layer.values)
-        calls = (
-            stacked_calls(replicas, grid, like.device) if fused and grid.block_inputs == grid.block_outputs else None
-        )
+        fused = grow is gradient_magnitude and gpu.takes(layer.values) and grid.block_inputs == grid.block_outputs
+        calls = stacked_calls(replicas, grid, like.device) if fused and not layer._sharded else None
 
         def score(turn: list[range]) -> Tensor | None:
-            """The scores of this replica's tile, if one of these is its."""
+            """Each replica scores the tile at its own index in the turn, if there are that many."""
             gradient = reduced_gradient(replicas[0], turn, group, like) if layer._sharded else None
             if group.rank >= len(turn):
                 return None
