@@ -59,7 +59,7 @@ class RunningBest:
         row = scores.detach().flatten()
         shortlist = self._shortlist if row.is_cpu else self._shortlist_on_device
         index_type = np.int32 if start + len(row) < 2**31 else np.int64
-        taken = np.empty(0, index_type) if barred is None else barred.numpy(force=True)
+        taken: NDArray[Any] = np.empty(0, index_type) if barred is None else barred.numpy(force=True)
         for part in chunks(len(row)) if row.is_cpu else [slice(0, len(row))]:
             first = start + part.start
             low, high = taken.searchsorted(np.array([first, start + part.stop], taken.dtype))

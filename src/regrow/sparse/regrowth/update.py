@@ -200,7 +200,7 @@ class Regrowth:
 
         # A user's rule sees all blocks at once. So does a GPU, where the rounding of a sum may follow their number.
         in_chunks = weights.is_cpu and not reads_gradient(rule)
-        parts = chunks(len(positions), grid.block_area) if in_chunks else [slice(None)]
+        parts = chunks(len(positions), grid.block_area) if in_chunks else [slice(0, len(positions))]
         if len(positions) <= _RANKED_AT_ONCE or len(parts) == 1:
             scores = torch.cat([scores_of(part) for part in parts])
             return lowest(scores, count).to(positions.dtype) if all_finite(scores) else None
