@@ -30,7 +30,8 @@ def render(plan: Part) -> str:
         counts = ",".join(str(len(stage["blocks"])) for stage in recommended["stages"])
         sections[f"Recommended: --layout.split '[{counts}]'"] = _split(recommended)
     parts = [f"{title}\n{indent(text.rstrip(), '  ')}" for title, text in sections.items()]
-    ending = [_folder(plan), *(f"warning: {caution}" for caution in plan["cautions"])]
+    unrun = ["The model is too large to try here, so all of this is computed from its shapes."] * plan["shapes_only"]
+    ending = [*unrun, _folder(plan), *(f"warning: {caution}" for caution in plan["cautions"])]
     return "\n\n".join([*parts, "\n".join(ending)])
 
 
@@ -94,6 +95,9 @@ def _split(split: Part) -> str:
         _table([("stage", "process", "blocks", "parameters", "work", "share"), *stages], texts=3),
         _table([("process", *split["memory"][0]), *memory], texts=1),
     ]
+    if any(size for sent in split["traffic"] for size in sent.values()):
+        sent = [(str(process), *map(readable_size, each.values())) for process, each in enumerate(split["traffic"])]
+        parts.append(_table([("process", "sent in a step: to stages", "to replicas"), *sent], texts=1))
     if len(memory) > 1:
         parts.append(f"The pipeline is idle for {split['idle_share']:.0%} of a step.")
     return "\n\n".join(parts)

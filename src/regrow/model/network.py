@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from regrow.base.deferred import drop, is_absent, is_deferred, load, tensors_of
 from regrow.base.errors import InputError
 from regrow.base.numbers import CPU
-from regrow.base.pytree import map_tensors
+from regrow.base.pytree import map_tensors, tensors_in
 from regrow.base.task import Task
 from regrow.config.lengths import Timeline
 from regrow.config.schema import Config
@@ -188,19 +188,20 @@ def with_teacher(network: Network, teacher_task: Task, config: Config, batches: 
     visit = _visitor(precision.device, network.on_host, shapes_only=shapes_only)
     batch = Feeder(precision.device)(batches.fetch(0, 0))
     value = taught = batch.inputs
-    flops, sizes = [], []
+    flops, sizes, outputs = [], [], []
     with network.norms.intercepted(), watching_state(network.task.model):
         for block in blocks:
             with visit(nn.ModuleList([block.module, *teacher.modules(block.index)])):
                 with FlopMeter() as meter:
                     taught = teacher.call(block.index, taught)
                 flops.append(meter.flops)
+                outputs.append(sum(tensor.nbytes for tensor in tensors_in(taught)))
                 sizes.append(teacher.feature_bytes(block, taught) * batches.samples // batch.rows)
                 value, _ = cut(block.call(value, precision, TRIAL))
                 teacher.block_terms(block, value, taught)
                 if block is blocks[-1]:
                     teacher.weighted({}, widen(value), taught, batch.target)
-    separate = network.task.separate
+    separate, teacher = network.task.separate, replace(teacher, output_bytes=outputs)
     if not (separate and precision.device == CPU and is_worth_keeping(epochs, sum(sizes))):
         return replace(network, teacher=replace(teacher, flops=flops, kept_bytes=[0] * len(sizes)))
     flops = [round(each / epochs) for each in flops]

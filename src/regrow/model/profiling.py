@@ -36,6 +36,8 @@ class Measure:
     flops: int
     activation_bytes: int
     input_bytes: int
+    returned_bytes: int
+    """Of the gradients of its inputs."""
     flops_per_block: Mapping[str, int]
     """By sparse layer, the part of `flops` that each of its active blocks makes."""
 
@@ -79,7 +81,8 @@ def measure(
             }
         del outputs  # their graph holds the block's weights
         elsewhere |= dict.fromkeys(inputs, f"a result of block {block.name!r}")
-        measures.append(Measure(meter.flops, sum(saved.values()), sum(map(_bytes_of, inputs)), per_block))
+        returned = sum(_bytes_of(tensor) for tensor in inputs if tensor.requires_grad)
+        measures.append(Measure(meter.flops, sum(saved.values()), sum(map(_bytes_of, inputs)), returned, per_block))
     return measures
 
 

@@ -39,6 +39,8 @@ class Teacher:
     """For each of the student's blocks, of the teacher's work on a micro-batch, as a mean over the run."""
     kept_bytes: Sequence[int] = ()
     """For each of the student's blocks, about how much is kept."""
+    output_bytes: Sequence[int] = ()
+    """For each of the student's blocks, what the teacher passes on for a micro-batch."""
 
     @classmethod
     def of(

@@ -13,11 +13,11 @@ def plan(
 ) -> dict[str, Any]:
     """What `train` would do with the same arguments, worked out in this process whatever the layout.
 
-    It builds the model and runs one micro-batch through it. The run's folder is neither made nor changed.
+    It runs one micro-batch through the model, a block at a time. The run's folder is neither made nor changed.
 
     Returns:
-        Plain JSON data: `out`, `start_step`, `finished`, `batch`, `blocks`, `split`, `recommended`, `cautions` and
-        `config`.
+        Plain JSON data: `out`, `start_step`, `finished`, `batch`, `blocks`, `split`, `recommended`, `shapes_only`,
+        `cautions` and `config`.
 
     Raises:
         InputError: The run would be refused.

@@ -18,6 +18,7 @@ from regrow.distributed.launch.world import run_alone
 from regrow.distributed.schedule import idle_share
 from regrow.distributed.topology import Topology
 from regrow.jobs.plan.footprint import footprints
+from regrow.jobs.plan.traffic import traffic
 from regrow.jobs.train.run import make_trainer
 from regrow.jobs.train.start import Start, preview_start
 from regrow.model.network import Network
@@ -127,6 +128,7 @@ def _split(network: Network, config: Config, ownership: Ownership, shares: Seque
     return {
         "stages": stages,
         "memory": [asdict(held) | {"total": held.total} for held in footprints(network, config, ownership, shares)],
+        "traffic": [*map(asdict, traffic(network, config, ownership, shares))],
         "idle_share": idle_share(layout.schedule, layout.stage_processes, len(shares[0]), work),
     }
 

@@ -49,8 +49,8 @@ def footprints(network: Network, config: Config, ownership: Ownership, shares: S
         weight_bytes += sum(network.teacher.bytes_with(block.index) for block in blocks) if network.teacher else 0
         # A tied weight has a gradient for each of its blocks, and one state.
         uses = [(name, p) for block in blocks for name, p in block.parameters.items() if name in ownership.uses]
-        gradient_bytes = sum(_wide_bytes(parameter) for _, parameter in uses)
-        slices, states = _by_replica(uses, owners, len(shares)), _by_replica(dict(uses).items(), owners, len(shares))
+        gradient_bytes = sum(wide_bytes(parameter) for _, parameter in uses)
+        slices, states = by_replica(uses, owners, len(shares)), by_replica(dict(uses).items(), owners, len(shares))
         slices = [size // (1 if owners else len(shares)) for size in slices]
         pieces = slices if on_gpu else [min(size, NETWORK_PIECES // len(shares)) for size in slices]
         replicas = [
@@ -66,13 +66,13 @@ def footprints(network: Network, config: Config, ownership: Ownership, shares: S
     return found
 
 
-def _by_replica(parameters: Iterable[tuple[str, Tensor]], owners: Mapping[str, int] | None, replicas: int) -> list[int]:
+def by_replica(parameters: Iterable[tuple[str, Tensor]], owners: Mapping[str, int] | None, replicas: int) -> list[int]:
     """The wide bytes of the parameters that each replica updates: without `owners`, all of them."""
     if owners is None:
-        return [sum(_wide_bytes(parameter) for _, parameter in parameters)] * replicas
+        return [sum(wide_bytes(parameter) for _, parameter in parameters)] * replicas
     sizes = [0] * replicas
     for name, parameter in parameters:
-        sizes[owners[name]] += _wide_bytes(parameter)
+        sizes[owners[name]] += wide_bytes(parameter)
     return sizes
 
 
@@ -80,7 +80,7 @@ def _gradient_copies(shares: Sequence[range], *, exact: bool) -> list[tuple[int,
     """For each replica, the copies that `GradientSums` holds of the whole gradient, and of the replica's own slice."""
     if not exact:
         return [(1, 0)] * len(shares)
-    levels = [_tree_levels(share) for share in shares]
+    levels = [tree_levels(share) for share in shares]
     if len(shares) == 1:
         return [(levels[0][0], 0)]
     # Each subtree left at the end has a buffer to be sent from, and a slice of one in every other replica. The
@@ -89,7 +89,7 @@ def _gradient_copies(shares: Sequence[range], *, exact: bool) -> list[tuple[int,
     return [(max(most + left - 1, 1), subtrees - left) for most, left in levels]
 
 
-def _tree_levels(share: range) -> tuple[int, int]:
+def tree_levels(share: range) -> tuple[int, int]:
     """The most partial sums that a replica holds while it adds up its share, and those left at the end."""
     tree, most = OrderedSum[int](add, share.start), 0
     for micro in share:
@@ -98,6 +98,6 @@ def _tree_levels(share: range) -> tuple[int, int]:
     return most, len(tree.subtrees)
 
 
-def _wide_bytes(parameter: Tensor) -> int:
+def wide_bytes(parameter: Tensor) -> int:
     """Gradients are summed in fp32, or in float64 for float64 weights."""
     return parameter.numel() * torch.promote_types(parameter.dtype, torch.float32).itemsize
