@@ -76,10 +76,45 @@ def test_a_sparse_layer_costs_its_non_zeros():
     assert (held["weights"], held["optimizer"]) == (480 * 4 + 80 * 4, 480 * 8)  # a position takes 4 bytes
 
 
+def test_a_sparse_layer_has_an_index_and_needs_more_to_regrow():
+    def held(method, **batch):
+        sparsity = {"layers": {"1": 0.1}, "method": method, "ratio": 0.25}
+        return regrow.plan(recipe(sparsity=sparsity, batch=batch))["split"]["memory"][0]
+
+    moves = 80 * 4 + 20 * 2 * 4  # a copy of the gradient, and the 20 blocks that go and that come
+    assert [held("static", size=8)[part] for part in ("indexes", "regrowth")] == [80 * 20, 0]
+    assert held("set", size=8)["regrowth"] == moves
+    assert held("rigl", size=8, micro=4)["regrowth"] == moves + 8 * (20 + 40) * 4  # each row's input and gradient
+    assert held("rigl", size=32)["regrowth"] == moves + 20 * 40 * 4  # the dense gradient, which is smaller by then
+
+
+@pytest.mark.parametrize(
+    ("layout", "expected"),
+    [
+        # Four micro-batches of 8 rows cross each cut, forward and backward.
+        ({"split": [1, 1, 1]}, [(32 * 20 * 4, 0), (32 * (40 + 20) * 4, 0), (32 * 40 * 4, 0)]),
+        ({"placement": [0, 0, 1]}, [(32 * 40 * 4, 0), (32 * 40 * 4, 0)]),
+        # Each of four replicas sends three quarters of its sum, and then its own quarter to three others.
+        ({"replicas": 4}, [(0, 2 * 900 * 4)]),
+        # The owner of 800 weights sends its gradient of the other 400, and then its own weights.
+        ({"replicas": 2, "shard_optimizer": True}, [(0, (400 + 800) * 4)]),
+    ],
+)
+def test_traffic_of_a_step(layout, expected):
+    traffic = regrow.plan(recipe(layout=layout))["split"]["traffic"]
+    assert [(sent["stages"], sent["replicas"]) for sent in traffic] == expected
+
+
+def test_stages_send_each_other_the_gradient_of_a_tied_weight():
+    plan = regrow.plan(recipe((10, 10, 10, 10), tied=True, layout={"split": [2, 1]}))
+    assert [sent["stages"] for sent in plan["split"]["traffic"]] == [(32 * 10 + 100) * 4] * 2
+    assert "sent in a step" in render(plan)
+
+
 def test_memory_of_one_process():
     # Four micro-batches leave two partial sums after the third. Each layer keeps its 8 rows of input.
     held = {"weights": 1200 * 4, "gradients": 2 * 1200 * 4, "optimizer": 1200 * 8, "activations": 8 * 70 * 4}
-    assert regrow.plan(recipe())["split"]["memory"] == [held | {"total": 26240}]
+    assert regrow.plan(recipe())["split"]["memory"] == [held | {"indexes": 0, "regrowth": 0, "total": 26240}]
 
 
 @pytest.mark.parametrize(

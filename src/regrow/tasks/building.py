@@ -31,6 +31,7 @@ from regrow.tasks.custom import task as custom
 from regrow.tasks.importing import import_named
 from regrow.tasks.recipes import NO_OBJECTS, Objects, stored_config
 from regrow.tasks.registry import spec_of
+from regrow.training.machine import returning_freed_memory
 from regrow.training.provenance import code_of
 
 log = logging.getLogger("regrow")
@@ -56,7 +57,7 @@ def task_of(config: Config, checkpoint: Checkpoint | None, objects: Objects = NO
 
 def deferred_task_of(config: Config, checkpoint: Checkpoint | None, objects: Objects = NO_OBJECTS) -> Task:
     """As `task_of`, but weights that can be deferred are absent. `prepare` and `Pipeline` load what they need."""
-    with deferring():
+    with deferring(), returning_freed_memory():
         return task_of(config, checkpoint, objects)
 
 

@@ -6,7 +6,7 @@ import platform
 import resource
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 import torch
@@ -20,6 +20,7 @@ from regrow.training.device import device_name, peak_device_memory
 _CPU_INFO = Path("/proc/cpuinfo")
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # as in malloc.h
 _NEVER = -1
+_SMALL = 1 << 20
 _LARGEST = 32 << 20  # that glibc takes from its heap. Left alone, it arrives there too, and trims at twice that.
 _EMBEDDING = 128 << 20  # holds the gradient of BERT's vocabulary. Glibc before 2.35 refuses so high a threshold.
 _VARIABLES = {"MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_", "GLIBC_TUNABLES"}
@@ -52,19 +53,25 @@ def _processor() -> str:
     return " ".join([platform.machine(), *makers[:1], torch.backends.cpu.get_cpu_capability()])
 
 
-@contextmanager
-def keeping_freed_memory() -> Iterator[None]:
-    """Glibc hands freed activations and gradients back to the system, and the next step faults them in page by page.
+def keeping_freed_memory() -> AbstractContextManager[None]:
+    """Glibc hands freed activations and gradients back to the system, and the next step faults them in. Not in here."""
+    return _tuned((_MMAP_THRESHOLD, _LARGEST), (_MMAP_THRESHOLD, _EMBEDDING), (_TRIM_THRESHOLD, _NEVER))
 
-    It does not while this lasts, unless the user has set it up through its variables.
-    """
+
+def returning_freed_memory() -> AbstractContextManager[None]:
+    """For going through a model block by block. Otherwise the heap grows by the holes that each block leaves."""
+    return _tuned((_MMAP_THRESHOLD, _SMALL))
+
+
+@contextmanager
+def _tuned(*settings: tuple[int, int]) -> Iterator[None]:
+    """Nothing is changed if the user has set glibc up through its variables."""
     if platform.libc_ver()[0] != "glibc" or _VARIABLES & os.environ.keys():
         yield
         return
     libc = ctypes.CDLL(None)
-    libc.mallopt(_MMAP_THRESHOLD, _LARGEST)
-    libc.mallopt(_MMAP_THRESHOLD, _EMBEDDING)
-    libc.mallopt(_TRIM_THRESHOLD, _NEVER)
+    for setting in settings:
+        libc.mallopt(*setting)
     try:
         yield
     finally:

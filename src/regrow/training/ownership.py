@@ -19,6 +19,9 @@ from regrow.model.network import Network
 from regrow.optim.builtin import bytes_per_weight
 from regrow.sparse.sparsify import sparse_layers
 
+# For each active block on a CPU: a copy of its position, its column, and its place in the order of each direction.
+_INDEX_BYTES = 4 + 4 + 2 * 6
+
 
 @dataclass(frozen=True)
 class Ownership:
@@ -102,6 +105,7 @@ def block_costs(network: Network, config: Config, replicas: int = 1, share: int 
             name=block.name,
             work=measure.flops + (teacher.flops[block.index] if teacher else 0),
             parameters={name: memory(name, parameter) for name, parameter in block.parameters.items()}
+            | {f"index of {block.name}": index_bytes(block.module)}
             | ({f"teacher of {block.name}": teacher.bytes_with(block.index)} if teacher else {}),
             activation_bytes=measure.activation_bytes,
             input_bytes=measure.input_bytes,
@@ -109,6 +113,12 @@ def block_costs(network: Network, config: Config, replicas: int = 1, share: int 
         )
         for block, measure in zip(network.blocks, network.measures, strict=True)
     ]
+
+
+def index_bytes(*modules: nn.Module) -> int:
+    """What the kernels keep of the sparse layers' patterns."""
+    layers = {layer for module in modules for layer in sparse_layers(module).values()}
+    return _INDEX_BYTES * sum(len(layer.positions) for layer in layers)
 
 
 def recomputed_blocks(blocks: Sequence[Block], layout: LayoutSection) -> frozenset[int]:

@@ -27,6 +27,7 @@ from regrow.model.objective import Counts, count_of
 from regrow.model.placement import Feeder, move, visiting
 from regrow.model.stage import Gradients, GradientSink, Observer, Stage, Visit, blocks_sharing_a_graph
 from regrow.sparse.sparsify import sparse_layers
+from regrow.training.machine import returning_freed_memory
 from regrow.training.ownership import Ownership, release_others
 from regrow.training.stopwatch import Stopwatch
 
@@ -87,7 +88,7 @@ class Pipeline:
     def block_by_block(self) -> Iterator[None]:
         """For scoring a network that is not `holding` its weights: each block is loaded for each call."""
         visit = partial(visiting, device=self.topology.device, staying=self.network.on_host)
-        with ExitStack() as stack:
+        with returning_freed_memory(), ExitStack() as stack:
             for block in (block for stage in self.stages.values() for block in stage.blocks):
                 if block is self.network.blocks[-1]:  # the loss may read its weights after the call
                     stack.enter_context(visit(block.module))

@@ -18,6 +18,7 @@ from regrow.sparse.regrowth.schedule import RegrowthSchedule
 from regrow.sparse.stored import Descriptions
 from regrow.training.evaluation import validation_batches
 from regrow.training.goal import Goal
+from regrow.training.machine import returning_freed_memory
 from regrow.training.ownership import Ownership, assign_ownership
 
 
@@ -61,11 +62,12 @@ def make_plan(
     A `dry` plan is only looked at, so no deferred weights are kept for it.
     """
     batches, timeline = training_batches(task, config)
-    network = prepare(
-        task, config, batches, timeline, topology.device, stored, resumed=resumed, calibrate=calibrate, dry=dry
-    )
-    if teacher:
-        network = with_teacher(network, teacher, config, batches, timeline.total_steps / timeline.steps_per_epoch)
+    with returning_freed_memory():
+        network = prepare(
+            task, config, batches, timeline, topology.device, stored, resumed=resumed, calibrate=calibrate, dry=dry
+        )
+        if teacher:
+            network = with_teacher(network, teacher, config, batches, timeline.total_steps / timeline.steps_per_epoch)
     ownership = assign_ownership(network, config, topology.replicas.size, len(batches.micro_rows(0)))
     if not ownership.uses:
         raise InputError("the model has no parameter to train; check optimizer.freeze and `requires_grad`")

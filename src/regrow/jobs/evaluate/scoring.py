@@ -39,6 +39,7 @@ from regrow.training.console import speaking
 from regrow.training.device import computing, require_gpus
 from regrow.training.evaluation import evaluate, require_validation, validation_batches
 from regrow.training.goal import Goal
+from regrow.training.machine import returning_freed_memory
 from regrow.training.ownership import assign_ownership
 from regrow.training.pipeline import Pipeline
 from regrow.training.state import load_weights, require_fit
@@ -179,7 +180,8 @@ def _build(
         data = {"val": fingerprint(task.val, "Task.val").digest}
         require_agreement(topology.world, "data", data, "give every host the same files")
     trial = Batches(task.val, task.collate, size=2, micro=2, purpose="val")
-    network = prepare(task, config, trial, None, topology.device, stored, holding=holding, dry=dry)
+    with returning_freed_memory():
+        network = prepare(task, config, trial, None, topology.device, stored, holding=holding, dry=dry)
     ownership = assign_ownership(network, config, replicas=1, micro_count=1)  # replicas that only score share no state
     return Pipeline(network, ownership, topology), validation_batches(task, config)
 

@@ -12,10 +12,13 @@ from regrow.base.ordered_sum import OrderedSum
 from regrow.config.schema import Config
 from regrow.distributed.gradient_sums import NETWORK_PIECES
 from regrow.distributed.planner import process_memory
+from regrow.model.blocks import Block
 from regrow.model.network import Network
 from regrow.optim.builtin import bytes_per_weight
+from regrow.sparse.regrowth.gradients import bytes_kept
+from regrow.sparse.sparsify import sparse_layers
 from regrow.training.device import uses_gpu
-from regrow.training.ownership import Ownership, block_costs
+from regrow.training.ownership import Ownership, block_costs, index_bytes
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,10 @@ class Footprint:
     gradients: int
     optimizer: int
     activations: int
+    indexes: int
+    """The kernels' forms of the sparse patterns."""
+    regrowth: int
+    """What a step that ends in a regrowth holds besides."""
 
     @property
     def total(self) -> int:
@@ -59,11 +66,30 @@ def footprints(network: Network, config: Config, ownership: Ownership, shares: S
                 gradients=whole * gradient_bytes + received * pieces[replica],
                 optimizer=states[replica] // 4 * state_bytes,
                 activations=activations[len(shares[replica])][process],
+                indexes=index_bytes(*(block.module for block in blocks)),
+                regrowth=_regrowth_bytes(network, config, blocks, len(shares[replica])),
             )
             for replica, (whole, received) in enumerate(copies)
         ]
         found.append(max(replicas, key=lambda footprint: footprint.total))
     return found
+
+
+def _regrowth_bytes(network: Network, config: Config, blocks: Sequence[Block], micro_count: int) -> int:
+    """A copy of each layer's gradient, its moves, and what its growth gradient is computed from."""
+    if not config.sparsity or config.sparsity.method == "static":
+        return 0
+    total, layers = 0, sparse_layers(network.task.model)
+    for block in blocks:
+        for name, flops in network.measures[block.index].flops_per_block.items():
+            grid, values = layers[name]._grid, layers[name].values
+            if not values.requires_grad:
+                continue
+            total += wide_bytes(values) + round(config.sparsity.ratio * len(values)) * 2 * grid.index_dtype.itemsize
+            if config.sparsity.method != "set":
+                rows = flops // (6 * grid.block_area)  # a row takes three products
+                total += bytes_kept(grid, micro_count * rows, micro_count.bit_length())
+    return total
 
 
 def by_replica(parameters: Iterable[tuple[str, Tensor]], owners: Mapping[str, int] | None, replicas: int) -> list[int]:

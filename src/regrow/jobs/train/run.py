@@ -39,6 +39,7 @@ from regrow.training.callbacks.validation import check_metric, try_validation
 from regrow.training.console import showing_progress, speaking
 from regrow.training.device import computing, require_gpus
 from regrow.training.driver import Driver
+from regrow.training.machine import returning_freed_memory
 from regrow.training.plan import Plan, make_plan
 from regrow.training.provenance import Provenance
 from regrow.training.state import TrainState
@@ -106,7 +107,8 @@ def run(
         if world.size > 1:
             hint = "have the task draw only from the global generators, which are seeded, and load the same files"
             if not start.checkpoint:  # whose weights all get from the writer
-                require_agreement(world, "starting weights", model_digests(task.model), hint)
+                with returning_freed_memory():
+                    require_agreement(world, "starting weights", model_digests(task.model), hint)
             warn_of_unlike_hosts(world, config.compute)
         announce(plan, topology)
         trainer = make_trainer(recipe, plan, topology, provenance)

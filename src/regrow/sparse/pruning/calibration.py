@@ -78,7 +78,9 @@ def calibrated(
     walks = [_Walk(calibration.module, batch, index) for index, batch in enumerate(calibration.batches)]
     unseen = []
     with _evaluating(model, calibration.module), ExitStack() as stack:
-        with on_demand(model):
+        with on_demand(model), ExitStack() as hooks:
+            for layer in layers:  # a block that fuses unhooked layers would round otherwise in some of the trials
+                hooks.enter_context(layer.register_forward_hook(lambda *_: None))
             blocks = _blocks_of(calibration.module, layers, walks[0].restarted()) if layers else []
         for block in blocks:
             statistics = {layer: InputStatistics(layer, cuts[layer].grid, method) for layer in block.layers}

@@ -27,6 +27,12 @@ from regrow.sparse.recording import Call
 _FOLD_LIMIT = 2**24  # entries; a larger layer never holds anything of its dense size
 
 
+def bytes_kept(grid: Grid, rows: int, sums: int) -> int:
+    """About what a replica keeps of a layer for `rows` rows of input, or once folded for so many partial sums."""
+    entries = rows * (grid.in_features + grid.out_features)
+    return 4 * (sums * grid.shape.numel() if grid.shape.numel() <= min(entries, _FOLD_LIMIT) else entries)
+
+
 def _product(call: Call, outputs: slice, device: torch.device) -> Tensor:
     """One call's part of the gradient of these rows of the matrix. A convolution is unfolded one tap at a time."""
     # Another replica's rows are copied to reach a GPU. So are ours, since strides and alignment may decide rounding.
