@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from regrow.sparse.regrowth.rules import Rule as Rule
     from regrow.sparse.sparsify import densify as densify
     from regrow.sparse.sparsify import sparsify as sparsify
+    from regrow.tasks.custom.pretrained import defer_pretrained as defer_pretrained
 
 # Names are imported on first use, so that the command line answers without waiting for PyTorch.
 _HOMES = {
@@ -52,6 +53,7 @@ _HOMES = {
     "Task": "base.task",
     "average": "jobs.average",
     "compare": "jobs.compare",
+    "defer_pretrained": "tasks.custom.pretrained",
     "defer_weights": "base.deferred",
     "densify": "sparse.sparsify",
     "evaluate": "jobs.evaluate",

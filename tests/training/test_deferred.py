@@ -114,3 +114,15 @@ def test_a_single_cut_scores_and_times_the_dense_model_block_by_block(tmp_path, 
     assert max(peaks) == LAYER
     assert dense["val"] == score
     assert dense["nonzeros"] - pruned["nonzeros"] == DEPTH * LAYER // 2
+
+
+def test_a_model_that_a_task_loads_for_itself_is_whole(tmp_path):
+    train({"base": "digits-rigl"}, tmp_path / "digits", {"train.steps": 1, "sparsity": None})
+    outputs = []
+
+    def loading(config):
+        outputs.append(regrow.load(tmp_path / "digits")(torch.ones(1, 1, 8, 8)))
+        return make(config)
+
+    regrow.plan({"task": loading}, SETTINGS | {"out": str(tmp_path / "run")})
+    assert torch.equal(outputs[0], regrow.load(tmp_path / "digits")(torch.ones(1, 1, 8, 8)))

@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -29,7 +29,8 @@ _READING_PROPERTIES = {Tensor.T, Tensor.mT, Tensor.H, Tensor.mH, Tensor.data, Te
 _NOT_READING = {"__set__", "data_ptr", "dim", "element_size", "is_floating_point", "numel", "size"}
 _UNSET_BYTE = 0xA5
 
-_deferring = ContextVar("deferring", default=False)
+_Mode = Literal["never", "on request", "always"]
+_mode = ContextVar[_Mode]("deferring", default="never")
 
 
 @dataclass
@@ -38,8 +39,8 @@ class _Source:
     index: int
     """The tensor's place in what `make` gives."""
     on_drop: Callable[[], object]
-    address: int
-    """That of the tensor's data while it is absent."""
+    placeholder: Tensor
+    """The tensor's data while it is absent. It is kept, so that no loaded data can get its address."""
 
 
 def defer_weights(model: nn.Module, initialize: Initializer) -> None:
@@ -61,7 +62,7 @@ def defer_weights(model: nn.Module, initialize: Initializer) -> None:
             defer([tensor], make)
             if not isinstance(tensor, nn.Parameter):
                 settle([tensor])
-    if not is_deferring():
+    if _mode.get() == "never":
         settle(model.parameters())
 
 
@@ -80,18 +81,32 @@ def _initialized(initialize: Initializer, seed: int, name: str, like: Tensor) ->
     return [tensor]
 
 
-@contextmanager
-def deferring() -> Iterator[None]:
+def deferring() -> AbstractContextManager[None]:
     """The models that are built inside may be left with absent weights, since the caller knows how to load them."""
-    token = _deferring.set(True)
-    try:
-        yield
-    finally:
-        _deferring.reset(token)
+    return _in_mode("always")
+
+
+def making_task(*, users: bool) -> AbstractContextManager[None]:
+    """A user's function defers only what it asks to. A model that it gets from `regrow.load`, say, must be whole."""
+    return _in_mode("never" if not is_deferring() else "on request" if users else "always")
+
+
+def on_request() -> AbstractContextManager[None]:
+    """For a public function by which a user's task asks to defer a model."""
+    return _in_mode("never" if _mode.get() == "never" else "always")
 
 
 def is_deferring() -> bool:
-    return _deferring.get()
+    return _mode.get() == "always"
+
+
+@contextmanager
+def _in_mode(mode: _Mode) -> Iterator[None]:
+    token = _mode.set(mode)
+    try:
+        yield
+    finally:
+        _mode.reset(token)
 
 
 def tensors_of(*modules: nn.Module) -> list[Tensor]:
@@ -112,7 +127,7 @@ def defer(tensors: Sequence[Tensor], make: Make, on_drop: Callable[[], object] =
             twin = nn.Parameter(twin, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else twin
             vars(twin).update(vars(tensor))
             torch.utils.swap_tensors(tensor, twin)
-        vars(tensor)[_SOURCE] = _Source(make, index, on_drop, 0)
+        vars(tensor)[_SOURCE] = _Source(make, index, on_drop, tensor)
     drop(tensors)
 
 
@@ -123,7 +138,7 @@ def is_deferred(tensor: Tensor) -> bool:
 
 def is_absent(tensor: Tensor) -> bool:
     source = vars(tensor).get(_SOURCE)
-    return source is not None and source.address == tensor.data_ptr()
+    return source is not None and source.placeholder.data_ptr() == tensor.data_ptr()
 
 
 def values_of(*tensors: Tensor) -> list[Tensor]:
@@ -161,8 +176,7 @@ def drop(tensors: Iterable[Tensor], dtype: torch.dtype | None = None) -> None:
     """Make deferred tensors absent. With a `dtype`, they come back in that."""
     for tensor in tensors:
         source = vars(tensor)[_SOURCE]
-        tensor.data = placeholder(tensor.shape, dtype or tensor.dtype)
-        source.address = tensor.data_ptr()
+        tensor.data = source.placeholder = placeholder(tensor.shape, dtype or tensor.dtype)
         source.on_drop()
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from regrow.base.callback import Callback
-from regrow.base.deferred import deferring
+from regrow.base.deferred import deferring, making_task
 from regrow.base.errors import InputError
 from regrow.base.seeding import seed_all
 from regrow.base.task import Task
@@ -50,7 +50,7 @@ def task_of(config: Config, checkpoint: Checkpoint | None, objects: Objects = NO
     function = _find(config.task, objects) if ":" in config.task else None
     torch.set_num_threads(config.compute.threads or torch.get_num_threads())
     seed_all(config.seed, "task")
-    with without_load_report() if checkpoint else nullcontext():
+    with without_load_report() if checkpoint else nullcontext(), making_task(users=function is not None):
         files = spec_of(checkpoint.config.get("task", config.task)).files(checkpoint) if checkpoint else {}
         return custom.make(config, files, function) if function else spec_of(config.task).make(config, files)
 
@@ -61,7 +61,6 @@ def deferred_task_of(config: Config, checkpoint: Checkpoint | None, objects: Obj
         return task_of(config, checkpoint, objects)
 
 
-@deferring()
 def teacher_of(config: Config, student: Task, objects: Objects) -> Task | None:
     """The recipe's own task, with the teacher's `model` section and weights. So it runs no code that a file names."""
     if not config.distill:
@@ -73,14 +72,16 @@ def teacher_of(config: Config, student: Task, objects: Objects) -> Task | None:
         stored = stored_config(checkpoint.config, trust_code=True)
         if type(stored) is not type(config):
             raise InputError(f"distill.teacher: {name} is a run of the task {stored.task}; give one of {config.task}")
-        teacher = _with_weights_of(
-            checkpoint, plain.model_copy(update={"model": stored.model}), objects, "distill.teacher"
-        )
+        with deferring():
+            recipe = plain.model_copy(update={"model": stored.model})
+            teacher = _with_weights_of(checkpoint, recipe, objects, "distill.teacher")
     elif not getattr(config.model, "pretrained", None):  # or the task might ignore the name, and draw a teacher
         raise InputError(f"distill.teacher: {name} is no run or checkpoint, and the student has no model.pretrained")
     else:
         whole = {"pretrained": name} | ({"keep_layers": None} if hasattr(config.model, "keep_layers") else {})
-        teacher = task_of(plain.model_copy(update={"model": config.model.model_copy(update=whole)}), None, objects)
+        teacher = deferred_task_of(
+            plain.model_copy(update={"model": config.model.model_copy(update=whole)}), None, objects
+        )
         if teacher.untrained or teacher.from_scratch:
             raise InputError(
                 f"distill.teacher: {name} has no trained weights for {listed(teacher.untrained) or 'this task'}; "

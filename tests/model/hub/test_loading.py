@@ -7,7 +7,9 @@ import torch
 import transformers
 from run_cases import checkpoint_at, make_run
 from safetensors.torch import save_file
+from training_cases import train
 
+import regrow
 from regrow.base.deferred import deferring, is_absent, on_demand, settle, tensors_of
 from regrow.config.sparsity import SparsitySection
 from regrow.model.hub.causal import CAUSAL
@@ -94,3 +96,24 @@ def test_fewer_layers_of_a_sparse_run_wait_as_well(tmp_path, sparsity):
     origin = Origin.named(str(run))
     whole = origin.model(CAUSAL, origin.config(), sparsity, 2).eval()
     assert_waits_and_then_equals(deferred(run, sparsity, 2), whole)
+
+
+def test_a_users_task_defers_a_pretrained_model_and_trains_it_as_a_whole_one(tmp_path):
+    random_model("llama").save_pretrained(tmp_path / "llama", max_shard_size="1KB")
+    waiting = []
+
+    def trained(load):
+        def make(config):
+            model = load(tmp_path / "llama")
+            waiting.append(is_absent(model.lm_head.weight))
+            return regrow.Task(model, [{"input_ids": TOKENS[0], "labels": TOKENS[0]}] * 2)
+
+        settings = {"train.steps": 2, "batch.size": 2, "sparsity.density": 0.5}
+        return train(make, tmp_path / f"run{len(waiting)}", settings)["weights_sha256"]
+
+    deferred = trained(lambda folder: regrow.defer_pretrained(folder, CAUSAL))
+    assert deferred == trained(transformers.AutoModelForCausalLM.from_pretrained)
+    assert waiting == [True, False]
+    assert not is_absent(regrow.defer_pretrained(tmp_path / "llama", CAUSAL).lm_head.weight)
+    with pytest.raises(regrow.InputError, match="give the name of one"):
+        regrow.defer_pretrained(tmp_path / "llama", transformers.AutoModelForCausalLM)
