@@ -25,6 +25,8 @@ _LARGEST = 32 << 20  # that glibc takes from its heap. Left alone, it arrives th
 _EMBEDDING = 128 << 20  # holds the gradient of BERT's vocabulary. Glibc before 2.35 refuses so high a threshold.
 _VARIABLES = {"MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_", "GLIBC_TUNABLES"}
 
+_in_force: list[tuple[tuple[int, int], ...]] = []  # the settings of each `_tuned` that has not ended
+
 
 def describe_machine(compute: ComputeSection) -> dict[str, str]:
     device = device_name(compute)
@@ -59,7 +61,7 @@ def keeping_freed_memory() -> AbstractContextManager[None]:
 
 
 def returning_freed_memory() -> AbstractContextManager[None]:
-    """For going through a model block by block. Otherwise the heap grows by the holes that each block leaves."""
+    """For going through a model part by part. Otherwise the heap grows by the holes that each part leaves."""
     return _tuned((_MMAP_THRESHOLD, _SMALL))
 
 
@@ -69,12 +71,15 @@ def _tuned(*settings: tuple[int, int]) -> Iterator[None]:
     if platform.libc_ver()[0] != "glibc" or _VARIABLES & os.environ.keys():
         yield
         return
-    libc = ctypes.CDLL(None)
+    libc, outer = ctypes.CDLL(None), _in_force[-1] if _in_force else ()
     for setting in settings:
         libc.mallopt(*setting)
+    _in_force.append(settings)
     try:
         yield
     finally:
-        libc.mallopt(_MMAP_THRESHOLD, _LARGEST)
-        libc.mallopt(_TRIM_THRESHOLD, 2 * _LARGEST)
-        libc.malloc_trim(0)
+        _in_force.pop()
+        for setting in outer or ((_MMAP_THRESHOLD, _LARGEST), (_TRIM_THRESHOLD, 2 * _LARGEST)):
+            libc.mallopt(*setting)
+        if not outer:
+            libc.malloc_trim(0)

@@ -23,6 +23,7 @@ from regrow.sparse.regrowth.rules import Rule
 from regrow.sparse.regrowth.update import Regrowth
 from regrow.training.histograms import Histograms
 from regrow.training.history import Cut, Regrown
+from regrow.training.machine import returning_freed_memory
 from regrow.training.pipeline import Learning, Pass
 from regrow.training.state import TrainState, merged, values_name
 
@@ -153,7 +154,10 @@ class Trainer:
         if not due:
             return cut, None
         with pipeline.stopwatch("regrowth"), state.optimizer.on_device(map(values_name, pipeline.layers)):
-            return cut, self._regrow(step, kept, totals.loss_scale)
+            for layer in pipeline.layers.values() if state.topology.device == CPU else ():
+                layer._planned = None  # the kernels' indexes are about to go stale, and their memory serves as scratch
+            with returning_freed_memory():
+                return cut, self._regrow(step, kept, totals.loss_scale)
 
     def cut(self, step: int, gradients: dict[str, Tensor]) -> Cut | None:
         """Shrink the layers that are denser than the pruning schedule, and their entries in `gradients`."""
