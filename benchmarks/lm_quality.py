@@ -1,188 +1,198 @@
-"""Validation loss of dense and sparse transformers, at equal steps and at equal seconds, each with a tuned rate.
+"""Validation loss against seconds of training: the best dense transformer that a search finds, and the best sparse one.
 
-`search` gives every method the same number of steps, on one thread, and doubles or halves its rate until both
-neighbours are worse. It may share the machine, with another search on another corpus too. `final` needs a quiet
-machine: it gives every method a whole schedule of the same seconds, prints the table and draws the plot. Both go on
-from where they were stopped.
+Each side climbs its own grid, one setting at a time, until no neighbour is better. Every run has one thread, and as
+many steps as fit in the budget. The two winners then train again with three new seeds. The results are kept in
+`--work`, so the search goes on from where it was stopped.
+
+A loss depends only on the number of steps, so other work may share the machine. It only disturbs the timing from which
+that number follows. `--retime` therefore times the winners again, and the table says what their steps really take.
 """
 
 import argparse
 import json
 import math
+import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, stdev
+from tempfile import TemporaryDirectory
 from typing import Any
 
-from engine_runs import QUIET, step_seconds
+from engine_runs import QUIET, WARM_UP
 from harness import machine_line, markdown_table
 
 import regrow
-from regrow.data.cache import exclusive
-from regrow.distributed.launch.cores import default_threads
 from regrow.runs.metrics import read_records
 
-FIRST_RATES = {"dense": 1e-3, "small dense": 2e-3, "static": 4e-3, "SET": 4e-3, "RigL": 4e-3}
-HEAD_WIDTH, REGROW_EVERY = 32, 50
+HEAD_WIDTH, CONTEXT, REGROW_EVERY, TIMED_STEPS = 32, 128, 100, 30
+SEEDS = (1, 2, 3)  # the search has 0
+WORTH_A_MOVE = 0.003  # nats
+GRID = {
+    "rate": [0.000125 * 2**power for power in range(10)],
+    "width": [32, 64, 96, 128, 192, 256, 384, 512, 768],
+    "depth": [1, 2, 3, 4, 6, 8],
+    "batch": [1, 2, 4, 8, 16, 32],
+}
+SPARSE_GRID = GRID | {"density": [0.05, 0.1, 0.2, 0.35, 0.5], "block": ["1", "4x1", "4"], "method": ["static", "set", "rigl"]}
 
 
 @dataclass(frozen=True)
-class Outcome:
-    lr: float
-    result: dict[str, Any]
-    curve: list[dict[str, Any]]
+class Setting:
+    width: int
+    depth: int
+    batch: int
+    rate: float
+    density: float | None = None
+    block: str = "1"
+    method: str = "set"
 
-    @property
-    def loss(self) -> float:
-        return self.result["val"]["loss"] if self.result else math.inf
+    def __str__(self) -> str:
+        kind = f"{self.method} at {self.density:g}, block {self.block}" if self.density else "dense"
+        return f"{kind}, width {self.width}, depth {self.depth}, batch {self.batch}, rate {self.rate:g}"
+
+    def recipe(self, every: int = REGROW_EVERY) -> dict[str, Any]:
+        sparsity = {"density": self.density, "block": self.block, "method": self.method, "every": every, "until": 0.75}
+        return {
+            "task": "language",
+            "model": {"width": self.width, "depth": self.depth, "heads": self.width // HEAD_WIDTH, "context": CONTEXT},
+            "batch": {"size": self.batch},
+            "optimizer": {"name": "adamw", "lr": self.rate, "betas": [0.9, 0.95], "weight_decay": 0.1, "clip_norm": 1},
+            "schedule": {"name": "cosine", "warmup": "5%"},
+            "sparsity": sparsity if self.density else None,
+            "eval": {"micro": 16},
+            "compute": {"threads": 1},
+        }
+
+
+FIRST = Setting(96, 2, 4, 0.004), Setting(192, 2, 4, 0.008, 0.2, "4x1")
+
+
+class Stopwatch(regrow.Callback):
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def on_step(self, event: Any) -> None:
+        self.times.append(time.process_time())
+
+
+def step_seconds(setting: Setting) -> float:
+    """The quickest step, which other work disturbs least, and its share of what a regrowth adds."""
+    clock, steps = Stopwatch(), WARM_UP + TIMED_STEPS
+    with TemporaryDirectory() as out:
+        timing = {"out": out, "data.generated": 1_000_000, "train.steps": 100_000, "eval.enabled": False}
+        regrow.train(setting.recipe(every=steps), QUIET | timing, stop_at=steps + 3, callbacks=[clock])
+    seconds = [after - before for before, after in pairwise(clock.times)]
+    quickest = min(seconds)
+    return quickest + sum(each - quickest for each in seconds[-5:]) / REGROW_EVERY * bool(setting.density)
 
 
 @dataclass(frozen=True)
 class Study:
     work: Path
-    width: int
-    depth: int
-    block: int
+    corpus: Path
+    """A file, whose end validates, or a folder with `train` and `val` in it."""
 
-    def recipe(self, method: str, width: int | None = None) -> dict[str, Any]:
-        width = width or (self.small_width() if method == "small dense" else self.width)
-        sparsity = {"density": 0.1, "block": self.block, "method": method, "every": REGROW_EVERY, "until": 0.75}
-        return {
-            "task": "language",
-            "model": {"width": width, "depth": self.depth, "heads": width // HEAD_WIDTH, "context": 128},
-            "data": {"holdout": 0.03},
-            "batch": {"size": 8},
-            "optimizer": {"name": "adamw", "betas": [0.9, 0.95], "weight_decay": 0.1, "clip_norm": 1.0},
-            "schedule": {"name": "cosine", "warmup": "10%"},
-            "sparsity": None if "dense" in method else sparsity,
-        }
-
-    def measured(self, name: str, measure: Callable[[], Any]) -> Any:
-        """A measurement that later runs depend on, so it is made only once."""
+    def kept(self, name: str, measure: Callable[[], Any]) -> Any:
         file = self.work / f"{name}.json"
-        with exclusive(file):
-            if not file.exists():
-                file.write_text(json.dumps(measure()))
+        if not file.exists():
+            file.write_text(json.dumps(measure()))
         return json.loads(file.read_text())
 
-    def small_width(self) -> int:
-        """The width of the dense model whose step takes as long as the sparse one's."""
+    def steps(self, setting: Setting, seconds: float) -> int:
+        return round(seconds / self.kept(f"step of {replace(setting, rate=0)}", lambda: step_seconds(setting)))
 
-        def fastest_step(method: str, width: int) -> float:  # which other work on the machine disturbs least
-            return min(step_seconds(self.recipe(method, width), {"compute.threads": 1}, 8))
+    def curve(self, setting: Setting, seconds: float, seed: int = 0) -> list[tuple[int, float]]:
+        """Steps and validation losses. The search scores only the end."""
+        steps, split = self.steps(setting, seconds), self.corpus.is_dir()
 
-        def measure() -> int:
-            aim, gaps = fastest_step("RigL", self.width), {}
-            for width in range(2 * HEAD_WIDTH, self.width + 1, HEAD_WIDTH):
-                gaps[width] = math.log(fastest_step("dense", width) / aim)
-                if gaps[width] > 0:
-                    break
-            return min(gaps, key=lambda width: abs(gaps[width]))
+        def train() -> list[tuple[int, float]]:
+            data = {"path": self.corpus / "train", "val_path": self.corpus / "val"} if split else {"path": self.corpus}
+            with TemporaryDirectory() as out:
+                run = {"out": out, "seed": seed, "train.steps": steps, "eval.every": "25%" if seed else "100%"}
+                try:
+                    regrow.train(setting.recipe() | {"data": data}, QUIET | run)
+                except regrow.RunError:  # it diverged
+                    return [(steps, math.inf)]
+                return [(line["step"], line["val"]["loss"]) for line in read_records(Path(out)) if "val" in line]
 
-        return self.measured("small-width", measure)
+        return self.kept(f"{self.corpus.stem}, {setting}, {steps} steps, seed {seed}", train)
 
-    def train(self, corpus: Path, method: str, lr: float, steps: int, threads: int, points: int) -> Outcome:
-        out = self.work / name_of(corpus) / f"{method}-lr{lr:g}-{steps}steps-{threads}threads".replace(" ", "-")
-        settings = {"data.path": str(corpus), "optimizer.lr": lr, "train.steps": steps, "compute.threads": threads}
-        recording = {"out": str(out), "eval.every": f"{100 / points}%"}
-        try:
-            result = regrow.train(self.recipe(method), {**QUIET, **settings, **recording})
-        except regrow.RunError as error:
-            print(f"{out}: {error}", flush=True)
-            return Outcome(lr, {}, [])
-        return Outcome(lr, result, [line for line in read_records(out) if "val" in line])
+    def climb(self, best: Setting, seconds: float) -> Setting:
+        grid, losses = SPARSE_GRID if best.density else GRID, {}
 
-    def tuned(self, corpus: Path, method: str, steps: int) -> list[Outcome]:
-        """A run at each rate that was tried, the best first."""
-        tried: dict[float, Outcome] = {}
-        best = FIRST_RATES[method]
-        while untried := [lr for lr in (best, 2 * best, best / 2) if lr not in tried]:
-            tried[untried[0]] = self.train(corpus, method, untried[0], steps, threads=1, points=4)
-            best = min(tried, key=lambda lr: tried[lr].loss)
-        return sorted(tried.values(), key=lambda outcome: outcome.loss)
+        def loss(setting: Setting) -> float:
+            if setting not in losses:
+                losses[setting] = self.curve(setting, seconds)[-1][1]
+                print(f"{seconds:g} s, {setting}: {losses[setting]:.3f}", flush=True)
+            return losses[setting]
 
-    def timed(self, corpus: Path, method: str, lr: float, seconds: float, threads: int) -> Outcome:
-        def measure() -> float:
-            return fmean(step_seconds(self.recipe(method), {"compute.threads": threads}, REGROW_EVERY))
-
-        steps = round(seconds / self.measured(f"step-{method}-{threads}threads".replace(" ", "-"), measure))
-        return self.train(corpus, method, lr, steps, threads, points=8)
+        settled = None
+        while best != settled:
+            settled = best
+            for key, values in grid.items():
+                for direction in (1, -1):
+                    while 0 <= (at := values.index(getattr(best, key)) + direction) < len(values):
+                        neighbour = replace(best, **{key: values[at]})
+                        if loss(best) - WORTH_A_MOVE <= loss(neighbour):
+                            break
+                        best = neighbour
+        return best
 
 
-Outcomes = dict[str, dict[str, Outcome]]
-"""By corpus and method."""
+@dataclass(frozen=True)
+class Finalist:
+    corpus: str
+    budget: float
+    setting: Setting
+    step_seconds: float
+    curves: list[list[tuple[int, float]]]
+
+    def row(self) -> tuple[object, ...]:
+        steps, losses = self.curves[0][-1][0], [curve[-1][1] for curve in self.curves]
+        spread = f" ± {stdev(losses):.3f}" if len(losses) > 1 else ""
+        return self.corpus, self.setting, steps, f"{steps * self.step_seconds:.0f}", f"{fmean(losses):.3f}{spread}"
 
 
-def name_of(corpus: Path) -> str:
-    return corpus.name.partition(".")[0]
-
-
-def table(by_steps: Outcomes, by_seconds: Outcomes) -> str:
-    header = ("Corpus", "Model", "Weights", "Rate", "Loss at equal steps")
-    header += ("Loss at equal seconds", "Bits a byte", "Steps", "Seconds")
-    rows = []
-    for corpus, outcomes in by_seconds.items():
-        for method, timed in outcomes.items():
-            searched, result = by_steps[corpus][method], timed.result
-            row = [corpus, method, f"{searched.result['nonzeros']:,}", f"{timed.lr:g}", f"{searched.loss:.3f}"]
-            if result:
-                row += [f"{timed.loss:.3f}", f"{result['val']['bits_per_byte']:.3f}", result["step"]]
-                row.append(f"{result['seconds']:.0f}")
-            rows.append(row if result else [*row, "diverged", "", "", ""])
-    return markdown_table(header, rows)
-
-
-def plot(by_steps: Outcomes, by_seconds: Outcomes, file: Path) -> None:
+def plot(finalists: list[Finalist], file: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(9, 3.4 * len(by_steps)), layout="constrained")
-    for corpus, row in zip(by_steps, figure.subplots(len(by_steps), 2, squeeze=False, sharey="row"), strict=True):
-        for axes, outcomes, key in zip(row, (by_steps, by_seconds), ("step", "seconds"), strict=True):
-            for method, outcome in outcomes[corpus].items():
-                x, y = [line[key] for line in outcome.curve], [line["val"]["loss"] for line in outcome.curve]
-                axes.plot(x, y, "--" if "dense" in method else "-", marker=".", label=method)
-            unit = "steps" if key == "step" else "seconds of training"
-            axes.set(title=f"{corpus}, equal {unit.split()[0]}", xlabel=unit, xlim=(0, None))
-            axes.grid(alpha=0.3)
-        row[0].set_ylabel("validation loss, nats a byte")
-    figure.axes[0].legend()
+    figure = Figure(figsize=(6, 3.8), layout="constrained")
+    axes = figure.subplots()
+    for each in finalists:
+        points = [*zip(*each.curves, strict=False)]
+        seconds = [seeds[0][0] * each.step_seconds for seeds in points]
+        losses = [fmean(loss for _, loss in seeds) for seeds in points]
+        style, kind = ("C1.-", "sparse") if each.setting.density else ("C0.--", "dense")
+        axes.plot(seconds, losses, style, label=kind if each.budget == finalists[0].budget else None)
+    axes.set(xlabel="seconds of training on one thread", ylabel="validation loss, nats a byte", xlim=(0, None))
+    axes.grid(alpha=0.3)
+    axes.legend()
     figure.savefig(file, dpi=110)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("phase", choices=["search", "final"])
-    parser.add_argument("corpora", type=Path, nargs="+", help="text files or folders; the end of each validates")
+    parser.add_argument("corpus", type=Path, help="a text file, or a folder with train and val in it")
+    parser.add_argument("--also", type=Path, help="a corpus on which the first budget's winners train too, untuned")
+    parser.add_argument("--seconds", type=float, nargs="+", default=[60, 300], help="the budgets")
+    parser.add_argument("--retime", action="store_true")
     parser.add_argument("--work", type=Path, default=Path("runs/lm-quality"))
     parser.add_argument("--plot", type=Path, default=Path("docs/lm-quality.png"))
-    parser.add_argument("--width", type=int, default=384)
-    parser.add_argument("--depth", type=int, default=2)
-    parser.add_argument("--block", type=int, default=1)
-    parser.add_argument("--steps", type=int, default=240, help="of each run of the search")
-    parser.add_argument("--seconds", type=float, default=50, help="of each final run")
-    parser.add_argument("--threads", type=int, default=default_threads(), help="of each final run")
     args = parser.parse_args()
-    study = Study(args.work / f"{args.width}x{args.depth}-block{args.block}", args.width, args.depth, args.block)
-    study.work.mkdir(parents=True, exist_ok=True)
-
-    by_steps: Outcomes = {name_of(corpus): {} for corpus in args.corpora}
-    by_seconds: Outcomes = {name: {} for name in by_steps}
-    for corpus in args.corpora:
-        for method in FIRST_RATES:
-            best, *_ = tried = study.tuned(corpus, method, args.steps)
-            losses = ", ".join(f"{each.lr:g}: {each.loss:.3f}" for each in sorted(tried, key=lambda each: each.lr))
-            print(f"{name_of(corpus)}, {method}, loss by rate: {losses}", flush=True)
-            by_steps[name_of(corpus)][method] = best
-            if args.phase == "final":
-                by_seconds[name_of(corpus)][method] = study.timed(corpus, method, best.lr, args.seconds, args.threads)
-
-    if args.phase == "final":
-        print(f"\n{machine_line()}, {args.threads} thread(s)")
-        print(f"{args.depth} layers of width {args.width} (small dense: {study.small_width()})", end=", ")
-        print(f"density 0.1, block {args.block}; {args.steps} steps or about {args.seconds:g} seconds\n")
-        print(table(by_steps, by_seconds))
-        plot(by_steps, by_seconds, args.plot)
+    args.work.mkdir(parents=True, exist_ok=True)
+    study, winners, finalists = Study(args.work, args.corpus), FIRST, []
+    for seconds in args.seconds:
+        winners = [study.climb(setting, seconds) for setting in winners]
+        for each in [study, *([Study(args.work, args.also)] if args.also and not finalists else [])]:
+            for setting in winners:
+                step = step_seconds(setting) if args.retime else seconds / each.steps(setting, seconds)
+                curves = [each.curve(setting, seconds, seed) for seed in SEEDS]
+                finalists.append(Finalist(each.corpus.stem, seconds, setting, step, curves))
+    print(f"\n{machine_line()}, one thread\n")
+    print(markdown_table(("Corpus", "Model", "Steps", "Seconds", "Loss"), [each.row() for each in finalists]))
+    plot([each for each in finalists if each.corpus == args.corpus.stem], args.plot)
 
 
 if __name__ == "__main__":

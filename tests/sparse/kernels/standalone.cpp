@@ -3,9 +3,11 @@
 #include <cmath>
 #include <cstdio>
 #include <cstring>
+#include <numeric>
 #include <random>
 #include <vector>
 
+#include "dense/kernels.h"
 #include "inference/linear.h"
 #include "layer.h"
 
@@ -177,6 +179,39 @@ bool int8_passes(Shape block, int64_t rows, const std::string& variant) {
     return y == expected;
 }
 
+// One causal head, forward and backward.
+bool attention_passes(Dtype dtype, int64_t tokens, int64_t features) {
+    Array q(dtype, tokens * features), k(dtype, tokens * features), v(dtype, tokens * features);
+    Array grad(dtype, tokens * features), y = q, dq = q, dk = q, dv = q;
+    const auto heads = [&](Array& array) { return dense::Heads{array.data(), 0, features, 0}; };
+    dense::Attention op{};
+    op.dtype = dtype, op.batch = op.heads = op.key_heads = 1, op.tokens = tokens, op.features = features;
+    op.scale = 0.125, op.causal = true;
+    op.queries = heads(q), op.keys = heads(k), op.values = heads(v), op.output = heads(y);
+    dense::portable.attend(op, 1);
+    op.output = heads(grad), op.grad_queries = heads(dq), op.grad_keys = heads(dk), op.grad_values = heads(dv);
+    dense::portable.attend(op, 1);
+
+    const std::vector<double> qs = q.numbers(), ks = k.numbers(), vs = v.numbers(), gs = grad.numbers();
+    std::vector<double> ys(qs.size()), dqs = ys, dks = ys, dvs = ys;
+    for (int64_t i = 0; i < tokens; ++i) {
+        const auto dot = [&](const std::vector<double>& a, const std::vector<double>& b, int64_t j) {
+            return std::inner_product(&a[i * features], &a[i * features] + features, &b[j * features], 0.0);
+        };
+        double total = 0, along = 0;
+        for (int64_t j = 0; j <= i; ++j) total += std::exp(dot(qs, ks, j) / 8);
+        for (int64_t j = 0; j <= i; ++j) along += std::exp(dot(qs, ks, j) / 8) / total * dot(gs, vs, j);
+        for (int64_t j = 0; j <= i; ++j) {
+            const double weight = std::exp(dot(qs, ks, j) / 8) / total, slope = weight * (dot(gs, vs, j) - along) / 8;
+            for (int64_t query = i * features, key = j * features; query < (i + 1) * features; ++query, ++key) {
+                ys[query] += weight * vs[key], dvs[key] += weight * gs[query];
+                dqs[query] += slope * ks[key], dks[key] += slope * qs[query];
+            }
+        }
+    }
+    return y.matches(ys) && dq.matches(dqs) && dk.matches(dks) && dv.matches(dvs);
+}
+
 std::vector<Case> cases() {
     constexpr Axis kPixel{1, 1, 1, 1, 1, 0};
     std::vector<Case> cases;
@@ -223,6 +258,13 @@ int main() {
                 std::printf("%s: int8 at block %d x %d is wrong\n", variant.c_str(), block.outputs, block.inputs);
                 ++failures;
             }
+        }
+    }
+    for (const regrow::Dtype dtype : {regrow::Dtype::float32, regrow::Dtype::bfloat16}) {
+        for (const int64_t tokens : {1, 7, 32, 71}) {
+            if (regrow::attention_passes(dtype, tokens, 75 - tokens)) continue;
+            std::printf("attention on %d tokens is wrong\n", int(tokens));
+            ++failures;
         }
     }
     std::printf("%zu cases, %d failures\n", cases.size(), failures);
