@@ -26,9 +26,9 @@ GPU_REQUIREMENTS := $(PYTHON) -c 'import re, sys, tomllib; \
 	print(*(need for need in needs if re.match(r"[\w.-]+", need)[0] not in sys.argv), sep="\n")'
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc)
 
-.PHONY: run test test-all lint docs bench gpu-check gpu-wheels setup clean
+.PHONY: run test test-all lint docs bench bench-quality gpu-check gpu-wheels setup clean
 
-# Trains a sparse language model for about a minute, beside the dense one.
+# Trains a dense and a sparse language model for half a minute each, and shows their losses against time.
 run: $(VENV)/.package
 	$(BIN)/python benchmarks/first_run.py
 
@@ -52,6 +52,11 @@ docs: $(VENV)/.package
 bench: $(BENCH_VENV)/.package
 	$(BENCH_VENV)/bin/python benchmarks/peers.py
 	$(BENCH_VENV)/bin/python benchmarks/serving.py
+
+# Loss against seconds, for the best dense and the best sparse model on your text. It takes hours, and resumes.
+bench-quality: $(VENV)/.dev
+	@test -n "$(CORPUS)" || { echo "Give the text: make bench-quality CORPUS=FILE_OR_FOLDER" >&2; exit 2; }
+	$(BIN)/python benchmarks/lm_quality.py "$(CORPUS)" --retime
 
 # On the PyTorch that $(PYTHON) has, which is likely the one that suits the machine's driver.
 gpu-check: $(GPU_VENV)/.package

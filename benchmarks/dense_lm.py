@@ -53,17 +53,13 @@ def loss_on(tokens: Tensor, model: nn.Module) -> Tensor:
 
 @dataclass(frozen=True)
 class DenseLm:
-    """A step takes `batch` sequences, `micro` at a time."""
-
     section: TransformerSection
     batch: int
-    micro: int
-    clip_norm: float | None = None
 
     def contest(self, args: argparse.Namespace) -> Contest:
-        """Of one micro-batch through one layer. The layers are alike, and the optimiser is the same for all."""
+        """Of one batch through one layer. The layers are alike, and the optimiser is the same for all."""
         model = transformer(self.section.model_copy(update={"depth": 1}), VOCABULARY)
-        work = partial(loss_and_gradients, partial(loss_on, self._tokens(self.micro)))
+        work = partial(loss_and_gradients, partial(loss_on, self._tokens()))
         with keeping_freed_memory():
             return hold_contest(ways(args, own=True), partial(self._in_way, model), work)
 
@@ -73,18 +69,15 @@ class DenseLm:
         seconds = []
         with keeping_freed_memory():
             for _ in range(WARM_UP + steps):
-                tokens, start = self._tokens(self.batch), time.perf_counter()
-                for rows in tokens.split(self.micro):
-                    (loss_on(rows, model) * len(rows) / self.batch).backward()
-                if self.clip_norm:
-                    nn.utils.clip_grad_norm_(model.parameters(), self.clip_norm)
+                tokens, start = self._tokens(), time.perf_counter()
+                loss_on(tokens, model).backward()
                 optimizer.step()
                 optimizer.zero_grad()
                 seconds.append(time.perf_counter() - start)
         return seconds[WARM_UP:]
 
-    def _tokens(self, rows: int) -> Tensor:
-        return torch.randint(VOCABULARY, (rows, self.section.context + 1))
+    def _tokens(self) -> Tensor:
+        return torch.randint(VOCABULARY, (self.batch, self.section.context + 1))
 
     def _in_way(self, model: nn.Sequential, way: Way) -> nn.Module:
         if way.own:

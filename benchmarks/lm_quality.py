@@ -35,7 +35,11 @@ GRID = {
     "depth": [1, 2, 3, 4, 6, 8],
     "batch": [1, 2, 4, 8, 16, 32],
 }
-SPARSE_GRID = GRID | {"density": [0.05, 0.1, 0.2, 0.35, 0.5], "block": ["1", "4x1", "4"], "method": ["static", "set", "rigl"]}
+SPARSE_GRID = GRID | {
+    "density": [0.05, 0.1, 0.2, 0.35, 0.5],
+    "block": ["1", "4x1", "4"],
+    "method": ["static", "set", "rigl"],
+}
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ def sparse_seconds(section: TransformerSection, block: int, args: argparse.Names
 
 
 def compare(section: TransformerSection, args: argparse.Namespace) -> None:
-    loop, rows = DenseLm(section, BATCH, micro=BATCH), []
+    loop, rows = DenseLm(section, BATCH), []
     contest = loop.contest(args)
     print(f"Dense candidates, forward and backward with one layer:\n\n{contest}\n", flush=True)
     before = loop.step_seconds(contest.winner, args.dense_steps)
