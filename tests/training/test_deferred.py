@@ -11,7 +11,10 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from training_cases import QUIET, on_processes, train
 
 import regrow
+from regrow.base.deferred import deferring, is_absent, value_of
+from regrow.model import shapes_only
 from regrow.model.hub import weights
+from regrow.optim.adapter import TorchOptimizers
 
 WHOLE = {"model.args.whole": True}
 SPARSE = {"sparsity.density": 0.4, "sparsity.every": 1, "sparsity.calibration": 20}
@@ -79,14 +82,61 @@ def test_a_tensor_that_is_left_unset_is_named(left):
         regrow.defer_weights(nn.BatchNorm1d(3, device="meta"), lambda name, tensor: name == left or tensor.zero_())
 
 
-def test_a_model_that_is_converted_afterwards_is_refused(tmp_path):
-    def converted(config):
+@pytest.mark.parametrize("change", [nn.Module.double, lambda model: nn.init.zeros_(model[0].weight)])
+def test_a_model_that_is_changed_afterwards_is_refused(tmp_path, change):
+    def changed(config):
         task = make(config)
-        task.model.double()
+        change(task.model)
         return task
 
-    with pytest.raises(regrow.InputError, match=r"0\.weight was converted or replaced after defer_weights"):
-        train(converted, tmp_path, SETTINGS)
+    with pytest.raises(regrow.InputError, match=r"0\.weight was changed after it was deferred"):
+        train(changed, tmp_path, SETTINGS)
+
+
+def test_a_deferred_model_beside_the_tasks_own_is_made_whole(tmp_path):
+    others = []
+
+    def with_another(config):
+        others.append(make(config).model)
+        return make(config)
+
+    train(with_another, tmp_path, SETTINGS)
+    assert others[0](torch.arange(3)).isfinite().all()
+
+
+def test_a_model_that_the_top_of_a_file_loads_is_whole(tmp_path):
+    train({"base": "digits-rigl"}, tmp_path / "digits", {"train.steps": 1, "sparsity": None})
+    (tmp_path / "top.py").write_text(
+        "import regrow\nfrom deferred_cases import make\n"
+        f"assert all(each.isfinite().all() for each in regrow.load({str(tmp_path / 'digits')!r}).parameters())\n"
+    )
+    assert train({"task": f"{tmp_path / 'top.py'}:make"}, tmp_path / "run", SETTINGS)["step"] == 3
+
+
+def test_an_optimisers_function_reads_the_weights_of_other_stages():
+    with deferring():
+        regrow.defer_weights(model := meta_model(), initialize)
+    parameters, seen = dict(model.named_parameters()), {}
+
+    def reading(named):
+        seen.update((name, weight.detach().norm()) for name, weight in named)
+        return torch.optim.SGD([weight for _, weight in named])
+
+    TorchOptimizers(reading, parameters)
+    assert all(map(is_absent, parameters.values()))
+    assert seen == {name: value_of(weight).norm() for name, weight in parameters.items()}
+
+
+def test_a_large_models_plan_keeps_its_stored_zeros(tmp_path, monkeypatch):
+    def pruned(config):
+        task = make(config)
+        model = meta_model()
+        regrow.defer_weights(model, lambda name, tensor: tensor.bernoulli_(0.25 if tensor.ndim > 1 else 1))
+        return regrow.Task(model, task.train, loss=task.loss)
+
+    monkeypatch.setattr(shapes_only, "MOST_WEIGHTS_RUN", 10)
+    settings = {"sparsity.init": "nonzero", "optimizer.freeze": ["1.up.values"], "out": str(tmp_path / "run")}
+    assert regrow.plan({"task": pruned}, SETTINGS | settings)["shapes_only"]  # and the pattern found a sparse layer
 
 
 def test_a_plan_holds_one_block_at_a_time(tmp_path):

@@ -31,6 +31,7 @@ _UNSET_BYTE = 0xA5
 
 _Mode = Literal["never", "on request", "always"]
 _mode = ContextVar[_Mode]("deferring", default="never")
+_newly_deferred = ContextVar[list[Tensor] | None]("newly deferred", default=None)
 
 
 @dataclass
@@ -86,6 +87,21 @@ def deferring() -> AbstractContextManager[None]:
     return _in_mode("always")
 
 
+def not_deferring() -> AbstractContextManager[None]:
+    """For a user's code that makes no task, such as the top of a file."""
+    return _in_mode("never")
+
+
+@contextmanager
+def noting_deferred() -> Iterator[list[Tensor]]:
+    """The list gets the tensors that are deferred inside."""
+    token = _newly_deferred.set(noted := [])
+    try:
+        yield noted
+    finally:
+        _newly_deferred.reset(token)
+
+
 def making_task(*, users: bool) -> AbstractContextManager[None]:
     """A user's function defers only what it asks to. A model that it gets from `regrow.load`, say, must be whole."""
     return _in_mode("never" if not is_deferring() else "on request" if users else "always")
@@ -129,6 +145,8 @@ def defer(tensors: Sequence[Tensor], make: Make, on_drop: Callable[[], object] =
             torch.utils.swap_tensors(tensor, twin)
         vars(tensor)[_SOURCE] = _Source(make, index, on_drop, tensor)
     drop(tensors)
+    if (noted := _newly_deferred.get()) is not None:
+        noted.extend(tensors)
 
 
 def is_deferred(tensor: Tensor) -> bool:
@@ -139,6 +157,13 @@ def is_deferred(tensor: Tensor) -> bool:
 def is_absent(tensor: Tensor) -> bool:
     source = vars(tensor).get(_SOURCE)
     return source is not None and source.placeholder.data_ptr() == tensor.data_ptr()
+
+
+def was_changed(tensor: Tensor) -> bool:
+    """Whether a tensor that should be absent has been replaced, or written to, which its source knows nothing of."""
+    if not is_absent(tensor):
+        return is_deferred(tensor)
+    return tensor.is_floating_point() and tensor.numel() > 0 and not tensor.detach().as_strided([], []).isnan()
 
 
 def values_of(*tensors: Tensor) -> list[Tensor]:

@@ -1,6 +1,7 @@
 """Where downloads and prepared data are kept between runs, and how processes take turns to fill it."""
 
 import fcntl
+import glob
 import hashlib
 import logging
 import os
@@ -71,6 +72,7 @@ def cached(
 
     Unless `synced`, that does not hold across a power cut, which spares waiting for each of a million small files.
     If `resumable`, `write` finds what an interrupted call wrote, even for another version, and judges what still holds.
+    What was begun under a name that differs only after its `@` is removed.
     """
     entry = home / version / name
     unfinished = home / _UNFINISHED / name if resumable else home / "partial"
@@ -79,7 +81,8 @@ def cached(
     with exclusive(home, waiting), explaining_failure(entry):
         if entry.exists():  # another process may have made it while this one waited
             return entry
-        for stale in set(home.iterdir()) - {entry.parent, home / _UNFINISHED}:
+        superseded = home.glob(f"{_UNFINISHED}/{glob.escape(name.partition('@')[0])}@*")
+        for stale in {*home.iterdir(), *superseded} - {entry.parent, home / _UNFINISHED, home / _UNFINISHED / name}:
             shutil.rmtree(stale, ignore_errors=True)
         try:
             unfinished.mkdir(parents=True, exist_ok=resumable)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from regrow.base.deferred import drop, is_absent, is_deferred, load, tensors_of
+from regrow.base.deferred import drop, is_absent, is_deferred, load, tensors_of, was_changed
 from regrow.base.errors import InputError
 from regrow.base.numbers import CPU
 from regrow.base.pytree import map_tensors, tensors_in
@@ -117,8 +117,9 @@ def prepare(
         sparsity = sparsity.model_copy(update={"start_density": None})
     _require_untouched(model)
     holding, shapes_only = holding and not dry, dry and is_too_large_to_run(model)
-    if shapes_only:  # layers of the same sizes, without a look at any weight
-        device, sparsity = CPU, sparsity.model_copy(update={"init": "fresh"})
+    if shapes_only:  # layers of the same sizes, at the least cost
+        init = "nonzero" if sparsity.init == "nonzero" else "fresh"  # only its zeros tell those sizes
+        device, sparsity = CPU, sparsity.model_copy(update={"init": init})
     holds_all = holding and len(set(config.layout.stage_processes)) == 1
     if stored is not None:
         restore_for_trial(model, stored)
@@ -214,8 +215,8 @@ def _visitor(device: torch.device, on_host: Collection[Tensor], *, shapes_only: 
 
 def _require_untouched(model: nn.Module) -> None:
     for name, parameter in model.named_parameters():
-        if is_deferred(parameter) and not is_absent(parameter):
-            raise InputError(f"{name} was converted or replaced after defer_weights; call that when the model is done")
+        if was_changed(parameter):
+            raise InputError(f"{name} was changed after it was deferred; finish the model first, or leave it whole")
 
 
 def _trial_batches(batches: Batches) -> list[MicroBatch]:

@@ -5,12 +5,13 @@ copy of a 16-bit weight.
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from regrow.base.deferred import forget, is_absent, placeholder
+from regrow.base.deferred import defer, forget, is_absent, on_demand, placeholder, values_of
 from regrow.base.errors import InputError
 from regrow.base.wording import listed
 
@@ -36,7 +37,12 @@ class TorchOptimizers:
         for name, stand_in in self.stand_ins.items():
             vars(stand_in).update(vars(parameters[name]))  # some models mark parameters, as with `_no_weight_decay`
         forget(self.stand_ins.values())
-        made = make(NamedParameters(self.stand_ins.items()))
+        # The function may read any weight, and must find the same on every layout.
+        for name in (name for name, parameter in parameters.items() if is_absent(parameter)):
+            defer([self.stand_ins[name]], partial(values_of, parameters[name]))
+        with on_demand(nn.ParameterList(self.stand_ins.values())):
+            made = make(NamedParameters(self.stand_ins.items()))
+        forget(self.stand_ins.values())
         self.optimizers: list[torch.optim.Optimizer] = list(made) if isinstance(made, list | tuple) else [made]
         if odd := [type(each).__name__ for each in self.optimizers if not isinstance(each, torch.optim.Optimizer)]:
             raise InputError(f"optimizer.name returned a {odd[0]}; return a torch.optim.Optimizer, or a list of them")

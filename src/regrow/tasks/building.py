@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from regrow.base.callback import Callback
-from regrow.base.deferred import deferring, making_task
+from regrow.base.deferred import deferring, making_task, not_deferring, noting_deferred, settle, tensors_of
 from regrow.base.errors import InputError
 from regrow.base.seeding import seed_all
 from regrow.base.task import Task
@@ -52,7 +52,13 @@ def task_of(config: Config, checkpoint: Checkpoint | None, objects: Objects = NO
     seed_all(config.seed, "task")
     with without_load_report() if checkpoint else nullcontext(), making_task(users=function is not None):
         files = spec_of(checkpoint.config.get("task", config.task)).files(checkpoint) if checkpoint else {}
-        return custom.make(config, files, function) if function else spec_of(config.task).make(config, files)
+        if function is None:
+            return spec_of(config.task).make(config, files)
+        with noting_deferred() as deferred:
+            task = custom.make(config, files, function)
+    # The engine would never load another model that the function deferred, such as one that its loss consults.
+    settle(set(deferred) - set(tensors_of(task.model) if isinstance(task.model, torch.nn.Module) else ()))
+    return task
 
 
 def deferred_task_of(config: Config, checkpoint: Checkpoint | None, objects: Objects = NO_OBJECTS) -> Task:
@@ -158,4 +164,5 @@ def user_code(config: Config, objects: Objects, keys: Collection[str] | None = N
 
 
 def _find(name: str, objects: Objects) -> Any:
-    return objects[name] if name in objects else import_named(name)
+    with not_deferring():
+        return objects[name] if name in objects else import_named(name)

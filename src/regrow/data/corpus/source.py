@@ -184,7 +184,7 @@ class Source:
                 raise InputError(f"{self.label} changed while it was read; start again when it is written")
 
         if self.cut:
-            name += f"-{self.cut.side.__name__}-{self.cut.file}-{self.cut.place}"
+            name += f"-{self.cut.side.__name__}@{self.cut.file}-{self.cut.place}"
         home, waiting = cache_folder("text", self.place), f"Waiting for another process, which prepares {self.label}."
         return cached(home, self.versions[-1], name, write_unchanged, resumable=resumable, waiting=waiting)
 

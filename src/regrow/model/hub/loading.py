@@ -88,6 +88,9 @@ class _StandIns:
 
     def defer_in(self, model: nn.Module, drawn: Collection[str]) -> bool:
         """False if transformers has computed a tensor from stand-ins, as when it stacks the weights of experts."""
+        # A permutation of a stand-in is a view of it, so only the list of what transformers did can tell.
+        if any(hasattr(conversion, "operations") for conversion in getattr(model, "_weight_conversions", None) or ()):
+            return False
         state = model.state_dict(keep_vars=True)
         new = {state[name] for name in drawn if name in state}
         loaded = {tensor: self._entries.get(tensor.data_ptr()) for tensor in state.values() if tensor not in new}
