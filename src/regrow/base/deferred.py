@@ -95,7 +95,8 @@ def not_deferring() -> AbstractContextManager[None]:
 @contextmanager
 def noting_deferred() -> Iterator[list[Tensor]]:
     """The list gets the tensors that are deferred inside."""
-    token = _newly_deferred.set(noted := [])
+    noted: list[Tensor] = []
+    token = _newly_deferred.set(noted)
     try:
         yield noted
     finally:

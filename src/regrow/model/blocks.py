@@ -17,6 +17,7 @@ from regrow.base.task import BlockLoss, Task
 from regrow.optim.precision import Precision
 
 _KNOWN_CODE = ("torch.nn.", "regrow.")
+_COLLECTING = "transformers.utils.output_capturing"
 
 
 @dataclass(frozen=True)
@@ -147,7 +148,9 @@ def is_foreign(code: Callable[..., Any]) -> bool:
 
 
 def is_hooked(module: nn.Module) -> bool:
-    hooks = [module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks]
+    """The hooks by which transformers collects hidden states do not count. They act only in the model's `forward`."""
+    after = [hook for hook in module._forward_hooks.values() if getattr(hook, "__module__", "") != _COLLECTING]
+    hooks = [after, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks]
     for weight in module.parameters(recurse=False):
         hooks += [weight._backward_hooks or {}, weight._post_accumulate_grad_hooks or {}]
     return any(hooks) or "forward" in vars(module) or bool(nn.modules.module._has_any_global_hook())

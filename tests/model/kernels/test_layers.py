@@ -92,6 +92,13 @@ def test_a_hook_is_not_passed_over(family):
     torch.testing.assert_close(through_blocks(model), directly(model), rtol=1e-4, atol=1e-4)
 
 
+def test_collecting_hidden_states_once_leaves_the_layers_fused():
+    model, through_blocks, _ = case("bert", sparse=True)
+    before = through_blocks(model)
+    model(TOKENS, output_hidden_states=True)
+    assert through_blocks(model).equal(before)
+
+
 def test_joined_and_fused_layers_are_each_counted():
     model, through_blocks, _ = case("bert", sparse=True)
     with FlopMeter() as meter:

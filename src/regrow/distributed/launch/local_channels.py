@@ -8,7 +8,6 @@ import logging
 import os
 import socket
 import struct
-import sys
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -18,6 +17,8 @@ from regrow.base.group import Group
 
 log = logging.getLogger("regrow")
 
+# Only Linux has them, and a Python that was built for an old C library lacks them there too.
+_HAS_SYSTEM_CALLS = hasattr(os, "memfd_create") and hasattr(os, "eventfd")
 _MOST_PROCESSES = 64  # each channel holds six descriptors, and a process may often have only 1,024
 _ALL_RINGS = 8 << 20  # bytes that a process writes to, shared out among its peers
 _SMALLEST_RING, _LARGEST_RING = 256 << 10, 2 << 20
@@ -36,7 +37,7 @@ def local_channels(world: Group, hosts: Sequence[str]) -> Iterator[dict[int, Cha
     names = world.all_gather_object(name)
     connections: dict[int, socket.socket] = {}
     channels: dict[int, Channel] = {}
-    working = sys.platform == "linux" and 0 < len(peers) < _MOST_PROCESSES
+    working = _HAS_SYSTEM_CALLS and 0 < len(peers) < _MOST_PROCESSES
 
     with ExitStack() as stack:
         listener = stack.enter_context(socket.socket(socket.AF_UNIX))

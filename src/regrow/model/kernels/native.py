@@ -1,5 +1,7 @@
 """When the native kernels can serve, and what their calls share."""
 
+import logging
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -15,7 +17,22 @@ def takes(x: Tensor) -> bool:
 
 def can_fuse(layer: nn.Module, x: Tensor) -> bool:
     """Whether the kernels can stand in for the layer on this input. They would pass over a hook."""
-    return takes(x) and not any(map(is_hooked, layer.modules())) and all(map(_has_a_kernel, layer.modules()))
+    if not takes(x):
+        return False
+    modules = list(layer.modules())
+    if any(map(is_hooked, modules)):
+        if layer.training and torch.is_grad_enabled():
+            _warn_of_hooks()
+        return False
+    return all(map(_has_a_kernel, modules))
+
+
+@cache
+def _warn_of_hooks() -> None:
+    logging.getLogger("regrow").warning(
+        "A transformer layer has a hook, so it runs unfused, which is slower and changes the run's bits. They stay the "
+        "same on every layout and resume only if every process adds the hook, in on_start."
+    )
 
 
 def _has_a_kernel(module: nn.Module) -> bool:
