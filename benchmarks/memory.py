@@ -8,7 +8,7 @@ resident set of any process that a command starts, mapped files included, less t
 almost no weights. The exit status is 1 if 4 stages take over 35% of one process's memory, or give other bits.
 
 With `--cap`, every process gets a limit on its memory (`ulimit -d`, on Linux) that the weights alone exceed. The model
-trains on 8 stages, is killed during a save, resumes on 6 stages on two simulated hosts, and is exported.
+trains on 12 stages, is killed during a save, resumes on 8 stages on two simulated hosts, and is exported.
 
 A child starts from its parent's peak, so this script imports PyTorch only once it has measured.
 """
@@ -31,13 +31,13 @@ import psutil
 
 MIB = 1 << 20
 TARGET = 0.35
-CAP_SHARE = 0.9  # of the weights' bytes, above what an empty run takes
+CAP_SHARE = 0.65  # of the weights' bytes, above what an empty run takes
 RIGL = {"density": 0.1, "method": "rigl", "every": 2}
 MODELS = {
     "dense": {"width": 768, "depth": 16},
     "sparse": {"width": 768, "depth": 48, "sparsity": RIGL},
 }
-EMPTY = {"width": 8, "depth": 8}
+EMPTY = {"width": 8, "depth": 12}
 CAPPED = {"width": 512, "depth": 48}
 
 
@@ -181,12 +181,12 @@ def require_out_of_memory(what: str, *arguments: object, cap: int) -> None:
 
 
 def resume_on_two_hosts(recipe: Path, folders: list[Path], cap: int) -> None:
-    """Two torchrun nodes of three stages each, which meet on loopback."""
+    """Two torchrun nodes of four stages each, which meet on loopback."""
     with socket.socket() as holder:  # it keeps the port free for torchrun
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind(("127.0.0.1", 0))
-        torchrun = "-m torch.distributed.run --nnodes 2 --nproc-per-node 3 --master-addr 127.0.0.1 --master-port"
-        train = "-m", "regrow", "train", recipe, "--layout.stages", 6, "--out"
+        torchrun = "-m torch.distributed.run --nnodes 2 --nproc-per-node 4 --master-addr 127.0.0.1 --master-port"
+        train = "-m", "regrow", "train", recipe, "--layout.stages", 8, "--out"
         first, second = (
             started(*torchrun.split(), holder.getsockname()[1], "--node-rank", node, *train, folder, cap=cap)
             for node, folder in enumerate(folders)
@@ -202,23 +202,23 @@ def under_cap(scratch: Path) -> bool:
     peak_of("train", recipe, "--out", free)
     peak_of("export", free, "--to", scratch / "free.safetensors")
     weights = 4 * result_of(free)["nonzeros"]
-    idle = most_data("train", empty, "--out", scratch / "empty", "--layout.stages", 8)
+    idle = most_data("train", empty, "--out", scratch / "empty", "--layout.stages", 12)
     cap = idle + round(CAP_SHARE * weights)
     print(f"The weights take {weights / MIB:.0f} MiB, and an empty run {idle / MIB:.0f}. The cap is {cap / MIB:.0f}.")
     require_out_of_memory("Loading the weights", "-c", f"import regrow; regrow.load({str(free)!r})", cap=cap)
     require_out_of_memory("One process", "-m", "regrow", "train", recipe, "--out", scratch / "alone", cap=cap)
 
-    flags = "--out", run, "--layout.stages", 8, "--checkpoint.every", 1
+    flags = "--out", run, "--layout.stages", 12, "--checkpoint.every", 1
     with started("-m", "regrow", "train", recipe, *flags, cap=cap) as process:
         wait_until((run / "checkpoints/step-00000001").exists, process)
         wait_until(lambda: any(run.glob("checkpoints/.partial-*/optimizer.safetensors")), process)
-    print(f"8 stages were killed, and left {sorted(path.name for path in run.glob('checkpoints/*'))}.", flush=True)
+    print(f"12 stages were killed, and left {sorted(path.name for path in run.glob('checkpoints/*'))}.", flush=True)
 
     resume_on_two_hosts(recipe, [other_host, run], cap)
     peak_of("compare", run, free, cap=cap)
     peak_of("export", run, "--to", scratch / "capped.safetensors", cap=cap)
     checks = {
-        "6 stages on two hosts went on from step 1": (run / "checkpoints/step-00000001").exists(),
+        "8 stages on two hosts went on from step 1": (run / "checkpoints/step-00000001").exists(),
         "Only the host that had the run wrote to its disk": not other_host.exists(),
         "The bits are those of one process without a cap": result_of(run)["weights_sha256"]
         == result_of(free)["weights_sha256"],
