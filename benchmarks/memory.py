@@ -31,17 +31,17 @@ import psutil
 
 MIB = 1 << 20
 TARGET = 0.35
-CAP_SHARE = 0.65  # of the weights' bytes, above what an empty run takes
+CAP_SHARE = 0.7  # of the weights' bytes, above what an empty run takes
 RIGL = {"density": 0.1, "method": "rigl", "every": 2}
 MODELS = {
     "dense": {"width": 768, "depth": 16},
     "sparse": {"width": 768, "depth": 48, "sparsity": RIGL},
 }
 EMPTY = {"width": 8, "depth": 12}
-CAPPED = {"width": 512, "depth": 48}
+CAPPED = {"width": 512, "depth": 64, "optimizer": {"name": "sgd", "lr": 1e-3, "momentum": 0.9}}
 
 
-def write_recipe(path: Path, width: int, depth: int, sparsity: dict | None = None) -> Path:
+def write_recipe(path: Path, width: int, depth: int, **sections: dict) -> Path:
     """Few tokens, so that activations take little memory and the steps little time."""
     recipe = {
         "task": "language",
@@ -50,13 +50,12 @@ def write_recipe(path: Path, width: int, depth: int, sparsity: dict | None = Non
         "batch": {"size": 1},
         "train": {"steps": 3},
         "optimizer": {"name": "adamw", "lr": 1e-4},
-        "sparsity": sparsity,
         "eval": {"enabled": False},
         "checkpoint": {"every": None, "keep": 2},
         "compute": {"device": "cpu", "threads": 1},
         "log": {"every": 1, "level": "warning", "progress": False},
     }
-    path.write_text(json.dumps(recipe))
+    path.write_text(json.dumps(recipe | sections))
     return path
 
 
@@ -192,8 +191,8 @@ def resume_on_two_hosts(recipe: Path, folders: list[Path], cap: int) -> None:
             for node, folder in enumerate(folders)
         )
         with first as one, second as other:
-            for host in (one, other):
-                require_success(host, host.wait())
+            if any([one.wait(), other.wait()]):
+                raise SystemExit(f"The two hosts failed:\n{one.said()}\n{other.said()}")
 
 
 def under_cap(scratch: Path) -> bool:

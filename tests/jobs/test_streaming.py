@@ -62,6 +62,12 @@ def test_a_job_holds_at_most_three_tensors_of_a_checkpoint(run, held, tmp_path, 
     assert max(held) <= 3
 
 
+def test_running_out_of_memory_is_not_blamed_on_the_checkpoint(run, monkeypatch):
+    monkeypatch.setattr(tensor_file._File, "read", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
+    with pytest.raises(RuntimeError, match="allocate"):
+        regrow.load(run)
+
+
 def test_a_difference_is_measured_over_all_the_pieces_of_a_tensor(tmp_path):
     left = torch.ones(200_000).index_fill(0, torch.tensor(100_000), 8)
     right = left.index_put((torch.tensor([0, 199_999]),), torch.tensor([3.0, 2]))

@@ -4,14 +4,14 @@ import re
 import shutil
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from regrow.base.deferred import is_absent, value_of
-from regrow.base.lazy_tensors import LazyTensor, LazyTensors
+from regrow.base.deferred import is_absent
+from regrow.base.lazy_tensors import LazyTensors
 from regrow.model.hub.origin import CONFIG, config_file, hub_files, quietly, without_paths
+from regrow.model.hub.weights import lazy_state
 from regrow.runs.tensor_file import open_tensors, write_tensors
 from regrow.sparse.stored import densify, describe, lazily_dense
 
@@ -38,8 +38,7 @@ def save_folder(folder: Path, model: Any, files: Mapping[str, bytes]) -> None:
 def _save_by_block(folder: Path, model: Any) -> None:
     """transformers renames, splits and joins tensors as it saves. So it saves each block, and its files are joined."""
     own = model.state_dict(keep_vars=True)
-    state = LazyTensors({name: LazyTensor(t.dtype, t.shape, partial(value_of, t)) for name, t in own.items()})
-    dense = lazily_dense(state, describe(model))
+    dense = lazily_dense(lazy_state(model), describe(model))
     # It drops a tied weight's other names only if it is given them together, and as one tensor.
     first_names = {tensor: name for name, tensor in reversed(own.items())}
     blocks: dict[str, dict[str, str]] = {}

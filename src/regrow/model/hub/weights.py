@@ -45,6 +45,8 @@ def load_weights(
     try:
         load_state(model, checkpoint.model, assign=assign)
     except RuntimeError as error:
+        if not misfit(error):  # it lists no fault, as when memory runs out while the tensors are read
+            raise
         raise InputError(f"{checkpoint.path} does not fit the model ({misfit(error)}); {hint}") from None
 
 
