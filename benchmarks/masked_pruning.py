@@ -43,7 +43,7 @@ def main() -> None:
     checkpoint = read_trained(args.run)
     config = stored_config(checkpoint.config, trust_code=False)
     data, teacher = task_of(config, checkpoint).train, regrow.load(config.distill.teacher)
-    student = copy.deepcopy(teacher).train()
+    student = copy.deepcopy(teacher).train(config.distill.dropout)
     for name, module in student.named_modules():
         if name in checkpoint.sparse:
             prune.l1_unstructured(module, "weight", 1 - config.sparsity.density)

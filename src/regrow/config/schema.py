@@ -1,7 +1,7 @@
 """The whole config. A task subclasses it to bring its own `model` and `data` sections."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -84,16 +84,25 @@ class DistillSection(Section):
     """The weight of the distance to the teacher's outputs."""
     blocks: NonNegativeFloat = 1.0
     """The weight of each block's distance to the teacher's hidden states."""
+    augment: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """For the task `text`: the share of the training texts that are cropped, spliced and given other words."""
+    dropout: bool = True
+    """Keep the student's `nn.Dropout` layers on. One that sees ever new inputs learns sooner without them."""
 
     @model_validator(mode="after")
     def _has_a_term(self) -> Self:
         if not (self.outputs or self.blocks):
             raise ValueError("the teacher would teach nothing; give distill.outputs or distill.blocks a weight")
+        if self.augment and self.labels:
+            raise ValueError("a text that distill.augment has changed has no label; set it or distill.labels to 0")
         return self
 
 
 class Config(Section):
     """Every setting of a run."""
+
+    can_augment: ClassVar[bool] = False
+    """Whether the task follows `distill.augment`."""
 
     task: str
     """A built-in task, or your own as `my_file.py:function`."""
@@ -119,6 +128,12 @@ class Config(Section):
     checkpoint: CheckpointSection = CheckpointSection()
     callbacks: Names = ()
     """Your own `regrow.Callback`s, each as `my_file.py:Name`."""
+
+    @model_validator(mode="after")
+    def _task_can_augment(self) -> Self:
+        if self.distill and self.distill.augment and not self.can_augment:
+            raise ValueError(f"distill.augment is for the task text, and this is {self.task}; leave it out")
+        return self
 
     def plain(self) -> dict[str, Any]:
         """Every setting, as JSON and YAML can hold it."""

@@ -182,6 +182,10 @@ def prepare(
 def with_teacher(network: Network, teacher_task: Task, config: Config, batches: Batches, epochs: float) -> Network:
     """A teacher that does not fit the student is refused here, on a micro-batch. That also shows what it costs."""
     assert config.distill
+    if not config.distill.dropout:
+        for module in network.task.model.modules():
+            if isinstance(module, nn.Dropout):
+                module.p = 0.0
     precision, blocks, shifted = network.precision, network.blocks, network.objective.shifted
     shapes_only = network.shapes_only or (not network.holding and is_too_large_to_run(teacher_task.model))
     checksum = weights_sha256(model_digests(teacher_task.model)) if network.holding else ""

@@ -1,6 +1,6 @@
 """The settings of the task `text`."""
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import ConfigDict, Field, PositiveInt
 
@@ -47,6 +47,8 @@ class TableSection(DataSection):
 
 class TextConfig(Config):
     """Every setting of a run of the task `text`."""
+
+    can_augment: ClassVar[bool] = True
 
     model: ClassifierSection = ClassifierSection()  # type: ignore[assignment]
     data: TableSection = TableSection()

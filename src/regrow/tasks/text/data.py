@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from regrow.base.errors import InputError
@@ -19,12 +18,10 @@ from regrow.base.task import BatchedData
 from regrow.base.wording import counted
 from regrow.data.formats.text import encodable
 from regrow.tasks.encoder import longest_input
+from regrow.tasks.text.augment import Augmenter, Tokens
 from regrow.tasks.text.columns import Example, read_examples
 from regrow.tasks.text.config import TableSection
 from regrow.tasks.text.labels import Labels, names_in
-
-Tokens = NDArray[np.int32]
-"""`[1, length]` token ids, or `[2, length]` with the segment of each."""
 
 _USUAL_LENGTH = 512
 _TEXTS_AT_A_TIME = 1024
@@ -129,6 +126,8 @@ class Encoder:
 class Targets:
     labels: Tensor
     validates: bool
+    augmented: bool = False
+    """The texts may have been changed, and the labels are those of the originals."""
 
 
 class _Prepared(NamedTuple):
@@ -146,9 +145,10 @@ class Texts(BatchedData):
         *,
         by_number: bool,
         validates: bool,
+        augmenter: Augmenter | None = None,
     ) -> None:
         self._examples, self._encoder, self._labels = examples, encoder, labels
-        self._by_number, self._validates = by_number, validates
+        self._by_number, self._validates, self._augmenter = by_number, validates, augmenter
 
     @cached_property
     def _prepared(self) -> _Prepared:
@@ -168,7 +168,9 @@ class Texts(BatchedData):
 
     def fetch(self, indices: Tensor, epoch: int) -> tuple[dict[str, Tensor], Targets]:
         tokens, labels, _ = self._prepared
-        return self._encoder.padded([tokens[at] for at in indices.tolist()]), Targets(labels[indices], self._validates)
+        augmenter = self._augmenter
+        rows = [augmenter.sample(tokens, at, epoch) if augmenter else tokens[at] for at in indices.tolist()]
+        return self._encoder.padded(rows), Targets(labels[indices], self._validates, augmented=bool(augmenter))
 
     def fingerprint(self) -> str:
         return self._prepared.digest

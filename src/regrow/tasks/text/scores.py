@@ -38,6 +38,8 @@ def count(targets: Targets) -> int:
 
 def metrics(problem: Problem, output: Output, targets: Targets) -> dict[str, tuple[Number, Number]]:
     """What needs all of the data, as F1 and a correlation do, is scored only in validation."""
+    if targets.augmented:
+        return {}
     logits, labels, rows = output["logits"], targets.labels, count(targets)
     if problem == "regression":
         x, y = logits.double(), labels.double()

@@ -10,6 +10,7 @@ from regrow.model.hub.origin import files_of, untrained_layers
 from regrow.tasks.encoder import example
 from regrow.tasks.spec import Files, Serving, TaskSpec
 from regrow.tasks.text import scores
+from regrow.tasks.text.augment import Augmenter
 from regrow.tasks.text.config import SCHEMA, TextConfig
 from regrow.tasks.text.data import Encoder, Tables, Targets, Texts
 from regrow.tasks.text.labels import Labels
@@ -38,9 +39,11 @@ def make(config: TextConfig, files: Files) -> Task:
     by_number, problem = model.config.labels_are_numbers, labels.problem
     tables.classes = labels.index_of() if by_number else {*labels.names}
     texts = partial(Texts, encoder=Encoder(tokenizer, model, data.length), labels=labels, by_number=by_number)
+    share = config.distill.augment if config.distill else 0
+    augmenter = Augmenter(tokenizer, share, int(config.seed)) if share else None
     return Task(
         model=model,
-        train=texts(tables.train, validates=False) if data.path else None,
+        train=texts(tables.train, validates=False, augmenter=augmenter) if data.path else None,
         val=texts(tables.val, validates=True) if tables.validates else None,
         loss=partial(scores.loss, problem),
         count=scores.count,
@@ -49,7 +52,7 @@ def make(config: TextConfig, files: Files) -> Task:
         blocks=blocks_of(model),
         teacher_loss=partial(scores.teacher_loss, problem),
         features=real_rows,
-        separate=each_text,
+        separate=None if augmenter else each_text,  # a new text never comes again, so no result is worth keeping
         from_scratch=not config.model.pretrained,
         untrained=untrained_layers(model),
         dense=dense_layers(model),
