@@ -278,7 +278,8 @@ def _forgotten(tensor: Tensor) -> Tensor:
 
 def _sums(output: Any) -> list[float]:
     """Enough to tell two outputs apart. A mask of infinities may travel with them, so those count as 0."""
-    floats = filter(Tensor.is_floating_point, tensors_in(output))
+    # Lazy logits hold the output layer's weight, which is large and always the same.
+    floats = (each for each in tensors_in(output) if each.is_floating_point() and not isinstance(each, nn.Parameter))
     return [float(tensor.nan_to_num(math.nan, 0, 0).sum(dtype=torch.float64)) for tensor in floats]
 
 
