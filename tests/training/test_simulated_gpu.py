@@ -7,6 +7,7 @@ from functools import partial
 import cloudpickle
 import pytest
 import simulated_gpu
+from deferred_cases import bits
 from gpu_checks import CHECKS, LAYOUTS, ON_GPU, RECIPES
 from gpu_tasks import TASKS, trains_resumes_and_predicts
 from training_cases import TAGGING, train, untimed
@@ -129,3 +130,10 @@ def test_every_layout_gives_the_same_bits_where_sends_block(alone, together, fol
 
 def test_too_few_gpus_are_refused(together):
     assert "has 4 processes and 1 GPU; give fewer layout.replicas" in together["sharing"]
+
+
+def test_deferred_weights_reach_the_gpu_on_any_layout(tmp_path):
+    settings = ON_GPU | {"sparsity.density": 0.4, "sparsity.every": 1}
+    whole = on_gpus(1, {"bits": partial(bits, tmp_path / "whole", settings | {"model.args.whole": True})})
+    assert len(whole["bits"]) == 64, whole["bits"]
+    assert on_gpus(2, {"bits": partial(bits, tmp_path / "stages", settings | {"layout.stages": 2})}) == whole
