@@ -133,7 +133,7 @@ def tensors_of(*modules: nn.Module) -> list[Tensor]:
 
 def placeholder(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """The data of an absent tensor."""
-    return torch.full((), math.nan if dtype.is_floating_point else 0, dtype=dtype, device="cpu").expand(*shape or [()])
+    return torch.full((), math.nan if dtype.is_floating_point else 0, dtype=dtype, device="cpu").expand(tuple(shape))
 
 
 def defer(tensors: Sequence[Tensor], make: Make, on_drop: Callable[[], object] = bool) -> None:

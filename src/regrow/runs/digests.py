@@ -22,7 +22,7 @@ def tensor_digests(tensors: Mapping[str, Tensor]) -> dict[str, str]:
 
 def model_digests(model: nn.Module) -> dict[str, str]:
     """Those of its state dict. Deferred weights are loaded for one module at a time."""
-    digests = {}
+    digests: dict[str, str] = {}
     for _, own in groupby(model.state_dict(keep_vars=True).items(), key=lambda item: item[0].rpartition(".")[0]):
         tensors = dict(own)
         digests |= zip(tensors, map(tensor_digest, values_of(*tensors.values())), strict=True)

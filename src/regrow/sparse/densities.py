@@ -13,10 +13,9 @@ from regrow.sparse.conversion import bare_matrices, has_sparse_form, module_name
 from regrow.sparse.layer import SparseLayer
 from regrow.sparse.pattern import BlockSize, Grid
 from regrow.sparse.pruning.schedule import Target
-from regrow.sparse.zeros import LEAST_ZEROS, looks_pruned, scattered_zeros
+from regrow.sparse.zeros import KEEPING_ZEROS, LEAST_ZEROS, looks_pruned, scattered_zeros
 
 DISTRIBUTIONS = ("uniform", "erk", "global")
-KEEPING_ZEROS = ("nonzero", "pruned")  # the values of `init` that convert layers which were pruned before
 _CLEARLY_PRUNED = 0.2  # the share of scattered zeros in one layer that shows a model to be pruned
 
 

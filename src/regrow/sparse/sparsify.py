@@ -22,7 +22,7 @@ from regrow.sparse.conversion import (
     revert,
     weight_of,
 )
-from regrow.sparse.densities import DISTRIBUTIONS, KEEPING_ZEROS, choose_densities, choose_targets
+from regrow.sparse.densities import DISTRIBUTIONS, choose_densities, choose_targets
 from regrow.sparse.int8 import require_floats
 from regrow.sparse.layer import SparseLayer, allow_resizing
 from regrow.sparse.pattern import BlockSize, block_size, require_density
@@ -32,6 +32,7 @@ from regrow.sparse.pruning.one_shot import CALIBRATED
 from regrow.sparse.pruning.schedule import Target, pooled_weights
 from regrow.sparse.pruning.shrinking import shrink
 from regrow.sparse.pruning.threshold import counts_above_threshold
+from regrow.sparse.zeros import KEEPING_ZEROS
 
 log = logging.getLogger("regrow")
 

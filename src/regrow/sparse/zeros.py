@@ -5,6 +5,7 @@ from torch import Tensor
 
 from regrow.sparse.pattern import Grid
 
+KEEPING_ZEROS = ("nonzero", "pruned")  # the values of `init` that convert layers which were pruned before
 LEAST_ZEROS = 0.05  # training leaves a weight at exactly zero far more rarely
 
 

@@ -165,7 +165,7 @@ class Origin:
     def _with_weights(self, kind: str, config: Any) -> Any:
         with torch.device("meta"):
             outline = untrained(kind, config)
-        stored = self.checkpoint and lazily_dense(self.checkpoint.model, self.checkpoint.sparse)
+        stored = lazily_dense(self.checkpoint.model, self.checkpoint.sparse) if self.checkpoint else None
         with self._explained():
             files = self._weight_files() if self.place else []
             model, missing, mismatched = from_pretrained(outline, config, self.place, files, stored)

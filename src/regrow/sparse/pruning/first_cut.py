@@ -11,12 +11,11 @@ from regrow.base.errors import InputError
 from regrow.base.seeding import generator_at
 from regrow.sparse.conversion import convert, is_transposed, shape_of
 from regrow.sparse.deferred import convert_later
-from regrow.sparse.densities import KEEPING_ZEROS
 from regrow.sparse.layer import SparseLayer, fresh_bias, fresh_values
 from regrow.sparse.pattern import BlockSize, Grid, draw_positions
 from regrow.sparse.pruning.threshold import magnitudes
 from regrow.sparse.selection import RunningBest, all_finite, best_positions
-from regrow.sparse.zeros import has_many_zeros
+from regrow.sparse.zeros import KEEPING_ZEROS, has_many_zeros
 
 
 class Cut(NamedTuple):
