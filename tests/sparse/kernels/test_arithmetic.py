@@ -12,6 +12,12 @@ BLOCKS = [1, (4, 1), 4, 8, 16, 32, 64]
 HALVES = [torch.bfloat16, torch.float16]
 
 
+@pytest.fixture
+def without_pairs(monkeypatch):
+    """The kernels on pairs of bf16 take subnormal numbers for zeros."""
+    monkeypatch.setattr(cpu, "uses_pairs", lambda: False)
+
+
 @pytest.mark.parametrize("block", BLOCKS)
 def test_every_size_of_tile_and_edge_matches_dense(backend, block):
     assert backend_name() == backend
@@ -56,8 +62,8 @@ def test_16_bit_tensors_are_summed_in_float32(backend, block, dtype):
 
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("rows", [1, 256])
-def test_every_16_bit_number_is_read_and_rounded_as_pytorch_does(variant, dtype, rows, monkeypatch):
-    monkeypatch.setattr(cpu, "uses_pairs", lambda: False)  # they take subnormal numbers for zeros
+@pytest.mark.usefixtures("without_pairs")
+def test_every_16_bit_number_is_read_and_rounded_as_pytorch_does(variant, dtype, rows):
     x = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).view(rows, -1)
     features = x.shape[1]
     diagonal = Plan(torch.arange(features) * (features + 1), features, features, 1)
