@@ -102,27 +102,21 @@ def test_a_copy_without_dropout_agrees_with_its_teacher_on_new_texts(dense, tmp_
     assert regrow.load(tmp_path / "False").dropout.p == 0.1
 
 
-@pytest.mark.parametrize(
-    ("flags", "expected"),
-    [
-        ({}, (0.75, False)),
-        ({"distill.labels": 1}, (0, True)),
-        ({"distill.augment": 0, "distill.dropout": True}, (0, True)),
-        ({"distill": None}, None),
-        ({"train.steps": 0}, None),
-    ],
-)
-def test_prune_makes_new_texts_unless_labels_count(dense, flags, expected):
+NEW_TEXTS = {"distill.augment": 0.75, "distill.dropout": False}
+
+
+@pytest.mark.parametrize(("flags", "expected"), [({}, (0, True)), (NEW_TEXTS, (0.75, False))])
+def test_prune_makes_new_texts_only_if_asked(dense, flags, expected):
     pruning = Pruning(Source.of(dense, flags, best=False, trust_code=False), flags)
     distill = resolve(pruning.base, pruning.settings(0.1, 1)).config.distill
-    assert (distill and (distill.augment, distill.dropout)) == expected
+    assert (distill.augment, distill.dropout) == expected
 
 
 @pytest.mark.slow
 def test_replicas_stages_and_a_kill_give_the_same_bits(dense, tmp_path):
     def pruned(name, **layout):
         settings = {"train.steps": 6, "out": tmp_path / name, "checkpoint": {"every": 2, "keep": None}}
-        regrow.prune(dense, 0.2, QUIET | settings | {"layout": layout})
+        regrow.prune(dense, 0.2, QUIET | NEW_TEXTS | settings | {"layout": layout})
 
     pruned("alone")
     later = shutil.ignore_patterns("result.json", "step-*[3-6]")

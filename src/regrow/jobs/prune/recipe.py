@@ -31,7 +31,6 @@ _MOST_RATE = 2e-3
 # The density is uniform. A transformer's layers differ in scale, and one threshold would leave some of them empty.
 _GRADUAL = {"method": "static", "prune_until": 0.5, "every": "1%", "init": "magnitude"}
 _ONCE = {"method": "static", "init": "sparsegpt"}
-_ON_NEW_TEXTS = {"distill.augment": 0.75, "distill.dropout": False}
 _ONLY_FOR_PRUNED = ("sparsity", "distill", "model.keep_layers", "eval.patience")
 
 
@@ -112,13 +111,11 @@ class Pruning:
                 and not self.config.schedule.per_sample
             ):
                 own["optimizer.lr"] = float(f"{min(optimizer.lr * source.density / density, _MOST_RATE):.3g}")
-        chosen = resolve(self.base, own | self.overrides).config
-        if chosen.sparsity is None:
+        chosen = resolve(self.base, own | self.overrides).config.sparsity
+        if chosen is None:
             raise InputError("a model cannot be pruned without sparsity; leave that setting out")
-        if source.block and chosen.sparsity.block != source.block:
+        if source.block and chosen.block != source.block:
             raise InputError(f"{source.path} has blocks of {source.block}, which stay; leave out sparsity.block")
-        if chosen.can_augment and chosen.distill and not chosen.distill.labels and not self.once:
-            own |= _ON_NEW_TEXTS
         return own | self.overrides
 
     def result_of(self, run: str) -> Settings:
