@@ -57,6 +57,7 @@ class TaskSpec:
         serving: None if only the user's own function can build the model.
         files: A checkpoint's files for `make`, with any that an older version did not store.
         fine_tuning: The recipe that `regrow prune` trains a pretrained model with, which has no run's recipe to go by.
+        distilling: The keys of `distill` that suit the task's data, for `regrow prune` where labels do not count.
         pixel_layer: The layer whose inputs are an image's pixels, if a run with these dotted settings has one.
     """
 
@@ -65,4 +66,5 @@ class TaskSpec:
     serving: Serving | None = None
     files: Callable[[Checkpoint], Files] = lambda checkpoint: checkpoint.files
     fine_tuning: Mapping[str, Any] = field(default_factory=lambda: _FINE_TUNING)
+    distilling: Callable[[Task], Mapping[str, Any]] = lambda task: {}
     pixel_layer: Callable[[Mapping[str, Any]], str | None] = lambda settings: None

@@ -105,11 +105,35 @@ def test_a_copy_without_dropout_agrees_with_its_teacher_on_new_texts(dense, tmp_
 NEW_TEXTS = {"distill.augment": 0.75, "distill.dropout": False}
 
 
-@pytest.mark.parametrize(("flags", "expected"), [({}, (0, True)), (NEW_TEXTS, (0.75, False))])
-def test_prune_makes_new_texts_only_if_asked(dense, flags, expected):
-    pruning = Pruning(Source.of(dense, flags, best=False, trust_code=False), flags)
+def distilling(source, flags):
+    pruning = Pruning(Source.of(source, flags, best=False, trust_code=False), flags)
     distill = resolve(pruning.base, pruning.settings(0.1, 1)).config.distill
-    assert (distill.augment, distill.dropout) == expected
+    return distill.augment, distill.dropout
+
+
+def test_novelty_is_the_share_of_texts_with_a_token_that_no_other_has(tmp_path):
+    assert task_of(recipe(tmp_path), 0).train.novelty() == 4 / 6  # all but the empty text and "5 4 3"
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ({}, (0.75, False)),
+        ({"distill.dropout": True}, (0.75, True)),
+        ({"distill.augment": 0}, (0, True)),
+        ({"distill.labels": 1}, (0, True)),
+    ],
+)
+def test_prune_makes_new_texts_where_words_are_rare_unless_told_otherwise(dense, flags, expected):
+    assert distilling(dense, flags) == expected
+
+
+@pytest.mark.parametrize(("flags", "expected"), [({}, (0, True)), (NEW_TEXTS, (0.75, False))])
+def test_prune_makes_new_texts_only_if_asked_where_every_word_recurs(dense, tmp_path, flags, expected):
+    twice = write_lines(
+        tmp_path / "twice.jsonl", [{"text": text, "label": at % 2} for at, text in enumerate(TEXTS * 2)]
+    )
+    assert distilling(dense, flags | {"data.path": str(twice)}) == expected
 
 
 @pytest.mark.slow

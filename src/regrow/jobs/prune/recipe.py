@@ -90,6 +90,7 @@ class Pruning:
         with speaking(config.log, aloud=False), keeping_generators():
             task = deferred_task_of(config, None, recipe.objects)
             self.base = source.recipe if self.once else _fitted(source.recipe, task, config)
+            self.distilling = {} if self.once else spec_of(config.task).distilling(task)
         torch.set_num_threads(threads)
         self.is_scored = task.val is not None
 
@@ -111,11 +112,13 @@ class Pruning:
                 and not self.config.schedule.per_sample
             ):
                 own["optimizer.lr"] = float(f"{min(optimizer.lr * source.density / density, _MOST_RATE):.3g}")
-        chosen = resolve(self.base, own | self.overrides).config.sparsity
-        if chosen is None:
+        chosen = resolve(self.base, own | self.overrides).config
+        if chosen.sparsity is None:
             raise InputError("a model cannot be pruned without sparsity; leave that setting out")
-        if source.block and chosen.block != source.block:
+        if source.block and chosen.sparsity.block != source.block:
             raise InputError(f"{source.path} has blocks of {source.block}, which stay; leave out sparsity.block")
+        if chosen.distill and not (chosen.distill.labels or self._sets("distill.augment")):
+            own |= {f"distill.{key}": value for key, value in self.distilling.items()}
         return own | self.overrides
 
     def result_of(self, run: str) -> Settings:

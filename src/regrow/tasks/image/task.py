@@ -91,4 +91,4 @@ def _main_labels(target: Tensor | MixedLabels) -> Tensor:
 
 
 _SERVING = Serving(trained_model, example, predict, render, input_name="pixels")
-SPEC = TaskSpec(SCHEMA, make, _SERVING, files_with_split, {"base": "finetune-images"}, pixel_layer)
+SPEC = TaskSpec(SCHEMA, make, _SERVING, files_with_split, {"base": "finetune-images"}, pixel_layer=pixel_layer)

@@ -20,6 +20,13 @@ _CROPPED = 0.75
 _REPLACED = 0.15
 
 
+def novelty(rows: Sequence[Tokens]) -> float:
+    """The chance that another text has a token which none of these has, by leaving out each in turn (Good-Turing)."""
+    texts = [np.unique(row[0]) for row in rows]
+    counts = np.bincount(np.concatenate(texts))
+    return sum(counts[text].min() == 1 for text in texts) / len(texts)
+
+
 class Augmenter:
     """Works on tokens, so it suits any language. Special tokens stay, and no result is longer than its source."""
 

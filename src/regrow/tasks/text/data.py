@@ -18,7 +18,7 @@ from regrow.base.task import BatchedData
 from regrow.base.wording import counted
 from regrow.data.formats.text import encodable
 from regrow.tasks.encoder import longest_input
-from regrow.tasks.text.augment import Augmenter, Tokens
+from regrow.tasks.text.augment import Augmenter, Tokens, novelty
 from regrow.tasks.text.columns import Example, read_examples
 from regrow.tasks.text.config import TableSection
 from regrow.tasks.text.labels import Labels, names_in
@@ -171,6 +171,9 @@ class Texts(BatchedData):
         augmenter = self._augmenter
         rows = [augmenter.sample(tokens, at, epoch) if augmenter else tokens[at] for at in indices.tolist()]
         return self._encoder.padded(rows), Targets(labels[indices], self._validates, augmented=bool(augmenter))
+
+    def novelty(self) -> float:
+        return novelty(self._prepared.tokens)
 
     def fingerprint(self) -> str:
         return self._prepared.digest

@@ -18,6 +18,7 @@ from regrow.tasks.text.model import CLASSIFYING, Output, blocks_of, model_for, t
 from regrow.tasks.text.predict import predict, render
 
 _SCORES = {"classes": "accuracy", "multi_label": "macro_f1", "regression": "loss"}
+_NOVEL = 0.2  # Banking77 has 0.07, and loses by new texts. SST-2 has 0.37, and gains.
 
 
 def make(config: TextConfig, files: Files) -> Task:
@@ -71,4 +72,15 @@ def _sample(labels: Labels, output: Output, targets: Targets) -> dict[str, str]:
     return {"prediction": prediction, "target": target}
 
 
-SPEC = TaskSpec(SCHEMA, make, Serving(trained_model, example, predict, render), fine_tuning={"base": "text-classifier"})
+def _distilling(task: Task) -> dict[str, object]:
+    """New texts, if real ones often have words that training never shows. Otherwise they crowd the real ones out."""
+    return {"augment": 0.75, "dropout": False} if task.train.novelty() >= _NOVEL else {}
+
+
+SPEC = TaskSpec(
+    SCHEMA,
+    make,
+    Serving(trained_model, example, predict, render),
+    fine_tuning={"base": "text-classifier"},
+    distilling=_distilling,
+)
