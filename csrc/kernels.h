@@ -44,7 +44,7 @@ constexpr int kMaxPiece = 16;
 constexpr int kStep = 4;
 
 // A kernel may read so many offsets past its last.
-constexpr int kOffsetsAhead = 3;
+constexpr int kOffsetsAhead = 2 * kStep;
 
 // The slots of one target in one tile. A kernel keeps the target's sums in registers while it goes through them. In
 // a panel's first tile every target has a segment, if only an empty one, which gives its sums their first value.
@@ -80,6 +80,7 @@ struct Index {
 struct FeedForward {
     bool first;
     Activation activation;  // none in the first layer, and in a layer on its own
+    bool gated;             // the second layer's input has twice its features
 };
 
 // With W as an Index sees it, [targets, sources]. All arrays are contiguous, and a null output is not computed.
@@ -113,13 +114,16 @@ struct Convolution {
 
 // Up to so many rows, using the weights where they lie costs less than gathering them and filling a micro-panel.
 constexpr int kFewRows = 4;
+constexpr int kLaneRows = 8;  // the same for small blocks, with the rows across the lanes
 
 struct Variant {
     int feature_bytes;  // that one feature takes in a full micro-panel
     bool expands;       // has one instruction that fills a vector out with zeros
+    int most_lanes;     // rows that `lanes` takes
     void (*linear)(const Index&, const Operands&, int threads);
     void (*few_rows_forward)(const Pattern&, bool filled, const Operands&, int threads);   // on up to kFewRows
     void (*few_rows_backward)(const Pattern&, bool filled, const Operands&, int threads);  // on 1 to kFewRows
+    void (*lanes)(const Pattern&, bool backward, const Operands&, int threads);
     void (*convolve)(const Index&, const Convolution&, const Operands&, int threads);
     bool (*all_finite)(Dtype, const void* array, int64_t count);
 };

@@ -32,23 +32,38 @@ const Variant& find_variant(const std::string& name) {
     throw std::invalid_argument("this processor cannot run kernels named '" + name + "'");
 }
 
+// The more weights a block has, the longer `few_rows` stays quicker, which takes a vector of them at a time.
+bool suits_lanes(const Pattern& pattern, int64_t rows, const Variant& variant) {
+    const Shape block = pattern.block;
+    const int least_rows = block.outputs == 1 ? 2 : block.inputs == 1 ? 3 : kFewRows + 1;
+    return block.outputs <= 4 && least_rows <= rows && rows <= variant.most_lanes &&
+           pattern.out_features % block.outputs == 0 && pattern.in_features % block.inputs == 0;
+}
+
 // The density from which single weights are faster as a dense matrix. Picking them one by one costs more than placing
 // them by vectors, which matters the more, the fewer rows there are. But a lone row bears the placing by itself,
 // which matters unless one instruction does it.
 // Blocks of 4 x 1 share their loads, and only their backward pass loses to a dense one.
-double worth_filling(Shape block, int64_t rows, const Variant& variant) {
-    if (block.outputs > 1) return rows > kFewRows ? kLeastFilledColumns : 2;
+double worth_filling(Shape block, int64_t rows, bool in_lanes, const Variant& variant) {
+    if (block.outputs > 1) return rows > kFewRows && !in_lanes ? kLeastFilledColumns : 2;
     if (rows <= kFewRows && variant.expands) return kLeastFilled;
+    if (in_lanes) return 0.15 + 0.07 * rows;
     return rows == 1 ? 0.3 : kLeastFilled + (0.55 - kLeastFilled) * rows / (rows + 32);
 }
 
 }  // namespace
+
+void require(bool holds, const char* fault) {
+    if (!holds) throw std::invalid_argument(fault);
+}
 
 std::vector<std::string> variant_names() {
     std::vector<std::string> names;
     for (const auto& entry : variants()) names.push_back(entry.first);
     return names;
 }
+
+void require_variant(const std::string& name) { find_variant(name); }
 
 bool has_pairs(const std::string& variant) {
 #ifdef REGROW_X86
@@ -68,13 +83,16 @@ void Layer::run(bool transposed, Operands op, const Convolution* conv, int threa
 
     const int64_t source_size = transposed ? op.rows * pattern_.out_features
                                 : conv     ? conv->images * conv->channels * conv->down.input * conv->across.input
-                                           : op.rows * pattern_.in_features;
+                                           : op.rows * (pattern_.in_features << op.part.gated);
+    const bool alone = !conv && !op.part.first && op.part.activation == Activation::none;
+    const bool in_lanes = alone && suits_lanes(pattern_, op.rows, variant_);
     // A zero that stands in for an absent weight would spread an infinity or a NaN.
     const bool filled = pattern_.bitmaps &&
-                        filled_density(pattern_) >= worth_filling(pattern_.block, op.rows, variant_) &&
+                        filled_density(pattern_) >= worth_filling(pattern_.block, op.rows, in_lanes, variant_) &&
                         variant_.all_finite(op.dtype, op.source, source_size);
     if (conv) return variant_.convolve(index(transposed, filled), *conv, op, threads);
-    const bool few = op.rows <= kFewRows && !op.part.first && op.part.activation == Activation::none;
+    if (in_lanes && !filled) return variant_.lanes(pattern_, transposed, op, threads);
+    const bool few = alone && op.rows <= kFewRows;
     if (few && !transposed) return variant_.few_rows_forward(pattern_, filled, op, threads);
     if (few && op.rows > 0) return variant_.few_rows_backward(pattern_, filled, op, threads);
     // Forward, a block of 4 x 1 has no two weights for one output.

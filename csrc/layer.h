@@ -10,8 +10,12 @@
 
 namespace regrow {
 
+// Throws std::invalid_argument unless it holds.
+void require(bool holds, const char* fault);
+
 // Those that this processor can run, fastest first.
 std::vector<std::string> variant_names();
+void require_variant(const std::string& name);
 
 // Whether that variant can multiply pairs of bfloat16 here: by an instruction, or in the portable one by emulation.
 bool has_pairs(const std::string& variant);

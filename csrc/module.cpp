@@ -49,11 +49,12 @@ struct Sizes {
     Size input, output;
 };
 
-Sizes sizes_of(const Pattern& pattern, const Array& x, const Convolution* conv) {
+Sizes sizes_of(const Pattern& pattern, const Array& x, const Convolution* conv, const FeedForward* part) {
     if (!conv) {
-        const int64_t rows = x.size() / pattern.in_features;
-        return {rows, {rows, pattern.in_features}, {rows, pattern.out_features}};
+        const int64_t width = pattern.in_features << (part && part->gated), rows = x.size() / width;
+        return {rows, {rows, width}, {rows, pattern.out_features}};
     }
+    require(!part, "a convolution is no part of a feed-forward block");
     const Axis &down = conv->down, &across = conv->across;
     const int64_t period = (conv->channels + pattern.block.inputs - 1) / pattern.block.inputs * pattern.block.inputs;
     if (down.kernel * across.kernel * period != pattern.in_features)
@@ -67,7 +68,7 @@ Sizes sizes_of(const Pattern& pattern, const Array& x, const Convolution* conv) 
 void forward(Layer& layer, const Array& x, const Array& values, const Array& bias, const Array& y, int threads,
              const Convolution* conv, const FeedForward* part) {
     const Pattern& pattern = layer.pattern();
-    const Sizes sizes = sizes_of(pattern, x, conv);
+    const Sizes sizes = sizes_of(pattern, x, conv, part);
     Operands op{};
     if (part) op.part = *part;
     op.dtype = dtype_of(x);
@@ -85,7 +86,7 @@ void backward(Layer& layer, const Array& grad, const Array& x, const Array& valu
               const Array& grad_values, const Array& grad_bias, int threads, const Convolution* conv,
               const FeedForward* part) {
     const Pattern& pattern = layer.pattern();
-    const Sizes sizes = sizes_of(pattern, x, conv);
+    const Sizes sizes = sizes_of(pattern, x, conv, part);
     const Size weights{pattern.nnz, pattern.block.outputs * pattern.block.inputs};
     Operands op{};
     if (part) op.part = *part;
@@ -127,6 +128,7 @@ NB_MODULE(_native, module) {
         .value("silu", Activation::silu);
     inference::define(module);
     dense::define(module);
+    module.attr("FEW_ROWS") = kLaneRows;
     module.def("variants", variant_names);
     module.def("has_pairs", has_pairs, "variant"_a);
     module.def("share_openmp_of", share_openmp_of, "library"_a);
@@ -141,8 +143,11 @@ NB_MODULE(_native, module) {
     nb::class_<FeedForward>(module, "FeedForward")
         .def(
             "__init__",
-            [](FeedForward* self, Activation activation) { *self = {activation == Activation::none, activation}; },
-            "activation"_a);
+            [](FeedForward* self, Activation activation, bool gated) {
+                require(!gated || activation != Activation::none, "a gate needs an activation");
+                *self = {activation == Activation::none, activation, gated};
+            },
+            "activation"_a, "gated"_a);
     nb::class_<Layer>(module, "Layer")
         .def(
             "__init__",

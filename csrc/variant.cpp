@@ -1,10 +1,11 @@
 // The kernels for one instruction set. This file is compiled once for each, with REGROW_VARIANT as its name.
 #include "convolution/convolve.h"
 #include "few_rows/backward.h"
+#include "few_rows/lanes.h"
 
 namespace regrow {
 
-const Variant REGROW_VARIANT = {kNr * sizeof(float), kExpands, linear,    few_rows_forward,
-                                few_rows_backward,   convolve, all_finite};
+const Variant REGROW_VARIANT = {kNr * sizeof(float), kExpands, min(kWidth, kLaneRows), linear,    few_rows_forward,
+                                few_rows_backward,   lanes,    convolve,               all_finite};
 
 }  // namespace regrow

@@ -189,9 +189,17 @@ template <int N = 4>
 REGROW_INLINE Quad finish_quad(Vec v) {
     if constexpr (N == kWidth) {
         return Quad{v[0], v[1], v[2], v[3]};
+    } else if constexpr (2 * N == kWidth) {
+        constexpr int kNext = 4 % kWidth;  // in bounds at any width
+        return Quad{v[0], v[1], v[2], v[3]} + Quad{v[kNext], v[kNext + 1], v[kNext + 2], v[kNext + 3]};
     } else {
         return finish_quad<2 * N>(fold<N>(v, v));
     }
+}
+
+REGROW_INLINE float sum_of(Vec v) {
+    const Vec twice = fold<1>(v, v);
+    return finish_quad(fold<2>(twice, twice))[0];
 }
 
 // Keep a value in a register of its own. Left alone, compilers repeat a load for each use of a vector, and fold an

@@ -19,7 +19,6 @@ void paired_unstructured_kernel(MicroKernelArgs w) {
         REGROW_UNROLL
         for (int v = 0; v < kHalf; ++v) activations[v] = Sddmm ? w.activations[segment->target * kHalf + v] : Vec{};
         for (const int64_t end = slot + segment->slots * (Adjacent ? kStep : 1); slot < end; slot += kStep) {
-            if (Sddmm) late.advance();
             Vec sources[kStep][kHalf], terms[kStep] = {};
             REGROW_UNROLL
             for (int k = 0; k < kStep; ++k) {
@@ -29,8 +28,8 @@ void paired_unstructured_kernel(MicroKernelArgs w) {
                     sources[k][v] = w.packed[offset * kHalf + v];
                     if (Sddmm) terms[k] = multiply_add<true>(terms[k], activations[v], sources[k][v]);
                 }
+                if (Sddmm) late.push(k, terms[k], w.grads + slot);
             }
-            if (Sddmm) late.push(terms, w.grads + slot);
             REGROW_UNROLL
             for (int pair = 0; pair < (Spmm ? kChains : 0); ++pair) {
                 Vec zipped[V];
@@ -46,8 +45,7 @@ void paired_unstructured_kernel(MicroKernelArgs w) {
         for (int v = 0; v < V; ++v) total[0][v] = sums[0][v] + sums[1][v];
         put_sums<V>(total, w.fresh, w.sums + segment->target * V);
     }
-    late.advance();
-    late.advance();
+    late.finish();
     *w.prefetcher = prefetcher;
 }
 

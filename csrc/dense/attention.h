@@ -35,6 +35,19 @@ REGROW_INLINE Vec rotated(Vec x, Vec turns) {
     return x * shuffle<InPairs<0>>(turns, turns) + shuffle<InPairs<2>>(x, x) * (sines * signs);
 }
 
+// The same in place, where each feature of the first half is paired with that of the second.
+template <bool Back>
+REGROW_INLINE void rotate_halves(Vec* row, const float* turns, int64_t half) {
+    float* const x = reinterpret_cast<float*>(row);
+    for (int64_t at = 0; at < half; at += kWidth) {
+        const Vec real = load_up_to(x + at, half - at), imaginary = load_up_to(x + half + at, half - at);
+        const Vec cosines = load_up_to(turns + at, half - at);
+        const Vec sines = load_up_to(turns + half + at, half - at) * (Back ? -1.f : 1.f);
+        store_up_to(x + at, real * cosines - imaginary * sines, half - at);
+        store_up_to(x + half + at, real * sines + imaginary * cosines, half - at);
+    }
+}
+
 template <class T>
 class HeadTask {
 public:
@@ -86,6 +99,7 @@ private:
     // Tokens and features past the last become zeros.
     void read(const Heads& array, int64_t head, Range tokens, const float* turns, Vectors to) const {
         const int64_t features = op_.features;
+        const bool pairs = turns && !op_.halves, halves = turns && op_.halves;
         for (int64_t token = tokens.begin; token < tokens.end; ++token) {
             Vec* const row = to[token - tokens.begin];
             const T* const from = row_of(array, head, min(token, op_.tokens - 1));
@@ -94,21 +108,24 @@ private:
             for (; token < op_.tokens && at < features; at += kWidth) {
                 __builtin_prefetch(later + at, 0, 2);
                 const Vec v = load_up_to(from + at, features - at);
-                row[at / kWidth] = turns ? rotated<false>(v, load_up_to(turns + token * features + at, features - at)) : v;
+                row[at / kWidth] = pairs ? rotated<false>(v, load_up_to(turns + token * features + at, features - at)) : v;
             }
             for (; at < vectors_ * kWidth; at += kWidth) row[at / kWidth] = Vec{};
+            if (halves && token < op_.tokens) rotate_halves<false>(row, turns + token * features, features / 2);
         }
     }
 
     // With `turns` it undoes the rotation, as a gradient needs.
     void write(Vectors from, Range tokens, const float* turns, const Heads& array, int64_t head) const {
         const int64_t features = op_.features;
+        const bool pairs = turns && !op_.halves, halves = turns && op_.halves;
         for (int64_t token = tokens.begin; token < min(tokens.end, op_.tokens); ++token) {
             T *const to = row_of(array, head, token), *const later = row_of(array, head, min(token + kTile, op_.tokens - 1));
+            if (halves) rotate_halves<true>(from[token - tokens.begin], turns + token * features, features / 2);
             for (int64_t at = 0; at < features; at += kWidth) {
                 __builtin_prefetch(later + at, 1, 2);
                 Vec v = from[token - tokens.begin][at / kWidth];
-                if (turns) v = rotated<true>(v, load_up_to(turns + token * features + at, features - at));
+                if (pairs) v = rotated<true>(v, load_up_to(turns + token * features + at, features - at));
                 store_up_to(to + at, v, features - at);
             }
         }
@@ -184,13 +201,16 @@ private:
                 most[v] = at_least(most[v], weight);
             }
         }
-        for (int64_t key = keys.begin; key < keys.end; ++key) {
+        static_assert(kLowStrip * kAcross % kBatchVectors == 0 && kBatchVectors % kAcross == 0);
+        for (int64_t at = keys.begin * kAcross; at < keys.end * kAcross; at += kBatchVectors) {
+            Batch powers;
             REGROW_UNROLL
-            for (int v = 0; v < kAcross; ++v) {
-                // What is cut off is far below rounding, and would make subnormal numbers, which are slow.
-                const Vec power = weights[key * kAcross + v] - most[v];
-                total[v] += weights[key * kAcross + v] = power < -50 ? Vec{} : exp2(power);
-            }
+            for (int i = 0; i < kBatchVectors; ++i) powers.parts[i] = weights[at + i] - most[i % kAcross];
+            const Batch values = exp2(powers);
+            // What is cut off is far below rounding, and would make subnormal numbers, which are slow.
+            REGROW_UNROLL
+            for (int i = 0; i < kBatchVectors; ++i)
+                total[i % kAcross] += weights[at + i] = powers.parts[i] < -50 ? Vec{} : values.parts[i];
         }
         for (int v = 0; v < kAcross; ++v) inverses_[v] = total[v] == 0 ? Vec{} : 1 / total[v];
     }

@@ -28,6 +28,7 @@ struct Attention {
     const bool* mask;    // [mask_batch, mask_queries, tokens]: the keys that a query sees; null for all
     int64_t mask_batch, mask_queries;  // 1 where all share
     const float* turns;  // [tokens, features / 2, 2]: cosines and sines that rotate queries and keys; or null
+    bool halves;         // a feature turns with that of the other half, and `turns` is [tokens, 2, features / 2]
     Heads queries, keys, values;
     Heads output;  // backward, its gradient
     Heads grad_queries, grad_keys, grad_values;  // null forward
@@ -41,6 +42,7 @@ struct AddNorm {
     Dropout dropout;
     const float *weight, *bias;
     float epsilon;
+    bool centres;  // or else it is an RMS norm
     const void *x, *branch;
     void *sum, *normed;
 };

@@ -16,14 +16,10 @@ namespace {
 using Strided = nb::ndarray<nb::ndim<4>, nb::device::cpu>;
 using Three = std::array<Strided, 3>;
 using ShareAndSeed = std::pair<float, uint64_t>;
-
-void require(bool holds, const char* message) {
-    if (!holds) throw std::invalid_argument(message);
-}
+using NormSettings = std::pair<float, bool>;  // epsilon, and whether it centres
 
 const Variant& variant_for(const std::string& name) {
-    static const std::vector<std::string> names = variant_names();
-    require(std::find(names.begin(), names.end(), name) != names.end(), "this processor cannot run those kernels");
+    require_variant(name);
 #ifdef REGROW_X86
     if (name != "portable") return name == "avx2" ? avx2 : avx512;
 #endif
@@ -45,8 +41,8 @@ Heads heads_of(const Strided& array, const Attention& op, int64_t heads) {
 
 // With `grads` it is the backward pass, and `output` is the output's gradient.
 void attend(const Three& inputs, const Strided& output, const std::optional<Three>& grads, const Array& mask,
-            const Array& turns, float scale, bool causal, ShareAndSeed dropout, const std::string& variant,
-            int threads) {
+            const Array& turns, bool halves, float scale, bool causal, ShareAndSeed dropout,
+            const std::string& variant, int threads) {
     const int64_t* const shape = inputs[0].shape_ptr();
     Attention op{};
     op.dtype = dtype_of(inputs[0]);
@@ -60,7 +56,7 @@ void attend(const Three& inputs, const Strided& output, const std::optional<Thre
         op.mask = checked<bool>("mask", mask, op.mask_batch * op.mask_queries * op.tokens);
     }
     require(!turns.is_valid() || op.features % 2 == 0, "only an even number of features can be rotated");
-    op.turns = checked<float>("turns", turns, op.tokens * op.features);
+    op.turns = checked<float>("turns", turns, op.tokens * op.features), op.halves = halves;
     const auto three = [&](const Three& arrays, Heads& queries, Heads& keys, Heads& values) {
         queries = heads_of(arrays[0], op, op.heads);
         keys = heads_of(arrays[1], op, op.key_heads);
@@ -75,7 +71,7 @@ void attend(const Three& inputs, const Strided& output, const std::optional<Thre
 }
 
 // The sizes, from an array whose last dimension is the width, and the settings.
-AddNorm add_norm_of(const Array& like, const Array& weight, float epsilon, ShareAndSeed dropout) {
+AddNorm add_norm_of(const Array& like, const Array& weight, NormSettings norm, ShareAndSeed dropout) {
     require(like.ndim() > 0 && like.shape(like.ndim() - 1) > 0, "rows must have a width");
     AddNorm op{};
     op.dtype = dtype_of(like);
@@ -83,16 +79,16 @@ AddNorm add_norm_of(const Array& like, const Array& weight, float epsilon, Share
     op.rows = like.size() / op.width;
     op.dropout = dropout_of(dropout);
     op.weight = checked<float>("weight", weight, op.width);
-    op.epsilon = epsilon;
+    op.epsilon = norm.first, op.centres = norm.second;
     return op;
 }
 
 void add_norm(const Array& x, const Array& branch, const Array& weight, const Array& bias, const Array& sum,
-              const Array& normed, float epsilon, ShareAndSeed dropout, const std::string& variant, int threads) {
+              const Array& normed, NormSettings norm, ShareAndSeed dropout, const std::string& variant, int threads) {
     require((x.is_valid() || branch.is_valid()) && branch.is_valid() == sum.is_valid() &&
                 weight.is_valid() == normed.is_valid(),
             "a branch needs a sum, and a weight a normed result");
-    AddNorm op = add_norm_of(x.is_valid() ? x : branch, weight, epsilon, dropout);
+    AddNorm op = add_norm_of(x.is_valid() ? x : branch, weight, norm, dropout);
     const Size size{op.rows, op.width};
     op.bias = checked<float>("bias", bias, op.width);
     op.x = checked("x", x, op.dtype, size);
@@ -106,8 +102,8 @@ void add_norm(const Array& x, const Array& branch, const Array& weight, const Ar
 
 void add_norm_backward(const Array& sum, const Array& weight, const Array& grad_sum, const Array& grad_normed,
                        const Array& grad_x, const Array& grad_branch, const Array& grad_weight, const Array& grad_bias,
-                       float epsilon, ShareAndSeed dropout, const std::string& variant, int threads) {
-    AddNorm op = add_norm_of(sum, weight, epsilon, dropout);
+                       NormSettings norm, ShareAndSeed dropout, const std::string& variant, int threads) {
+    AddNorm op = add_norm_of(sum, weight, norm, dropout);
     const Size size{op.rows, op.width};
     op.x = sum.data();
     const AddNormGradients grads{checked("grad_sum", grad_sum, op.dtype, size),
@@ -160,13 +156,13 @@ void define(nb::module_& module) {
                array("square_noise").none(), "coupled_decay"_a, "shrink"_a, "betas"_a, "rate"_a, "root_scale"_a,
                "epsilon"_a, "variant"_a, "threads"_a);
     module.def("attend", attend, array("inputs"), array("output"), array("grads").none(), array("mask").none(),
-               array("turns").none(), "scale"_a, "causal"_a, "dropout"_a, "variant"_a, "threads"_a);
+               array("turns").none(), "halves"_a, "scale"_a, "causal"_a, "dropout"_a, "variant"_a, "threads"_a);
     module.def("add_norm", add_norm, array("x").none(), array("branch").none(), array("weight").none(),
-               array("bias").none(), array("sum").none(), array("normed").none(), "epsilon"_a, "dropout"_a, "variant"_a,
+               array("bias").none(), array("sum").none(), array("normed").none(), "norm"_a, "dropout"_a, "variant"_a,
                "threads"_a);
     module.def("add_norm_backward", add_norm_backward, array("sum"), array("weight"), array("grad_sum").none(),
                array("grad_normed"), array("grad_x"), array("grad_branch").none(), array("grad_weight"),
-               array("grad_bias"), "epsilon"_a, "dropout"_a, "variant"_a, "threads"_a);
+               array("grad_bias"), "norm"_a, "dropout"_a, "variant"_a, "threads"_a);
     module.def("activate", activate, "kind"_a, array("x"), array("grad").none(), array("result"), "variant"_a,
                "threads"_a);
 }

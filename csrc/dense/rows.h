@@ -18,23 +18,21 @@ REGROW_INLINE void for_each_vector(int64_t size, Visit visit) {
     if (at < size) visit(at, size - at);
 }
 
-REGROW_INLINE float sum_of(Vec v) {
-    const Quad quad = finish_quad(fold<2>(fold<1>(v, Vec{}), Vec{}));
-    return quad[0];
-}
-
 // Puts a row less its mean in `centred`, with zeros up to a whole vector. Returns one over its standard deviation.
+// An RMS norm takes the mean for 0.
 template <class T>
-REGROW_INLINE float centre(const T* row, int64_t width, float epsilon, float* centred) {
+REGROW_INLINE float centre(const T* row, const AddNorm& op, float* centred) {
+    const int64_t width = op.width;
     Vec total{}, squares{};
-    for_each_vector(width, [&](int64_t at, int64_t count) REGROW_INLINE_LAMBDA { total += load(row + at, count); });
+    if (op.centres)
+        for_each_vector(width, [&](int64_t at, int64_t count) REGROW_INLINE_LAMBDA { total += load(row + at, count); });
     const float mean = sum_of(total) / width;
     for_each_vector(width, [&](int64_t at, int64_t count) REGROW_INLINE_LAMBDA {
         const Vec v = Ints(lane_numbers()) < int32_t(count) ? load(row + at, count) - mean : Vec{};
         store(centred + at, v);
         squares += v * v;
     });
-    return 1 / __builtin_sqrtf(sum_of(squares) / width + epsilon);
+    return 1 / __builtin_sqrtf(sum_of(squares) / width + op.epsilon);
 }
 
 // to = x + dropout(branch), for one row. `x` may be null.
@@ -57,7 +55,7 @@ void add_norm_rows(const AddNorm op, Range rows) {
     for (int64_t row = rows.begin; row < rows.end; ++row) {
         if (branch) add_dropped(Dropper(op.dropout), row, op.width, x, branch, sum);
         if (!op.weight) continue;
-        const float scale = centre((branch ? sum : x) + row * op.width, op.width, op.epsilon, centred);
+        const float scale = centre((branch ? sum : x) + row * op.width, op, centred);
         for_each_vector(op.width, [&](int64_t at, int64_t count) REGROW_INLINE_LAMBDA {
             const Vec v = load(centred + at) * scale * load(op.weight + at, count);
             store(normed + row * op.width + at, op.bias ? v + load(op.bias + at, count) : v, count);
@@ -81,7 +79,7 @@ void add_norm_backward_rows(const AddNorm op, const AddNormGradients grads, Rang
     float *const centred = scratch(Scratch::local, 2 * padded), *const weighted = centred + padded;
     for (int64_t row = rows.begin; row < rows.end; ++row) {
         const int64_t start = row * width;
-        const float scale = centre(static_cast<const T*>(op.x) + start, width, op.epsilon, centred);
+        const float scale = centre(static_cast<const T*>(op.x) + start, op, centred);
         Vec total{}, along{};
         for_each_vector(width, [&](int64_t at, int64_t count) REGROW_INLINE_LAMBDA {
             const Vec g = load(grad + start + at, count), standard = load(centred + at) * scale;
@@ -92,7 +90,7 @@ void add_norm_backward_rows(const AddNorm op, const AddNormGradients grads, Rang
             total += v;
             along += v * standard;
         });
-        const float mean = sum_of(total) / width, slope = sum_of(along) / width * scale;
+        const float mean = op.centres ? sum_of(total) / width : 0, slope = sum_of(along) / width * scale;
         for_each_vector(width, [&](int64_t at, int64_t count) REGROW_INLINE_LAMBDA {
             const Vec v = (load(weighted + at) - mean - load(centred + at) * slope) * scale;
             store(grad_x + start + at, grad_sum ? v + load(grad_sum + start + at, count) : v, count);
@@ -121,10 +119,16 @@ void add_norm_backward(const AddNorm& op, const AddNormGradients& grads, int thr
 
 template <Activation Kind, class T>
 void activate_some(const T* x, const T* grad, int64_t size, T* result) {
-    for_each_vector(size, [&](int64_t at, int64_t count) REGROW_INLINE_LAMBDA {
+    int64_t at = 0;
+    for (; at + kBatchVectors * kWidth <= size; at += kBatchVectors * kWidth) {
+        const Batch v = load_batch(x + at);
+        store_batch(result + at, grad ? activated_backward<Kind>(load_batch(grad + at), v) : activated<Kind>(v));
+    }
+    for (; at < size; at += kWidth) {
+        const int64_t count = min(kWidth, size - at);
         const Vec v = load(x + at, count);
         store(result + at, grad ? activated_backward<Kind>(load(grad + at, count), v) : activated<Kind>(v), count);
-    });
+    }
 }
 
 void activate(const Activate& op, int threads) {

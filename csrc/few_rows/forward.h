@@ -7,11 +7,6 @@
 namespace regrow {
 namespace {
 
-REGROW_INLINE float sum_of(Vec v) {
-    const Vec twice = fold<1>(v, v);
-    return finish_quad(fold<2>(twice, twice))[0];
-}
-
 // A spread row of the input is floats up to a whole panel, with each block repeated to fill a vector if it is narrower.
 constexpr int spread_copies(int block) { return block == 1 ? 1 : ceil_div(kWidth, block); }
 constexpr int64_t spread_size(int block, int64_t features) { return round_up(features, kPanel) * spread_copies(block); }

@@ -93,7 +93,7 @@ REGROW_INLINE void block_spmm(const MicroKernelArgs& w, int64_t target, Range sl
             const uint16_t *offset = held(w.offsets + slots.begin), *const end = held(offset + slots.size());
             for (; offset != end; ++offset, weights += B * B) {
                 const Vec* const source = held(packed + int64_t(*offset) * V);
-                if (B == 4) __builtin_prefetch(packed + int64_t(offset[kOffsetsAhead]) * V);
+                if (B == 4) __builtin_prefetch(packed + int64_t(offset[3]) * V);
                 prefetcher.fetch<ceil_div(B * height * kAcross, kFetchEvery)>();
                 REGROW_UNROLL
                 for (int line = 0; line < kLines; ++line, ahead += 16) __builtin_prefetch(ahead, 0, 2);

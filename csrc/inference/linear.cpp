@@ -14,15 +14,10 @@ constexpr int kMostLanes = 16;
 
 int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
-void require(bool holds, const char* fault) {
-    if (!holds) throw std::invalid_argument(fault);
-}
-
 }  // namespace
 
 const Variant& variant_for(const std::string& name) {
-    const std::vector<std::string> names = variant_names();
-    require(std::find(names.begin(), names.end(), name) != names.end(), "this processor cannot run those kernels");
+    require_variant(name);
 #ifdef REGROW_X86
     if (name == "avx512" && __builtin_cpu_supports("avx512vnni")) return vnni;
     if (name != "portable") return avx2;

@@ -289,14 +289,14 @@ void linear(const Index& index, const Operands& op, int threads) {
     const Job job{index, op, index.pattern->in_features, INT64_MAX};
     const Array source{op.dtype, op.source}, input{op.dtype, op.activations}, product{op.dtype, op.product, op.bias};
     const Matrix sources(source, index.sources), inputs(input, index.targets), products(product, index.targets);
-    const Activation activation = op.part.activation;
-    if (!op.part.first && activation == Activation::none) return multiply(job, {sources, inputs, products}, threads);
+    if (!op.part.first && op.part.activation == Activation::none)
+        return multiply(job, {sources, inputs, products}, threads);
     if (op.part.first == index.transposed)
-        return multiply(job, {Hidden(source, index.sources, activation), inputs, products}, threads);
-    if (op.part.first) return multiply(job, {sources, inputs, Hidden(product, index.targets, activation)}, threads);
+        return multiply(job, {Hidden(source, index.sources, op.part), inputs, products}, threads);
+    if (op.part.first) return multiply(job, {sources, inputs, Hidden(product, index.targets, op.part)}, threads);
     multiply(job,
-             {sources, Hidden(input, index.targets, activation),
-              HiddenGradient(product, index.targets, activation, op.activations)},
+             {sources, Hidden(input, index.targets, op.part),
+              HiddenGradient(product, index.targets, op.part, op.activations)},
              threads);
 }
 

@@ -8,6 +8,18 @@
 namespace regrow {
 namespace {
 
+// Those of the step after next. It pays with AVX2, where a source is two cache lines and SDDMM leaves loads to spare.
+template <bool Adjacent>
+REGROW_INLINE void fetch_later_sources(const MicroKernelArgs& w, uint64_t slot) {
+    REGROW_UNROLL
+    for (int k = 0; k < kStep; ++k) {
+        const int64_t offset = Adjacent ? w.offsets[slot / kStep + 2] : w.offsets[slot + 2 * kStep + k];
+        const Vec* const source = w.packed + (offset + (Adjacent ? k : 0)) * kVectors;
+        __builtin_prefetch(source);
+        __builtin_prefetch(source + kVectors / 2);
+    }
+}
+
 // For single weights. Loading the sources is the limit, so when both results are wanted each load serves both.
 // Backward, a block of 4 x 1 is one step of four `Adjacent` sources, which have one offset.
 template <int V, bool Spmm, bool Sddmm, bool Adjacent>
@@ -23,13 +35,13 @@ void unstructured_kernel(MicroKernelArgs w) {
         REGROW_UNROLL
         for (int v = 0; v < V; ++v) activations[v] = Sddmm ? w.activations[target * V + v] : Vec{};
         for (const int64_t end = slot + segment->slots * (Adjacent ? kStep : 1); slot < end; slot += kStep) {
-            if (Sddmm) late.advance();
             uint64_t offsets;
             if (Adjacent)
                 offsets = w.offsets[uint64_t(slot) / kStep];
             else
                 __builtin_memcpy(&offsets, w.offsets + slot, sizeof offsets);
             const Vec* const first = Adjacent ? held(w.packed + offsets * V) : nullptr;
+            if (kWidth == 8 && V == kVectors && Sddmm) fetch_later_sources<Adjacent>(w, slot);
             // One load and four shuffles for the weights. With SDDMM there is no time for shuffles, so each is loaded.
             const Vec four = Spmm ? repeat<4>(w.weights + slot) : Vec{};
             const Vec spread[kStep] = {shuffle<Spread<0>>(four, four), shuffle<Spread<1>>(four, four),
@@ -44,8 +56,8 @@ void unstructured_kernel(MicroKernelArgs w) {
                     if (Spmm) sum[k % kChains][v] += Sddmm ? w.weights[slot + k] * s : spread[k] * s;
                     if (Sddmm) terms[k] = v ? terms[k] + activations[v] * s : activations[v] * s;
                 }
+                if (Sddmm) late.push(k, terms[k], w.grads + slot);
             }
-            if (Sddmm) late.push(terms, w.grads + slot);
         }
         if (!Spmm) continue;
         Vec total[1][V];
@@ -57,21 +69,22 @@ void unstructured_kernel(MicroKernelArgs w) {
         }
         put_sums<V>(total, w.fresh, w.sums + target * V);
     }
-    late.advance();
-    late.advance();
+    late.finish();
     *w.prefetcher = prefetcher;
 }
 
 // For blocks. A segment's SDDMM finds its sources in the first-level cache, where its SpMM has just left them.
 template <int B, int V, bool Paired, bool Spmm, bool Sddmm, bool Transposed = true>
 void block_kernel(const MicroKernelArgs w) {
+    [[maybe_unused]] constexpr int kPacked = Paired ? V / 2 : V;
     Prefetcher prefetcher = *w.prefetcher;
     Range slots{0, 0};
     for (const Segment* segment = w.begin; segment != w.end; ++segment) {
         slots = {slots.end, slots.end + segment->slots};
         if constexpr (Spmm && Paired) paired_block_spmm<B, V, Transposed>(w, segment->target, slots, prefetcher);
         if constexpr (Spmm && !Paired) block_spmm<B, V, Transposed>(w, segment->target, slots, prefetcher);
-        if constexpr (Sddmm) block_sddmm<B, Paired ? V / 2 : V, Paired>(w, segment->target, slots, prefetcher);
+        if constexpr (Sddmm && B == 4) small_block_sddmm<kPacked, Paired>(w, segment->target, slots, prefetcher);
+        if constexpr (Sddmm && B > 4) block_sddmm<B, kPacked, Paired>(w, segment->target, slots, prefetcher);
     }
     *w.prefetcher = prefetcher;
 }

@@ -11,13 +11,10 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from regrow.model.blocks import is_hooked
+from regrow.sparse.kernels.cpu import IS_AMD
 
 HAS_ONEDNN = hasattr(torch.ops.mkldnn, "_linear_pointwise")
-PREFERS_ONEDNN = (
-    HAS_ONEDNN
-    and bool(torch.cpu.get_capabilities().get("sse4a"))  # only AMD's processors have this extension
-    and torch.backends.cpu.get_cpu_capability() == "AVX512"
-)
+PREFERS_ONEDNN = HAS_ONEDNN and IS_AMD and torch.backends.cpu.get_cpu_capability() == "AVX512"
 _LEAST_WORK = 1 << 22  # multiplications: below this, oneDNN's cost for each call outweighs what it gains
 
 

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from regrow.base.deferred import is_absent
 from regrow.optim.ema import with_values
-from regrow.sparse.kernels import cpu, inference
+from regrow.sparse.kernels import cpu
 from regrow.sparse.kernels.plan import Plan
 from regrow.sparse.layer import SparseLayer
 from regrow.sparse.sparsify import sparse_layers
@@ -46,7 +46,7 @@ class ShapesOnly(TorchDispatchMode):
                     stack.enter_context(_without_pattern(layer))
             absent = filter(is_absent, module.parameters())
             stack.enter_context(with_values({p: self._like(torch.empty_like(p, device="meta")) for p in absent}))
-            stack.callback(inference.stand_in.reset, inference.stand_in.set(_NoKernels()))
+            stack.callback(cpu.stand_in.reset, cpu.stand_in.set(_NoKernels()))
             with self:
                 yield
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from regrow.config.optimizer import OptimizerSection
 from regrow.optim.algorithms import Step
 from regrow.sparse.kernels import cpu
-from regrow.sparse.kernels.inference import native
+from regrow.sparse.kernels.cpu import native
 
 _KEYS = "weight", "exp_avg", "exp_avg_sq"
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from regrow.base.errors import InputError
 from regrow.sparse.gaps import from_gaps
-from regrow.sparse.kernels import inference
+from regrow.sparse.kernels import cpu, inference
 from regrow.sparse.pattern import Grid
 from regrow.sparse.weight import DenseWeight
 
@@ -95,7 +95,7 @@ class Int8Embedding(Int8Layer, nn.Embedding):  # type: ignore[override]
         values, scales = self._buffers["values"], self._buffers["scales"]
         assert values is not None
         assert scales is not None
-        if values.is_cpu and input.is_cpu and scales.dtype == torch.float32 and inference.is_usable():
+        if values.is_cpu and input.is_cpu and scales.dtype == torch.float32 and cpu.is_usable():
             return inference.look_up(values, scales, input)
         return F.embedding(input, values) * F.embedding(input, scales[:, None])
 
@@ -131,7 +131,7 @@ class Int8Linear(Int8Layer, nn.Linear):  # type: ignore[override]
         return self._kernel[1]
 
     def _product(self, x: Tensor) -> Tensor:
-        if x.is_cpu and inference.is_usable():
+        if x.is_cpu and cpu.is_usable():
             return inference.multiply(self.kernel(), x, self.out_features)
         return inference.multiply_plainly(x, self._integers(), self.scales, self.bias)
 

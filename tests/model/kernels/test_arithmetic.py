@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from transformers.models.llama import modeling_llama
 
 from regrow import SparseLinear
 from regrow.model.kernels.activation import activate, kind_of
@@ -83,6 +84,19 @@ def test_attention_rotates_the_queries_and_keys_of_joined_heads(features):
     assert_agree([attend(joined, turns=turns)], [expected], [joined])
 
 
+@DTYPES
+@pytest.mark.parametrize("features", [2, 12, 64, 80])
+def test_attention_rotates_the_halves_of_a_head_as_llama_does(dtype, features):
+    inputs, angles = (
+        [leaf(2, 37, heads, features, dtype=dtype) for heads in (4, 2, 2)],
+        7 * torch.rand(37, features // 2),
+    )
+    cos, sin = (each.repeat(1, 2)[None].double() for each in (angles.cos(), angles.sin()))
+    turned = modeling_llama.apply_rotary_pos_emb(inputs[0].double(), inputs[1].double(), cos, sin, 2)
+    got = attend(*inputs, turns=torch.polar(torch.ones(()), angles), halves=True)
+    assert_agree([got], [plain_attention(*turned, inputs[2], torch.ones(1, 1, 1) > 0)], inputs)
+
+
 def test_attention_bears_huge_scores_and_passes_on_a_nan():
     inputs = [1000 * torch.randn(1, 40, 1, 8) for _ in range(3)]
     torch.testing.assert_close(attend(*inputs), plain_attention(*inputs, torch.ones(1, 1, 1) > 0).float())
@@ -102,6 +116,17 @@ def test_the_residual_sum_and_its_norm(dtype, rows, width, share, bias):
     normed = F.layer_norm(total, [width], *(each.double() for each in norm.parameters()), eps=0.01)
     got = add_norm(x, branch, nn.Dropout(share or 0), norm)
     assert_agree(got, [total, normed], [x, *norm.parameters(), *([] if branch is None else [branch])])
+
+
+@DTYPES
+@pytest.mark.parametrize(("rows", "width"), [(1, 3), (1100, 75)])
+def test_an_rms_norm(dtype, rows, width):
+    norm = modeling_llama.LlamaRMSNorm(width, eps=0.01).to(dtype)
+    nn.init.normal_(norm.weight)
+    x, branch = leaf(rows, width, dtype=dtype), leaf(rows, width, dtype=dtype)
+    total = x.double() + branch + 1
+    normed = F.rms_norm(total, [width], norm.weight.double(), eps=0.01)
+    assert_agree(add_norm(x + 1, branch, None, norm), [total, normed], [x, branch, norm.weight])
 
 
 def test_a_norm_bears_a_large_mean():
@@ -142,7 +167,7 @@ def plain_linear(layer, x):
     ("rows", "hidden", "kind", "dtype"),
     [
         (3, 40, "gelu", torch.float32),
-        (5, 131, "silu", torch.float32),
+        (9, 131, "silu", torch.float32),
         (16, 64, "gelu_tanh", torch.float16),
         (77, 256, "relu", torch.float32),
         (150, 2100, "gelu", torch.bfloat16),
@@ -150,15 +175,20 @@ def plain_linear(layer, x):
     ],
     ids=str,
 )
-def test_a_feed_forward_block(block, density, rows, hidden, kind, dtype):
-    up = SparseLinear(126, hidden, density, block=block, bias=rows != 77, dtype=dtype)
+@pytest.mark.parametrize("gated", [False, True])
+def test_a_feed_forward_block(block, density, rows, hidden, kind, dtype, gated):
+    up, *gates = (
+        SparseLinear(126, hidden, density, block=block, bias=rows != 77, dtype=dtype) for _ in range(1 + gated)
+    )
     down, x = SparseLinear(hidden, 120, density, block=block, dtype=dtype), leaf(rows, 126, dtype=dtype)
-    expected = plain_linear(down, ACTIVATIONS[kind](plain_linear(up, x)))
-    assert_agree([feed_forward(up, kind, down, x)], [expected], [x, *up.parameters(), *down.parameters()])
+    inner = plain_linear(up, x)
+    inner = ACTIVATIONS[kind](plain_linear(gates[0], x)) * inner if gated else ACTIVATIONS[kind](inner)
+    leaves = [x, *nn.ModuleList([up, down, *gates]).parameters()]
+    assert_agree([feed_forward(up, kind, down, x, *gates)], [plain_linear(down, inner)], leaves)
 
 
 def test_a_feed_forward_block_refuses_a_second_derivative():
-    x = leaf(8, 16)
+    x = leaf(9, 16)
     y = feed_forward(SparseLinear(16, 16, 0.5), "gelu", SparseLinear(16, 16, 0.5), x)
     with pytest.raises(RuntimeError, match="no second derivatives"):
         torch.autograd.grad(y.sum(), x, create_graph=True)

@@ -23,6 +23,10 @@ SIZES = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 2, "num_atten
 DECODERS = {
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
     "llama": {"intermediate_size": 48, "num_key_value_heads": 2},
+    "mistral": {"intermediate_size": 50, "num_key_value_heads": 1, "hidden_act": "gelu"},
+    "qwen2": {"intermediate_size": 48, "num_key_value_heads": 4},
+    "qwen3": {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 20},
+    "gemma": {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8},  # whose layers are not fused
 }
 TOKENS = torch.arange(57).view(3, 19) * 7 % 47 + 3
 VISIBLE = torch.arange(19) < torch.tensor([[19], [4], [11]])
@@ -85,7 +89,19 @@ def test_each_dropout_of_a_layer_takes_effect(family):
         dropout.eval()
 
 
-@pytest.mark.parametrize("family", ["own", "gpt2", "bert"])
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_a_gated_layer_is_four_products_and_drops_attention_only_in_training(family):
+    model, through_blocks, _ = case(family, sparse=True)
+    model.model.layers[0].self_attn.attention_dropout = 0.5
+    with torch.profiler.profile() as profile:
+        plain = through_blocks(model)
+    names = [event.name for event in profile.events()]
+    assert [names.count(f"regrow::sparse_{name}") for name in ("linear", "feed_forward")] == [4, 4]
+    assert through_blocks(model).equal(plain)
+    assert not through_blocks(model.train()).allclose(plain, atol=1e-3)
+
+
+@pytest.mark.parametrize("family", ["own", "gpt2", "llama", "bert"])
 def test_a_hook_is_not_passed_over(family):
     model, through_blocks, directly = case(family, sparse=True)
     [*sparse_layers(model).values()][2].register_forward_hook(lambda _, __, output: -output)

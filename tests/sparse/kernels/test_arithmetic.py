@@ -39,6 +39,14 @@ def test_a_few_rows_whose_input_gradient_is_summed_in_groups_match_dense(variant
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, *HALVES])
+@pytest.mark.parametrize("block", BLOCKS[:3])
+@pytest.mark.parametrize(("sizes", "density"), [((4204, 124), 0.1), ((68, 1500), 0.25), ((132, 76), 0.03)])
+def test_rows_across_the_lanes_match_dense(variant, dtype, block, sizes, density):
+    for rows in 3, 5, 8:
+        assert_matches_dense(random_problem(rows, *sizes, block, density, dtype))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, *HALVES])
 @pytest.mark.parametrize("density", [0.8, 1.0])
 @pytest.mark.parametrize("block", [1, (4, 1)])
 def test_weights_that_are_filled_out_to_a_dense_matrix_match_dense(variant, dtype, density, block):
@@ -76,7 +84,7 @@ def test_every_16_bit_number_is_read_and_rounded_as_pytorch_does(variant, dtype,
     ("block", "sizes", "density"),
     [*((block, (131, 77), 0.3) for block in BLOCKS), pytest.param(1, (250, 125), 0.8, id="filled")],
 )
-@pytest.mark.parametrize("rows", [2, 70])
+@pytest.mark.parametrize("rows", [1, 2, 70])
 def test_any_subset_of_the_gradients_can_be_asked_for(backend, block, sizes, density, rows):
     problem = random_problem(rows, *sizes, block, density)
     expected = problem.dense()[1:]

@@ -76,7 +76,7 @@ print(runtimes() == before, with_ours - at_first, threads() - with_ours)
 
 
 @pytest.mark.parametrize(("block", "density"), [(1, 0.1), (1, 0.9), ((4, 1), 0.3), (4, 0.3), (16, 0.3), (64, 0.3)])
-@pytest.mark.parametrize("rows", [2, 70, 1100])
+@pytest.mark.parametrize("rows", [2, 4, 70, 1100])
 def test_the_bits_do_not_depend_on_the_thread_count(variant, block, density, rows):
     assert_same_bits_on_any_threads(random_problem(rows, 380, 630, block, density).sparse)
 

@@ -13,11 +13,10 @@ from regrow.base.deferred import on_demand
 from regrow.base.errors import InputError
 from regrow.base.seeding import generator_at, keeping_generators, seed_torch
 from regrow.model.blocks import evaluating, keeping_modes
+from regrow.model.hub.decoder_layer import fused_forward
 from regrow.model.hub.origin import quietly, transformers
-from regrow.model.kernels.activation import kind_of
 from regrow.model.kernels.functions import native_functions
-from regrow.model.kernels.native import can_fuse, share_of
-from regrow.model.kernels.pre_norm import PreNorm
+from regrow.model.kernels.native import can_fuse
 from regrow.model.logits import Logits, WholeLogits, logits_of
 
 CAUSAL = "AutoModelForCausalLM"
@@ -73,25 +72,17 @@ class Layer(nn.Module):
 
 
 class NativeLayer(Layer):
-    """The same to rounding, and quicker on a CPU. GPT-2's is fused whole, and any other gets the native functions."""
+    """The same to rounding, and quicker on a CPU. A known family's is fused, and others get the native functions."""
 
-    layer: Any
-
-    def __init__(self, layer: Any) -> None:
+    def __init__(self, layer: nn.Module) -> None:
         super().__init__(layer)
-        is_gpt2 = type(layer).__module__ == "transformers.models.gpt2.modeling_gpt2" and hasattr(layer.attn, "scaling")
-        self.activation = kind_of(layer.mlp.act) if is_gpt2 else None
+        self.fused = fused_forward(layer)
 
     def forward(self, value: Hidden) -> Hidden:
-        layer = self.layer
-        if not (self.activation and can_fuse(layer, value.states)):
-            with native_functions(value.states):
-                return super().forward(value)
-        attention, mlp = layer.attn, layer.mlp
-        first = layer.ln_1, attention.c_attn, attention.c_proj, attention.resid_dropout
-        fused = PreNorm(*first, layer.ln_2, mlp.c_fc, mlp.c_proj, mlp.dropout, attention.num_heads, self.activation)
-        states = fused(value.states, dropout=share_of(attention.attn_dropout), scale=attention.scaling)
-        return value._replace(states=states)
+        if self.fused and can_fuse(self.layer, value.states):
+            return value._replace(states=self.fused(self.layer, value.states, **value.keywords))
+        with native_functions(value.states):
+            return super().forward(value)
 
 
 class Head(nn.Module):

@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from regrow.model.kernels.native import where
-from regrow.sparse.kernels.cpu import as_array
-from regrow.sparse.kernels.inference import native
+from regrow.sparse.kernels.cpu import as_array, native
 
 _KINDS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,

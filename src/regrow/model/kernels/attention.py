@@ -10,8 +10,7 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 from torch.utils.flop_counter import register_flop_formula
 
 from regrow.model.kernels.native import Dropout, where
-from regrow.sparse.kernels.cpu import as_array
-from regrow.sparse.kernels.inference import native
+from regrow.sparse.kernels.cpu import as_array, native
 from regrow.sparse.kernels.ops import define
 
 
@@ -22,6 +21,7 @@ def attend(
     dropout: float = 0.0,
     scale: float | None = None,
     turns: Tensor | None = None,
+    halves: bool = False,
 ) -> Tensor:
     """`[batch, tokens, heads, features]`, from queries, keys and values of that shape. Keys may have fewer heads.
 
@@ -29,11 +29,13 @@ def attend(
         inputs: Those three, or one tensor of `[batch, tokens, 3, heads, features]`, which then gets one gradient.
         visible: Booleans that broadcast to `[batch, queries, keys]`, with every key. A query that sees none gets zeros.
         turns: `[tokens, features / 2]` complex numbers, which rotate each pair of features of the queries and keys.
+        halves: A pair is a feature of each half of a head, as in Llama, and not two neighbours.
     """
     dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else inputs[0].dtype
     scale = inputs[0].shape[-1] ** -0.5 if scale is None else scale
-    turns = None if turns is None else torch.view_as_real(turns)
-    settings = visible, turns, scale, causal, *Dropout.draw(dropout)
+    if turns is not None:
+        turns = torch.view_as_real(turns).mT.contiguous() if halves else torch.view_as_real(turns)
+    settings = visible, turns, halves, scale, causal, *Dropout.draw(dropout)
     return _Attention.apply(settings, *(_with_whole_features(each.to(dtype)) for each in inputs))
 
 
@@ -59,10 +61,10 @@ def _three(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
 
 
 def _run(inputs: Sequence[Tensor], output: Tensor, grads: Sequence[Tensor] | None, *settings: Any) -> None:
-    visible, turns, scale, causal, *dropout = settings
+    visible, turns, halves, scale, causal, *dropout = settings
     given, wanted = (None if each is None else [*map(to_dlpack, _three(each))] for each in (inputs, grads))
     arrays = given, to_dlpack(output), wanted, as_array(visible), as_array(turns)
-    native().attend(*arrays, scale, causal, dropout, *where())
+    native().attend(*arrays, halves, scale, causal, dropout, *where())
 
 
 def _empty_output(inputs: Sequence[Tensor], *_: object) -> Tensor:
@@ -83,7 +85,7 @@ def _backward(inputs: Sequence[Tensor], grad: Tensor, *settings: object) -> list
     return grads
 
 
-_SETTINGS = "Tensor? visible, Tensor? turns, float scale, bool causal, float share, int seed"
+_SETTINGS = "Tensor? visible, Tensor? turns, bool halves, float scale, bool causal, float share, int seed"
 _forward_op = define(f"attention(Tensor[] inputs, {_SETTINGS}) -> Tensor", _forward, _empty_output)
 _backward_op = define(
     f"attention_backward(Tensor[] inputs, Tensor grad, {_SETTINGS}) -> Tensor[]", _backward, _empty_gradients

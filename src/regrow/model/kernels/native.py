@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from regrow.model.blocks import is_hooked
-from regrow.sparse.kernels import cpu, inference
+from regrow.sparse.kernels import cpu
 
 
 def takes(x: Tensor) -> bool:
-    return type(x) is Tensor and x.is_cpu and inference.is_usable() and x.dtype in cpu.DTYPES
+    return type(x) is Tensor and x.is_cpu and cpu.is_usable() and x.dtype in cpu.DTYPES
 
 
 def can_fuse(layer: nn.Module, x: Tensor) -> bool:

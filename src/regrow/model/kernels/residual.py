@@ -7,8 +7,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from regrow.model.kernels.native import Dropout, where
-from regrow.sparse.kernels.cpu import as_array
-from regrow.sparse.kernels.inference import native
+from regrow.sparse.kernels.cpu import as_array, native
 
 
 def drop(x: Tensor, share: float) -> Tensor:
@@ -22,13 +21,18 @@ def add(x: Tensor, branch: Tensor, dropout: nn.Dropout) -> Tensor:
     return _AddDropped.apply(x, branch, drawn) if drawn.share else x + branch
 
 
-def add_norm(x: Tensor, branch: Tensor | None, dropout: nn.Dropout | None, norm: nn.LayerNorm) -> tuple[Tensor, Tensor]:
-    """`x + dropout(branch)`, or `x` without a branch, and its norm. Backward adds their gradients as it goes."""
+def add_norm(x: Tensor, branch: Tensor | None, dropout: nn.Dropout | None, norm: Any) -> tuple[Tensor, Tensor]:
+    """`x + dropout(branch)`, or `x` without a branch, and its norm. Backward adds their gradients as it goes.
+
+    The norm is an `nn.LayerNorm`, or an RMS norm like Llama's.
+    """
     drawn = Dropout()
     if branch is not None:
         branch, drawn = _before_dropout(x, branch, dropout)
-    bias = None if norm.bias is None else norm.bias.float()
-    return _AddNorm.apply(x, branch, norm.weight.float(), bias, norm.eps, drawn)
+    centres = isinstance(norm, nn.LayerNorm)
+    bias = norm.bias.float() if centres and norm.bias is not None else None
+    settings = norm.eps if centres else norm.variance_epsilon, centres
+    return _AddNorm.apply(x, branch, norm.weight.float(), bias, settings, drawn)
 
 
 def _before_dropout(x: Tensor, branch: Tensor, dropout: nn.Dropout | None) -> tuple[Tensor, Dropout]:
@@ -41,7 +45,9 @@ def _before_dropout(x: Tensor, branch: Tensor, dropout: nn.Dropout | None) -> tu
 def _add_dropped(x: Tensor | None, branch: Tensor, dropout: Dropout) -> Tensor:
     total = branch.new_empty(branch.shape)
     if total.numel():
-        native().add_norm(as_array(x), as_array(branch), None, None, as_array(total), None, 0, dropout, *where())
+        native().add_norm(
+            as_array(x), as_array(branch), None, None, as_array(total), None, (0, False), dropout, *where()
+        )
     return total
 
 
@@ -60,14 +66,14 @@ class _AddDropped(torch.autograd.Function):
 class _AddNorm(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, branch: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float, dropout: Dropout
+        ctx: Any, x: Tensor, branch: Tensor | None, weight: Tensor, bias: Tensor | None, norm: object, dropout: Dropout
     ) -> tuple[Tensor, Tensor]:
         added, normed = None if branch is None else x.new_empty(x.shape), x.new_empty(x.shape)
-        native().add_norm(*map(as_array, (x, branch, weight, bias, added, normed)), eps, dropout, *where())
+        native().add_norm(*map(as_array, (x, branch, weight, bias, added, normed)), norm, dropout, *where())
         total = x if added is None else added
         ctx.save_for_backward(total, weight)
         ctx.set_materialize_grads(False)
-        ctx.eps, ctx.dropout = eps, dropout
+        ctx.norm, ctx.dropout = norm, dropout
         return total, normed
 
     @staticmethod
@@ -78,6 +84,6 @@ class _AddNorm(torch.autograd.Function):
         grad_x, dropped = total.new_empty(total.shape), total.new_empty(total.shape) if ctx.dropout.share else None
         grad_weight, grad_bias = weight.new_empty(weight.shape), weight.new_empty(weight.shape)
         arrays = total, weight, grad_total, grad_normed, grad_x, dropped, grad_weight, grad_bias
-        native().add_norm_backward(*map(as_array, arrays), ctx.eps, ctx.dropout, *where())
+        native().add_norm_backward(*map(as_array, arrays), ctx.norm, ctx.dropout, *where())
         grads = grad_x, grad_x if dropped is None else dropped, grad_weight, grad_bias, None, None
         return tuple(grad if needed else None for grad, needed in zip(grads, ctx.needs_input_grad, strict=True))

@@ -2,6 +2,8 @@
 
 from enum import Enum
 
+FEW_ROWS: int
+
 def variants() -> list[str]: ...
 def has_pairs(variant: str) -> bool: ...
 def share_openmp_of(library: str) -> bool: ...
@@ -15,7 +17,7 @@ class Activation(Enum):
     silu = 4
 
 class FeedForward:
-    def __init__(self, activation: Activation) -> None: ...
+    def __init__(self, activation: Activation, gated: bool) -> None: ...
 
 class Convolution:
     def __init__(

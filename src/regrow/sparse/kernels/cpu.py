@@ -3,8 +3,9 @@
 import logging
 import os
 from collections.abc import Sequence
+from contextvars import ContextVar
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +16,10 @@ from regrow.base.serialization import standard_format
 from regrow.sparse.kernels.plan import Gradients, Plan, empty_gradients
 
 DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16})
+IS_AMD = bool(torch.cpu.get_capabilities().get("sse4a"))  # only AMD's processors have this extension
+
+stand_in: ContextVar[object] = ContextVar("stand_in", default=None)
+"""What `native` gives in place of the kernels, for a pass that must compute nothing."""
 
 try:
     import regrow.sparse.kernels._native as _native
@@ -43,8 +48,21 @@ def variant() -> str | None:
 
 def uses_pairs() -> bool:
     """Whether bf16 layers run on the dot product of pairs. It has twice the rate of fp32 on AMD, and half on Intel."""
-    is_amd = bool(torch.cpu.get_capabilities().get("sse4a"))
-    return variant() == "avx512" and is_amd and _native.has_pairs("avx512")
+    return variant() == "avx512" and IS_AMD and _native.has_pairs("avx512")
+
+
+def is_usable() -> bool:
+    """Whether the kernels are there, and no graph is being traced, which could not hold them."""
+    return not (torch.compiler.is_compiling() or torch._C._is_tracing()) and variant() is not None
+
+
+def native() -> Any:
+    return stand_in.get() or _native
+
+
+def is_few(rows: int) -> bool:
+    """Whether layers are quicker apart on so many rows, where they use the weights as they lie."""
+    return rows <= _native.FEW_ROWS
 
 
 def takes(dtype: torch.dtype) -> bool:
@@ -58,28 +76,35 @@ def equal(a: Tensor, b: Tensor) -> bool:
     return _native.same_bytes(as_array(a), as_array(b))
 
 
-def forward(x: Tensor, values: Tensor, bias: Tensor | None, plan: Plan, activation: str | None = None) -> Tensor:
-    """With an `activation`, the layer is the second of a feed-forward block, or the first if that is "none"."""
+def forward(
+    x: Tensor, values: Tensor, bias: Tensor | None, plan: Plan, part: "_native.FeedForward | None" = None
+) -> Tensor:
     *batch, _ = x.shape
     y = x.new_empty(*batch, plan.out_features)
     arrays = as_array(x), as_array(values), as_array(bias), as_array(y)
-    _layer(plan).forward(*arrays, torch.get_num_threads(), None, _part(activation))
+    _layer(plan).forward(*arrays, torch.get_num_threads(), None, part)
     return y
 
 
 def backward(
-    grad: Tensor, x: Tensor, values: Tensor, plan: Plan, needed: Sequence[bool], activation: str | None = None
+    grad: Tensor,
+    x: Tensor,
+    values: Tensor,
+    plan: Plan,
+    needed: Sequence[bool],
+    part: "_native.FeedForward | None" = None,
 ) -> Gradients:
     gradients = empty_gradients(x, values, plan.out_features, needed)
     grad_x, grad_values, grad_bias = map(as_array, gradients)
     arrays = as_array(grad), as_array(x), as_array(values), grad_x, grad_values, grad_bias
-    _layer(plan).backward(*arrays, torch.get_num_threads(), None, _part(activation))
+    _layer(plan).backward(*arrays, torch.get_num_threads(), None, part)
     return gradients
 
 
 @cache
-def _part(activation: str | None) -> "_native.FeedForward | None":
-    return None if activation is None else _native.FeedForward(_native.Activation[activation])
+def part_of_block(activation: str, gated: bool) -> "_native.FeedForward":
+    """Marks a layer as the second of a feed-forward block, or as the first if the activation is "none"."""
+    return _native.FeedForward(_native.Activation[activation], gated)
 
 
 class Axis(NamedTuple):

@@ -1,30 +1,17 @@
 """Handing tensors to the C++ kernels for inference, and the same integers in plain PyTorch."""
 
 from collections.abc import Iterable
-from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from regrow.sparse.kernels import cpu
-from regrow.sparse.kernels.cpu import as_array
+from regrow.sparse.kernels.cpu import as_array, native
 from regrow.sparse.pattern import Grid
 
 MOST_INPUTS = 2**16
 _ROUNDER = 1.5 * 2**23  # adding it rounds a float to a whole number
-
-stand_in: ContextVar[object] = ContextVar("stand_in", default=None)
-"""What `native` gives in place of the kernels, for a pass that must compute nothing."""
-
-
-def is_usable() -> bool:
-    """Whether the kernels are there, and no graph is being traced, which could not hold them."""
-    return not (torch.compiler.is_compiling() or torch._C._is_tracing()) and cpu.variant() is not None
-
-
-def native() -> Any:
-    return stand_in.get() or cpu._native  # type: ignore[attr-defined]
 
 
 def stamp(tensors: Iterable[Tensor | None]) -> list[tuple[int, int]]:

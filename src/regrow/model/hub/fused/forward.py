@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from regrow.model.hub.fused.families import FAMILIES
 from regrow.model.hub.fused.plan import Plan
 from regrow.sparse.int8 import Int8Linear
-from regrow.sparse.kernels import inference
+from regrow.sparse.kernels import cpu
 from regrow.sparse.linear import SparseLinear
 
 _planning = threading.RLock()
@@ -82,7 +82,7 @@ class FusedForward:
 
     def plan(self) -> Plan | None:
         """None if the model is to run layer by layer just now."""
-        if not inference.is_usable() or self.model.training or torch.is_autocast_enabled("cpu"):
+        if not cpu.is_usable() or self.model.training or torch.is_autocast_enabled("cpu"):
             return None
         if nn.modules.module._has_any_global_hook():
             return None

@@ -29,7 +29,7 @@ class Stack:
     def __init__(self, family: Family, layers: Sequence[Any]) -> None:
         parts = [family.parts(layer) for layer in layers]
         [(width, heads, self.key_heads, self.head_size, activation)] = {_sizes(each) for each in parts}
-        self.depth, native = len(parts), inference.native()
+        self.depth, native = len(parts), cpu.native()
         sizes, kind = (width, heads, self.key_heads, self.head_size), getattr(native.Activation, activation)
         self._native = native.Stack(*sizes, family.norms_first, kind, family.decodes, cpu.variant())
         for each in parts:
@@ -84,4 +84,4 @@ def _norm(norm: Any) -> Any:
     centred = type(norm) is nn.LayerNorm
     weight, bias = norm.weight.detach(), norm.bias.detach() if centred and norm.bias is not None else None
     epsilon = norm.eps if centred else norm.variance_epsilon
-    return inference.native().Norm(as_array(weight), as_array(bias), epsilon, centred)
+    return cpu.native().Norm(as_array(weight), as_array(bias), epsilon, centred)
