@@ -1,8 +1,8 @@
 """Validation loss against seconds of training: the best dense transformer that a search finds, and the best sparse one.
 
 Each side climbs its own grid, one setting at a time, until no neighbour is better. Every run has one thread, and as
-many steps as fit in the budget. The two winners then train again with three new seeds. The results are kept in
-`--work`, so the search goes on from where it was stopped.
+many steps as fit in the budget, in fp32 or, where that is quicker, in `bf16-mixed`. The two winners then train again
+with three new seeds. The results are kept in `--work`, so the search goes on from where it was stopped.
 
 A loss depends only on the number of steps, so other work may share the machine. It only disturbs the timing from which
 that number follows. `--retime` therefore times the winners again, and the table says what their steps really take.
@@ -20,6 +20,7 @@ from statistics import fmean, stdev
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from baseline import HAS_BF16
 from engine_runs import QUIET, WARM_UP
 from harness import machine_line, markdown_table
 
@@ -28,6 +29,7 @@ from regrow.runs.metrics import read_records
 
 HEAD_WIDTH, CONTEXT, REGROW_EVERY, TIMED_STEPS = 32, 128, 100, 30
 SEEDS = (1, 2, 3)  # the search has 0
+MODES = ["fp32", *["bf16-mixed"] * HAS_BF16]
 WORTH_A_MOVE = 0.003  # nats
 GRID = {
     "rate": [0.000125 * 2**power for power in range(10)],
@@ -56,7 +58,7 @@ class Setting:
         kind = f"{self.method} at {self.density:g}, block {self.block}" if self.density else "dense"
         return f"{kind}, width {self.width}, depth {self.depth}, batch {self.batch}, rate {self.rate:g}"
 
-    def recipe(self, every: int = REGROW_EVERY) -> dict[str, Any]:
+    def recipe(self, mode: str, every: int = REGROW_EVERY) -> dict[str, Any]:
         sparsity = {"density": self.density, "block": self.block, "method": self.method, "every": every, "until": 0.75}
         return {
             "task": "language",
@@ -65,12 +67,16 @@ class Setting:
             "optimizer": {"name": "adamw", "lr": self.rate, "betas": [0.9, 0.95], "weight_decay": 0.1, "clip_norm": 1},
             "schedule": {"name": "cosine", "warmup": "5%"},
             "sparsity": sparsity if self.density else None,
+            "precision": {"mode": mode},
             "eval": {"micro": 16},
             "compute": {"threads": 1},
         }
 
 
-FIRST = Setting(96, 2, 4, 0.004), Setting(192, 2, 4, 0.008, 0.2, "4x1")
+STARTS = {
+    60: (Setting(96, 2, 4, 0.004), Setting(192, 2, 4, 0.008, 0.2, "4x1")),
+    300: (Setting(128, 3, 8, 0.002), Setting(256, 3, 8, 0.004, 0.2, "4")),
+}
 
 
 class Stopwatch(regrow.Callback):
@@ -81,12 +87,12 @@ class Stopwatch(regrow.Callback):
         self.times.append(time.process_time())
 
 
-def step_seconds(setting: Setting) -> float:
+def step_seconds(setting: Setting, mode: str) -> float:
     """The quickest step, which other work disturbs least, and its share of what a regrowth adds."""
     clock, steps = Stopwatch(), WARM_UP + TIMED_STEPS
     with TemporaryDirectory() as out:
         timing = {"out": out, "data.generated": 1_000_000, "train.steps": 100_000, "eval.enabled": False}
-        regrow.train(setting.recipe(every=steps), QUIET | timing, stop_at=steps + 3, callbacks=[clock])
+        regrow.train(setting.recipe(mode, every=steps), QUIET | timing, stop_at=steps + 3, callbacks=[clock])
     seconds = [after - before for before, after in pairwise(clock.times)]
     quickest = min(seconds)
     return quickest + sum(each - quickest for each in seconds[-5:]) / REGROW_EVERY * bool(setting.density)
@@ -104,19 +110,22 @@ class Study:
             file.write_text(json.dumps(measure()))
         return json.loads(file.read_text())
 
-    def steps(self, setting: Setting, seconds: float) -> int:
-        return round(seconds / self.kept(f"step of {replace(setting, rate=0)}", lambda: step_seconds(setting)))
+    def quickest(self, setting: Setting) -> tuple[float, str]:
+        """The seconds of a step, and the precision that gives them."""
+        name = f"steps of {replace(setting, rate=0)}"
+        return tuple(min(self.kept(name, lambda: [(step_seconds(setting, mode), mode) for mode in MODES])))
 
     def curve(self, setting: Setting, seconds: float, seed: int = 0) -> list[tuple[int, float]]:
         """Steps and validation losses. The search scores only the end."""
-        steps, split = self.steps(setting, seconds), self.corpus.is_dir()
+        step, mode = self.quickest(setting)
+        steps, split = round(seconds / step), self.corpus.is_dir()
 
         def train() -> list[tuple[int, float]]:
             data = {"path": self.corpus / "train", "val_path": self.corpus / "val"} if split else {"path": self.corpus}
             with TemporaryDirectory() as out:
                 run = {"out": out, "seed": seed, "train.steps": steps, "eval.every": "25%" if seed else "100%"}
                 try:
-                    regrow.train(setting.recipe() | {"data": data}, QUIET | run)
+                    regrow.train(setting.recipe(mode) | {"data": data}, QUIET | run)
                 except regrow.RunError:  # it diverged
                     return [(steps, math.inf)]
                 return [(line["step"], line["val"]["loss"]) for line in read_records(Path(out)) if "val" in line]
@@ -150,13 +159,15 @@ class Finalist:
     corpus: str
     budget: float
     setting: Setting
+    mode: str
     step_seconds: float
     curves: list[list[tuple[int, float]]]
 
     def row(self) -> tuple[object, ...]:
         steps, losses = self.curves[0][-1][0], [curve[-1][1] for curve in self.curves]
         spread = f" ± {stdev(losses):.3f}" if len(losses) > 1 else ""
-        return self.corpus, self.setting, steps, f"{steps * self.step_seconds:.0f}", f"{fmean(losses):.3f}{spread}"
+        seconds = f"{steps * self.step_seconds:.0f}"
+        return self.corpus, f"{self.setting}, {self.mode}", steps, seconds, f"{fmean(losses):.3f}{spread}"
 
 
 def plot(finalists: list[Finalist], file: Path) -> None:
@@ -186,14 +197,16 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, default=Path("docs/lm-quality.png"))
     args = parser.parse_args()
     args.work.mkdir(parents=True, exist_ok=True)
-    study, winners, finalists = Study(args.work, args.corpus), FIRST, []
+    study, finalists = Study(args.work, args.corpus), []
     for seconds in args.seconds:
-        winners = [study.climb(setting, seconds) for setting in winners]
+        nearest = min(STARTS, key=lambda budget: abs(budget - seconds))
+        winners = [study.climb(setting, seconds) for setting in STARTS[nearest]]
         for each in [study, *([Study(args.work, args.also)] if args.also and not finalists else [])]:
             for setting in winners:
-                step = step_seconds(setting) if args.retime else seconds / each.steps(setting, seconds)
+                step, mode = each.quickest(setting)
+                step = step_seconds(setting, mode) if args.retime else step
                 curves = [each.curve(setting, seconds, seed) for seed in SEEDS]
-                finalists.append(Finalist(each.corpus.stem, seconds, setting, step, curves))
+                finalists.append(Finalist(each.corpus.stem, seconds, setting, mode, step, curves))
     print(f"\n{machine_line()}, one thread\n")
     print(markdown_table(("Corpus", "Model", "Steps", "Seconds", "Loss"), [each.row() for each in finalists]))
     plot([each for each in finalists if each.corpus == args.corpus.stem], args.plot)
