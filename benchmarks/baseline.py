@@ -16,8 +16,8 @@ import torch
 from harness import time_interleaved
 from torch import Tensor, nn
 
-from regrow.model.dense import HAS_ONEDNN, onednn_linear
 from regrow.optim.precision import Precision
+from regrow.sparse.kernels.dense import HAS_ONEDNN, onednn_linear
 
 HAS_BF16 = Precision(torch.float32, torch.bfloat16).notice() is None
 TRIAL_SECONDS, MOST_TURNS = 0.2, 20  # a candidate gets two turns, and more if they are short

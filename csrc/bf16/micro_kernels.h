@@ -1,4 +1,4 @@
-// The micro-kernels on pairs of bfloat16. The sums have V vectors for each feature, and what is packed has half as many.
+// The micro-kernels on pairs of bfloat16. The sums have V vectors for each feature, and packed rows half as many.
 #pragma once
 
 #include "gradients/sddmm.h"

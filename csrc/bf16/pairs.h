@@ -39,7 +39,8 @@ REGROW_INLINE Vec shuffle_halves(Vec a, Vec b, std::integer_sequence<int, I...>)
 #ifdef __clang__
     return Vec(__builtin_shufflevector(Shorts(a), Shorts(b), Pick::at(I)...));
 #else
-    return Vec(__builtin_shuffle(Shorts(a), Shorts(b), Shorts{std::integral_constant<uint16_t, Pick::at(I)>::value...}));
+    constexpr Shorts order{uint16_t(Pick::at(I))...};
+    return Vec(__builtin_shuffle(Shorts(a), Shorts(b), order));
 #endif
 }
 
@@ -48,11 +49,6 @@ template <class Pick>
 REGROW_INLINE Vec shuffle_halves(Vec a, Vec b) {
     return shuffle_halves<Pick>(a, b, std::make_integer_sequence<int, 2 * kWidth>{});
 }
-
-// For each quad, the upper halves of its floats in `a` and then in `b`.
-struct UpperHalvesByQuad {
-    static constexpr int at(int i) { return i / 8 * 8 + i % 4 * 2 + 1 + i % 8 / 4 * 2 * kWidth; }
-};
 
 // The upper halves of all the floats of `a`, then of `b`.
 struct UpperHalves {
@@ -63,6 +59,28 @@ struct UpperHalves {
 struct UpperHalvesZipped {
     static constexpr int at(int i) { return i / 2 * 2 + 1 + i % 2 * 2 * kWidth; }
 };
+
+// The floats of `a` and then of `b`, rounded to bfloat16.
+REGROW_INLINE Vec round_both(Vec a, Vec b) {
+#ifdef __AVX512F__
+    asm("vcvtne2ps2bf16 %0, %1, %0" : "+v"(a) : "v"(b));
+    return a;
+#else
+    return shuffle_halves<UpperHalves>(BFloat16::round(a), BFloat16::round(b));
+#endif
+}
+
+// The same, taking `Run` floats of each in turn.
+template <int Run>
+struct InTurns {
+    static constexpr int at(int i) { return i / (2 * Run) * Run + i % Run + i / Run % 2 * kWidth; }
+};
+
+template <int Run>
+REGROW_INLINE Vec round_in_turns(Vec a, Vec b) {
+    const Vec both = round_both(a, b);
+    return shuffle_halves<InTurns<Run>>(both, both);
+}
 
 // From two features in pairs of rows to pairs of features, for the rows of the first or second vector that
 // `pair_rows` joined. Every instruction set does it in one instruction.
@@ -82,8 +100,7 @@ REGROW_INLINE void zip_features(const Vec* first, const Vec* second, Vec (&zippe
 
 // Turn an even number of a micro-panel's vectors into half as many of pairs, in place.
 [[maybe_unused]] void pair_rows(Vec* packed, int64_t vectors) {
-    for (int64_t i = 0; i < vectors / 2; ++i)
-        packed[i] = shuffle_halves<UpperHalvesByQuad>(BFloat16::round(packed[2 * i]), BFloat16::round(packed[2 * i + 1]));
+    for (int64_t i = 0; i < vectors / 2; ++i) packed[i] = round_in_turns<4>(packed[2 * i], packed[2 * i + 1]);
 }
 
 // Turn a tile's weights, which are exact in bfloat16, into pairs of neighbouring sources, in place. Sources lie

@@ -1,8 +1,8 @@
-// Self-attention, forward and backward, in fp32 and in memory that grows with the tokens and not with their square.
+// Self-attention, forward and backward, in memory that grows with the tokens and not with their square.
 //
 // A task is one head of keys in one sample. It takes the queries a tile at a time, across the lanes, so that a softmax
 // needs no sum across them, and skips the keys before the first and after the last that the tile sees. Backward works
-// the weights out again.
+// the weights out again. It is all in fp32, but that `Paired` rounds the factors of the products to bfloat16.
 #pragma once
 
 #include "base/dtypes.h"
@@ -48,7 +48,7 @@ REGROW_INLINE void rotate_halves(Vec* row, const float* turns, int64_t half) {
     }
 }
 
-template <class T>
+template <class T, bool Paired>
 class HeadTask {
 public:
     HeadTask(const Attention& op, int64_t sample, int64_t key_head)
@@ -60,12 +60,16 @@ public:
           vectors_(round_up(op.features, kTile) / kWidth) {
         // An odd number of cache lines between rows spreads a column over the sets of the cache.
         const int64_t stride = (ceil_div(vectors_ * kWidth, 16) | 1) * 16 / kWidth, features = vectors_ * kWidth;
-        const int64_t tables = op.grad_queries.data ? 4 : 2, bits = ceil_div(tokens_, kWidth);
+        const int64_t tables = op.grad_queries.data ? 4 + Paired : 2, bits = ceil_div(tokens_, kWidth);
         const int64_t size = (tables * tokens_ + 3 * kTile) * stride + (features + 2 * tokens_) * kAcross + bits;
         Vec* next = reinterpret_cast<Vec*>(scratch(Scratch::local, size * kWidth));
-        const auto take = [&](int64_t rows, int64_t each) { return Vectors{(next += rows * each) - rows * each, each}; };
+        const auto take = [&](int64_t rows, int64_t each) {
+            next += rows * each;
+            return Vectors{next - rows * each, each};
+        };
         keys_ = take(tokens_, stride), values_ = take(tokens_, stride);
-        if (tables == 4) grad_keys_ = take(tokens_, stride), grad_values_ = take(tokens_, stride);
+        if (tables > 2) grad_keys_ = take(tokens_, stride), grad_values_ = take(tokens_, stride);
+        mixed_ = tables == 2 ? values_ : Paired ? take(tokens_, stride) : keys_;
         queries_ = take(kTile, stride), grads_ = take(kTile, stride), result_ = take(kTile, stride);
         across_ = take(features, kAcross), weights_ = take(tokens_, kAcross), grad_weights_ = take(tokens_, kAcross);
         bits_ = reinterpret_cast<uint32_t*>(next);
@@ -76,6 +80,11 @@ public:
         const Range tokens{0, tokens_};
         read(op_.keys, key_head_, tokens, op_.turns, keys_);
         read(op_.values, key_head_, tokens, nullptr, values_);
+        if constexpr (Paired) {
+            pair_in_columns(backward ? keys_ : values_, tokens_, vectors_, mixed_);
+            pair_in_rows(keys_, tokens_, vectors_, keys_);
+            if (backward) pair_in_rows(values_, tokens_, vectors_, values_);
+        }
         if (backward) zero(grad_keys_.data, 2 * tokens_ * grad_keys_.stride * kWidth);
         const int64_t group = op_.heads / op_.key_heads;
         for (int64_t first = 0; first < op_.tokens; first += kTile) {
@@ -91,6 +100,8 @@ public:
     }
 
 private:
+    static constexpr int kInLane = Paired ? 2 : 1;  // numbers of a product's factor
+
     T* row_of(const Heads& array, int64_t head, int64_t token) const {
         return static_cast<T*>(array.data) + sample_ * array.batch_stride + token * array.token_stride +
                head * array.head_stride;
@@ -108,7 +119,8 @@ private:
             for (; token < op_.tokens && at < features; at += kWidth) {
                 __builtin_prefetch(later + at, 0, 2);
                 const Vec v = load_up_to(from + at, features - at);
-                row[at / kWidth] = pairs ? rotated<false>(v, load_up_to(turns + token * features + at, features - at)) : v;
+                row[at / kWidth] =
+                    pairs ? rotated<false>(v, load_up_to(turns + token * features + at, features - at)) : v;
             }
             for (; at < vectors_ * kWidth; at += kWidth) row[at / kWidth] = Vec{};
             if (halves && token < op_.tokens) rotate_halves<false>(row, turns + token * features, features / 2);
@@ -120,7 +132,8 @@ private:
         const int64_t features = op_.features;
         const bool pairs = turns && !op_.halves, halves = turns && op_.halves;
         for (int64_t token = tokens.begin; token < min(tokens.end, op_.tokens); ++token) {
-            T *const to = row_of(array, head, token), *const later = row_of(array, head, min(token + kTile, op_.tokens - 1));
+            T* const to = row_of(array, head, token);
+            const T* const later = row_of(array, head, min(token + kTile, op_.tokens - 1));
             if (halves) rotate_halves<true>(from[token - tokens.begin], turns + token * features, features / 2);
             for (int64_t at = 0; at < features; at += kWidth) {
                 __builtin_prefetch(later + at, 1, 2);
@@ -134,29 +147,36 @@ private:
     // The scores of a tile's `rows` with each of these rows of `table`, with the tile across the lanes.
     void score(Vectors table, Range keys, Vectors rows, Vectors to) const {
         for (int64_t v = 0; v < kAcross; ++v) {
-            for (int64_t column = 0; column < vectors_; ++column) {
+            for (int64_t column = 0; column < vectors_ / kInLane; ++column) {
                 Vec square[kWidth];
                 REGROW_UNROLL
-                for (int i = 0; i < kWidth; ++i) square[i] = rows[v * kWidth + i][column];
+                for (int i = 0; i < kWidth; ++i) {
+                    const Vec* const from = rows[v * kWidth + i] + column * kInLane;
+                    square[i] = Paired ? round_both(from[0], from[1]) : from[0];
+                }
                 transpose(square);
                 REGROW_UNROLL
                 for (int i = 0; i < kWidth; ++i) across_[column * kWidth + i][v] = square[i];
             }
         }
-        multiply<false>(table.from(keys.begin).scalars(), {across_.data, kAcross}, keys.size(), op_.features, kAcross,
-                        {to[keys.begin], kAcross});
+        multiply<false, Paired>(table.from(keys.begin).scalars(), {across_.data, kAcross}, keys.size(),
+                                ceil_div(op_.features, kInLane), kAcross, {to[keys.begin], kAcross});
     }
 
-    // For each query of the tile, the sum of the rows of `table` by its weights.
-    void mix(Vectors weights, Range keys, Vectors table) const {
-        multiply<false>(Vectors{weights[keys.begin], kAcross}.transposed(), table.from(keys.begin), kTile, keys.size(),
-                        vectors_, result_);
+    // For each query of the tile, the sum of the rows of `mixed_` by its weights, which it may overwrite.
+    void mix(Vectors weights, Range keys) const {
+        const Vectors seen{weights[keys.begin], kAcross};
+        if (Paired) pair_in_columns(seen, keys.size(), kAcross, seen);
+        multiply<false, Paired>(seen.transposed(), mixed_.from(keys.begin / kInLane), kTile, keys.size() / kInLane,
+                                vectors_, result_);
     }
 
-    // The transpose of `mix`: adds the tile's `rows` to those of `table`, by their weights.
+    // The transpose of `mix`: adds the tile's `rows` to those of `table`, by their weights. It may overwrite the rows,
+    // and `weights_`.
     void spread(Vectors weights, Range keys, Vectors rows, Vectors table) const {
-        multiply<true>(Vectors{weights[keys.begin], kAcross}.scalars(), rows, keys.size(), kTile, vectors_,
-                       table.from(keys.begin));
+        const Vectors seen{weights[keys.begin], kAcross}, factor = Paired ? Vectors{weights_.data, kAcross / 2} : seen;
+        if (Paired) pair_in_rows(seen, keys.size(), kAcross, factor), pair_in_columns(rows, kTile, vectors_, rows);
+        multiply<true, Paired>(factor.scalars(), rows, keys.size(), kTile / kInLane, vectors_, table.from(keys.begin));
     }
 
     Sight sight_of(int64_t first) const {
@@ -231,7 +251,7 @@ private:
             for (int64_t key = keys.begin; key < keys.end; ++key)
                 weights[key * kAcross] *= dropper.drops() ? inverse * dropper.factors(starts + uint32_t(key)) : inverse;
         }
-        mix(weights_, keys, values_);
+        mix(weights_, keys);
         write(result_, {first, first + kTile}, nullptr, op_.output, head);
     }
 
@@ -261,7 +281,7 @@ private:
         }
         spread(weights_, keys, grads_, grad_values_);
         spread(grad_weights_, keys, queries_, grad_keys_);
-        mix(grad_weights_, keys, keys_);
+        mix(grad_weights_, keys);
         write(result_, {first, first + kTile}, op_.turns, op_.grad_queries, head);
     }
 
@@ -269,6 +289,7 @@ private:
     const Dropper dropper_;
     const int64_t sample_, key_head_, tokens_, vectors_;
     Vectors keys_, values_, grad_keys_{}, grad_values_{};  // a row for each token
+    Vectors mixed_;                                        // the values forward, and the keys backward
     Vectors queries_, grads_, result_;                     // a row for each query of the tile
     Vectors across_, weights_, grad_weights_;              // the tile across the lanes, for each feature or key
     uint32_t* bits_;
@@ -278,10 +299,15 @@ private:
 void attend(const Attention& op, int threads) {
     constexpr double kLittleWork = 1 << 19;
     if (double(op.batch) * op.heads * op.tokens * op.tokens * op.features < kLittleWork) threads = 1;
-    with_type(op.dtype, [&](auto type) {
-        parallel_for(op.batch * op.key_heads, threads,
-                     [&](int64_t i) { HeadTask<decltype(type)>(op, i / op.key_heads, i % op.key_heads).run(); });
-    });
+    const auto run = [&](auto type, auto paired) {
+        parallel_for(op.batch * op.key_heads, threads, [&](int64_t i) {
+            HeadTask<decltype(type), decltype(paired)::value>(op, i / op.key_heads, i % op.key_heads).run();
+        });
+    };
+    if constexpr (kHasPairs) {
+        if (op.paired) return run(BFloat16{}, std::true_type{});
+    }
+    with_type(op.dtype, [&](auto type) { run(type, std::false_type{}); });
 }
 
 }  // namespace

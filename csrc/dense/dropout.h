@@ -16,7 +16,9 @@ REGROW_INLINE Bits lane_numbers() {
 class Dropper {
 public:
     explicit Dropper(Dropout dropout)
-        : seed_(dropout.seed), least_kept_(int64_t(dropout.share * 0x1p32) + INT32_MIN), gain_(1 / (1 - dropout.share)) {}
+        : seed_(dropout.seed),
+          least_kept_(int64_t(dropout.share * 0x1p32) + INT32_MIN),
+          gain_(1 / (1 - dropout.share)) {}
 
     bool drops() const { return least_kept_ != INT32_MIN; }
     float gain() const { return gain_; }

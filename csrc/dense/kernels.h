@@ -21,6 +21,7 @@ struct Heads {
 
 struct Attention {
     Dtype dtype;
+    bool paired;  // multiply pairs of bfloat16 (see bf16/pairs.h)
     int64_t batch, tokens, heads, key_heads, features;
     float scale;
     bool causal;
@@ -37,7 +38,7 @@ struct Attention {
 // Forward: sum = x + dropout(branch), and normed = layer_norm(sum). Without `branch`, x is the sum already. Without
 // `weight` there is no norm, and then x may be null too. Arrays with rows are [rows, width].
 struct AddNorm {
-    Dtype dtype;
+    Dtype dtype, branch_dtype, normed_dtype;  // a gradient has that of its array
     int64_t rows, width;
     Dropout dropout;
     const float *weight, *bias;

@@ -41,11 +41,13 @@ Heads heads_of(const Strided& array, const Attention& op, int64_t heads) {
 
 // With `grads` it is the backward pass, and `output` is the output's gradient.
 void attend(const Three& inputs, const Strided& output, const std::optional<Three>& grads, const Array& mask,
-            const Array& turns, bool halves, float scale, bool causal, ShareAndSeed dropout,
+            const Array& turns, bool halves, float scale, bool causal, ShareAndSeed dropout, bool pairs,
             const std::string& variant, int threads) {
     const int64_t* const shape = inputs[0].shape_ptr();
     Attention op{};
     op.dtype = dtype_of(inputs[0]);
+    require(!pairs || has_pairs(variant), "these kernels cannot multiply pairs here");
+    op.paired = pairs && op.dtype == Dtype::bfloat16;
     op.batch = shape[0], op.tokens = shape[1], op.heads = shape[2], op.features = shape[3];
     op.key_heads = inputs[1].shape(2);
     require(op.key_heads > 0 && op.heads % op.key_heads == 0, "the heads of keys must divide those of queries");
@@ -70,11 +72,14 @@ void attend(const Three& inputs, const Strided& output, const std::optional<Thre
     if (output.size()) kernels.attend(op, threads);
 }
 
-// The sizes, from an array whose last dimension is the width, and the settings.
-AddNorm add_norm_of(const Array& like, const Array& weight, NormSettings norm, ShareAndSeed dropout) {
+// The dtypes and sizes, from arrays whose last dimension is the width, and the settings.
+AddNorm add_norm_of(const Array& like, const Array& branch, const Array& normed, const Array& weight, NormSettings norm,
+                    ShareAndSeed dropout) {
     require(like.ndim() > 0 && like.shape(like.ndim() - 1) > 0, "rows must have a width");
     AddNorm op{};
     op.dtype = dtype_of(like);
+    op.branch_dtype = dtype_of(branch.is_valid() ? branch : like);
+    op.normed_dtype = dtype_of(normed.is_valid() ? normed : like);
     op.width = like.shape(like.ndim() - 1);
     op.rows = like.size() / op.width;
     op.dropout = dropout_of(dropout);
@@ -88,13 +93,13 @@ void add_norm(const Array& x, const Array& branch, const Array& weight, const Ar
     require((x.is_valid() || branch.is_valid()) && branch.is_valid() == sum.is_valid() &&
                 weight.is_valid() == normed.is_valid(),
             "a branch needs a sum, and a weight a normed result");
-    AddNorm op = add_norm_of(x.is_valid() ? x : branch, weight, norm, dropout);
+    AddNorm op = add_norm_of(sum.is_valid() ? sum : x, branch, normed, weight, norm, dropout);
     const Size size{op.rows, op.width};
     op.bias = checked<float>("bias", bias, op.width);
     op.x = checked("x", x, op.dtype, size);
-    op.branch = checked("branch", branch, op.dtype, size);
+    op.branch = checked("branch", branch, op.branch_dtype, size);
     op.sum = checked("sum", sum, op.dtype, size);
-    op.normed = checked("normed", normed, op.dtype, size);
+    op.normed = checked("normed", normed, op.normed_dtype, size);
     const Variant& kernels = variant_for(variant);
     nb::gil_scoped_release unlocked;
     kernels.add_norm(op, threads);
@@ -103,13 +108,13 @@ void add_norm(const Array& x, const Array& branch, const Array& weight, const Ar
 void add_norm_backward(const Array& sum, const Array& weight, const Array& grad_sum, const Array& grad_normed,
                        const Array& grad_x, const Array& grad_branch, const Array& grad_weight, const Array& grad_bias,
                        NormSettings norm, ShareAndSeed dropout, const std::string& variant, int threads) {
-    AddNorm op = add_norm_of(sum, weight, norm, dropout);
+    AddNorm op = add_norm_of(sum, grad_branch, grad_normed, weight, norm, dropout);
     const Size size{op.rows, op.width};
     op.x = sum.data();
     const AddNormGradients grads{checked("grad_sum", grad_sum, op.dtype, size),
-                                 checked("grad_normed", grad_normed, op.dtype, size),
+                                 checked("grad_normed", grad_normed, op.normed_dtype, size),
                                  checked("grad_x", grad_x, op.dtype, size),
-                                 checked("grad_branch", grad_branch, op.dtype, size),
+                                 checked("grad_branch", grad_branch, op.branch_dtype, size),
                                  checked<float>("grad_weight", grad_weight, op.width),
                                  checked<float>("grad_bias", grad_bias, op.width)};
     const Variant& kernels = variant_for(variant);
@@ -156,7 +161,8 @@ void define(nb::module_& module) {
                array("square_noise").none(), "coupled_decay"_a, "shrink"_a, "betas"_a, "rate"_a, "root_scale"_a,
                "epsilon"_a, "variant"_a, "threads"_a);
     module.def("attend", attend, array("inputs"), array("output"), array("grads").none(), array("mask").none(),
-               array("turns").none(), "halves"_a, "scale"_a, "causal"_a, "dropout"_a, "variant"_a, "threads"_a);
+               array("turns").none(), "halves"_a, "scale"_a, "causal"_a, "dropout"_a, "pairs"_a, "variant"_a,
+               "threads"_a);
     module.def("add_norm", add_norm, array("x").none(), array("branch").none(), array("weight").none(),
                array("bias").none(), array("sum").none(), array("normed").none(), "norm"_a, "dropout"_a, "variant"_a,
                "threads"_a);

@@ -36,8 +36,8 @@ REGROW_INLINE float centre(const T* row, const AddNorm& op, float* centred) {
 }
 
 // to = x + dropout(branch), for one row. `x` may be null.
-template <class T>
-REGROW_INLINE void add_dropped(const Dropper dropper, int64_t row, int64_t width, const T* x, const T* branch, T* to) {
+template <class From, class To>
+void add_dropped(const Dropper dropper, int64_t row, int64_t width, const To* x, const From* branch, To* to) {
     const Bits start = dropper.start_of(row) + lane_numbers();
     for_each_vector(width, [&](int64_t at, int64_t count) REGROW_INLINE_LAMBDA {
         const int64_t place = row * width + at;
@@ -49,16 +49,22 @@ REGROW_INLINE void add_dropped(const Dropper dropper, int64_t row, int64_t width
 
 template <class T>
 void add_norm_rows(const AddNorm op, Range rows) {
-    const T *const x = static_cast<const T*>(op.x), *const branch = static_cast<const T*>(op.branch);
-    T *const sum = static_cast<T*>(op.sum), *const normed = static_cast<T*>(op.normed);
+    const T* const x = static_cast<const T*>(op.x);
+    T* const sum = static_cast<T*>(op.sum);
     float* const centred = scratch(Scratch::local, round_up(op.width, kWidth));
     for (int64_t row = rows.begin; row < rows.end; ++row) {
-        if (branch) add_dropped(Dropper(op.dropout), row, op.width, x, branch, sum);
+        with_type(op.branch_dtype, [&](auto type) {
+            const auto* const branch = static_cast<const decltype(type)*>(op.branch);
+            if (branch) add_dropped(Dropper(op.dropout), row, op.width, x, branch, sum);
+        });
         if (!op.weight) continue;
-        const float scale = centre((branch ? sum : x) + row * op.width, op, centred);
-        for_each_vector(op.width, [&](int64_t at, int64_t count) REGROW_INLINE_LAMBDA {
-            const Vec v = load(centred + at) * scale * load(op.weight + at, count);
-            store(normed + row * op.width + at, op.bias ? v + load(op.bias + at, count) : v, count);
+        const float scale = centre((op.branch ? sum : x) + row * op.width, op, centred);
+        with_type(op.normed_dtype, [&](auto type) REGROW_INLINE_LAMBDA {
+            auto* const normed = static_cast<decltype(type)*>(op.normed) + row * op.width;
+            for_each_vector(op.width, [&](int64_t at, int64_t count) REGROW_INLINE_LAMBDA {
+                const Vec v = load(centred + at) * scale * load(op.weight + at, count);
+                store(normed + at, op.bias ? v + load(op.bias + at, count) : v, count);
+            });
         });
     }
 }
@@ -74,29 +80,34 @@ void add_norm(const AddNorm& op, int threads) {
 template <class T>
 void add_norm_backward_rows(const AddNorm op, const AddNormGradients grads, Range rows, float* sums) {
     const int64_t width = op.width, padded = round_up(width, kWidth);
-    const T *const grad_sum = static_cast<const T*>(grads.grad_sum), *grad = static_cast<const T*>(grads.grad_normed);
+    const T* const grad_sum = static_cast<const T*>(grads.grad_sum);
     T* const grad_x = static_cast<T*>(grads.grad_x);
     float *const centred = scratch(Scratch::local, 2 * padded), *const weighted = centred + padded;
     for (int64_t row = rows.begin; row < rows.end; ++row) {
         const int64_t start = row * width;
         const float scale = centre(static_cast<const T*>(op.x) + start, op, centred);
         Vec total{}, along{};
-        for_each_vector(width, [&](int64_t at, int64_t count) REGROW_INLINE_LAMBDA {
-            const Vec g = load(grad + start + at, count), standard = load(centred + at) * scale;
-            store(sums + at, load(sums + at) + g * standard);
-            store(sums + padded + at, load(sums + padded + at) + g);
-            const Vec v = g * load(op.weight + at, count);
-            store(weighted + at, v);
-            total += v;
-            along += v * standard;
+        with_type(op.normed_dtype, [&](auto type) REGROW_INLINE_LAMBDA {
+            const auto* const grad = static_cast<const decltype(type)*>(grads.grad_normed) + start;
+            for_each_vector(width, [&](int64_t at, int64_t count) REGROW_INLINE_LAMBDA {
+                const Vec g = load(grad + at, count), standard = load(centred + at) * scale;
+                store(sums + at, load(sums + at) + g * standard);
+                store(sums + padded + at, load(sums + padded + at) + g);
+                const Vec v = g * load(op.weight + at, count);
+                store(weighted + at, v);
+                total += v;
+                along += v * standard;
+            });
         });
         const float mean = op.centres ? sum_of(total) / width : 0, slope = sum_of(along) / width * scale;
         for_each_vector(width, [&](int64_t at, int64_t count) REGROW_INLINE_LAMBDA {
             const Vec v = (load(weighted + at) - mean - load(centred + at) * slope) * scale;
             store(grad_x + start + at, grad_sum ? v + load(grad_sum + start + at, count) : v, count);
         });
-        if (grads.grad_branch)
-            add_dropped<T>(Dropper(op.dropout), row, width, nullptr, grad_x, static_cast<T*>(grads.grad_branch));
+        with_type(op.branch_dtype, [&](auto type) {
+            auto* const to = static_cast<decltype(type)*>(grads.grad_branch);
+            if (to) add_dropped<T, decltype(type)>(Dropper(op.dropout), row, width, nullptr, grad_x, to);
+        });
     }
 }
 

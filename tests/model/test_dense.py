@@ -4,10 +4,12 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import regrow
 from regrow.model import dense
 from regrow.model.logits import LazyLogits
+from regrow.sparse.kernels import dense as library
 
-pytestmark = pytest.mark.skipif(not dense.HAS_ONEDNN, reason="this PyTorch has no oneDNN")
+pytestmark = pytest.mark.skipif(not library.HAS_ONEDNN, reason="this PyTorch has no oneDNN")
 
 
 class OneDnnCalls(TorchDispatchMode):
@@ -20,7 +22,7 @@ class OneDnnCalls(TorchDispatchMode):
 
 @pytest.fixture(params=[True, False], ids=["AMD with AVX-512", "other"])
 def prefers(request, monkeypatch):
-    monkeypatch.setattr(dense, "PREFERS_ONEDNN", request.param)
+    monkeypatch.setattr(library, "PREFERS_ONEDNN", request.param)
     return request.param
 
 
@@ -50,6 +52,21 @@ def test_so_does_each_chunk_of_the_vocabulary(prefers):
         [features, weight, bias],
         6 * prefers,
     )
+
+
+def test_and_the_gradient_by_which_rigl_grows(prefers):
+    layer, x = regrow.SparseLinear(190, 270, 0.1), torch.randn(131, 190)
+    unused = ~layer.mask()
+    optimizer = torch.optim.SGD(layer.parameters(), lr=0)
+    regrower = regrow.Regrower(layer, optimizer, total_steps=100, method="rigl", every=1)
+    with OneDnnCalls() as seen:
+        y = layer(x)
+        y.square().sum().backward()
+        optimizer.step()
+        regrower.step()
+    scores, used = (y.double().T @ x.double()).abs(), layer.mask()
+    assert scores[unused & used].min() > scores[unused & ~used].max()
+    assert bool(seen.count) == prefers
 
 
 def test_hooks_and_autocast_still_apply(prefers):

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from regrow.base.errors import InputError
 from regrow.base.pytree import map_tensors
-from regrow.model.dense import matmul, suits_onednn
+from regrow.model.dense import product_dtype
 from regrow.model.objective import IGNORED
 from regrow.sparse.int8 import Int8Linear
+from regrow.sparse.kernels.dense import matmul, suits_onednn
 
 _LOGITS_IN_A_CHUNK = 2**24
 _ERROR_SCALE = 2**14  # an error is at most 1, so fp16 holds it scaled, and the small ones keep their digits
@@ -116,12 +117,6 @@ def logits_of(features: Tensor, output: Any, chunks: int | None) -> Logits:
     return LazyLogits(features, output.weight, product_dtype(features), chunks, output.bias)
 
 
-def product_dtype(features: Tensor) -> torch.dtype:
-    """The type in which a linear layer would multiply `features` here."""
-    device = features.device.type
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else features.dtype
-
-
 def _require_same_vocabulary(ours: Logits, theirs: Logits) -> None:
     if ours.vocabulary != theirs.vocabulary:
         raise InputError(
@@ -147,10 +142,10 @@ def _add_product(total: Tensor, errors: Tensor, features: Tensor) -> None:
         # Not `addmm`, which in some versions of PyTorch refuses a `total` that is wider than the factors.
         product = torch.mm((errors * _ERROR_SCALE).to(features.dtype), features, out_dtype=total.dtype)
         total.add_(product, alpha=1 / _ERROR_SCALE)
-    elif suits_onednn(errors, features):
+    elif suits_onednn(errors, features := features.to(total.dtype)):
         total.add_(matmul(errors, features))
     else:
-        torch.addmm(total, errors, features.to(total.dtype), out=total)
+        torch.addmm(total, errors, features, out=total)
 
 
 def _has_tensor_cores(device: torch.device) -> bool:

@@ -13,14 +13,26 @@ from regrow.model.kernels.linear import feed_forward, project
 from regrow.model.kernels.residual import add, add_norm, drop
 from regrow.sparse.kernels import cpu
 
-pytestmark = [
-    pytest.mark.skipif(not cpu.VARIANTS, reason="the kernels are not built"),
-    pytest.mark.usefixtures("variant"),
-]
+pytestmark = pytest.mark.skipif(not cpu.VARIANTS, reason="the kernels are not built")
 
 TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 2e-2, torch.float16: 3e-3}
 ACTIVATIONS = {"gelu": nn.GELU(), "gelu_tanh": nn.GELU("tanh"), "relu": nn.ReLU(), "silu": nn.SiLU()}
 DTYPES = pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+
+
+@pytest.fixture(autouse=True)
+def unpaired(variant, monkeypatch):
+    monkeypatch.setattr(cpu, "uses_pairs", lambda: False)
+
+
+@pytest.fixture(params=[*TOLERANCES, "pairs of bf16"], ids=str)
+def attention_dtype(request, unpaired, variant, monkeypatch):
+    if request.param in TOLERANCES:
+        return request.param
+    if not cpu._native.has_pairs(variant):
+        pytest.skip("these kernels cannot multiply pairs here")
+    monkeypatch.setattr(cpu, "uses_pairs", lambda: True)
+    return torch.bfloat16
 
 
 def leaf(*shape, dtype=torch.float32):
@@ -36,7 +48,7 @@ def with_gradients(outputs, leaves):
 def assert_agree(got, expected, leaves):
     """Each output and gradient, to within a share of its largest element."""
     for ours, theirs in zip(with_gradients(got, leaves), with_gradients(expected, leaves), strict=True):
-        tolerance = TOLERANCES[got[0].dtype] * max(theirs.abs().max().item(), 1)
+        tolerance = max(TOLERANCES[each.dtype] for each in (*got, ours)) * max(theirs.abs().max().item(), 1)
         torch.testing.assert_close(ours.double(), theirs.double(), rtol=0, atol=tolerance)
 
 
@@ -54,12 +66,11 @@ def plain_attention(queries, keys, values, visible, kept=1):
     return torch.einsum("bhqk,bkhf->bqhf", weights * kept, values)
 
 
-@DTYPES
 @pytest.mark.parametrize(("tokens", "features"), [(1, 1), (5, 6), (16, 16), (33, 64), (70, 20), (131, 80)])
 @pytest.mark.parametrize("mask", ["none", "causal", "padding", "any", "causal padding"])
-def test_attention(dtype, tokens, features, mask):
-    queries = leaf(3, 4, tokens, features, dtype=dtype)
-    keys, values = (leaf(3, tokens, 2, features, dtype=dtype) for _ in range(2))
+def test_attention(attention_dtype, tokens, features, mask):
+    queries = leaf(3, 4, tokens, features, dtype=attention_dtype)
+    keys, values = (leaf(3, tokens, 2, features, dtype=attention_dtype) for _ in range(2))
     visible = None
     if "padding" in mask:
         visible = torch.arange(tokens) >= torch.tensor([0, tokens // 2, tokens])[:, None, None]
@@ -84,17 +95,22 @@ def test_attention_rotates_the_queries_and_keys_of_joined_heads(features):
     assert_agree([attend(joined, turns=turns)], [expected], [joined])
 
 
-@DTYPES
 @pytest.mark.parametrize("features", [2, 12, 64, 80])
-def test_attention_rotates_the_halves_of_a_head_as_llama_does(dtype, features):
-    inputs, angles = (
-        [leaf(2, 37, heads, features, dtype=dtype) for heads in (4, 2, 2)],
-        7 * torch.rand(37, features // 2),
-    )
+def test_attention_rotates_the_halves_of_a_head_as_llama_does(attention_dtype, features):
+    inputs = [leaf(2, 37, heads, features, dtype=attention_dtype) for heads in (4, 2, 2)]
+    angles = 7 * torch.rand(37, features // 2)
     cos, sin = (each.repeat(1, 2)[None].double() for each in (angles.cos(), angles.sin()))
     turned = modeling_llama.apply_rotary_pos_emb(inputs[0].double(), inputs[1].double(), cos, sin, 2)
     got = attend(*inputs, turns=torch.polar(torch.ones(()), angles), halves=True)
     assert_agree([got], [plain_attention(*turned, inputs[2], torch.ones(1, 1, 1) > 0)], inputs)
+
+
+def test_attention_is_about_as_exact_as_pytorchs_in_the_same_type(attention_dtype):
+    inputs = [leaf(2, 128, 4, 64, dtype=attention_dtype) for _ in range(3)]
+    theirs = F.scaled_dot_product_attention(*(each.transpose(1, 2) for each in inputs)).transpose(1, 2)
+    outputs = attend(*inputs), theirs, plain_attention(*inputs, torch.ones(1, 1, 1) > 0)
+    for ours, theirs, exact in zip(*(with_gradients([each], inputs) for each in outputs), strict=True):
+        assert (ours.double() - exact).norm() <= 1.5 * (theirs.double() - exact).norm()
 
 
 def test_attention_bears_huge_scores_and_passes_on_a_nan():
@@ -127,6 +143,22 @@ def test_an_rms_norm(dtype, rows, width):
     total = x.double() + branch + 1
     normed = F.rms_norm(total, [width], norm.weight.double(), eps=0.01)
     assert_agree(add_norm(x + 1, branch, None, norm), [total, normed], [x, branch, norm.weight])
+
+
+@pytest.mark.parametrize("share", [0.0, 0.2])
+def test_under_autocast_the_sum_keeps_fp32_between_branches_of_bf16(share):
+    norm, x, branch = nn.LayerNorm(75), leaf(9, 75), leaf(9, 75, dtype=torch.bfloat16)
+    total = x.double() + branch * factors(x.shape, share)
+    got = add_norm(x, branch, nn.Dropout(share), norm, torch.bfloat16)
+    assert [each.dtype for each in got] == [torch.float32, torch.bfloat16]
+    torch.testing.assert_close(got[0], total.float())
+    normed = F.layer_norm(total, [75], *(each.double() for each in norm.parameters()))
+    assert_agree(got, [total, normed], [x, branch, *norm.parameters()])
+
+    total = x.double() + branch * factors(x.shape, share)
+    got = add(x, branch, nn.Dropout(share))
+    torch.testing.assert_close(got, total.float())
+    assert_agree([got], [total], [x, branch])
 
 
 def test_a_norm_bears_a_large_mean():

@@ -66,7 +66,8 @@ def test_dropping_all_or_nothing_is_left_to_pytorch(share, training):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("scale", [None, 0.3])
 @pytest.mark.parametrize("lengths", [None, [8, 5], [3, 0]])
-def test_attention_is_pytorchs_weights_with_some_dropped(dtype, scale, lengths):
+def test_attention_is_pytorchs_weights_with_some_dropped(dtype, scale, lengths, monkeypatch):
+    monkeypatch.setattr(cpu, "uses_pairs", lambda: False)  # which rounds the weights too
     torch.manual_seed(0)
     queries, keys, values = leaves = [torch.randn(2, 3, 8, 8, dtype=dtype, requires_grad=True) for _ in range(3)]
     visible = (torch.arange(8) < torch.tensor(lengths)[:, None])[:, None, None] if lengths else None

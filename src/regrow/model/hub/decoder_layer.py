@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from regrow.model.dense import linear
+from regrow.model.dense import linear, product_dtype
 from regrow.model.kernels.activation import kind_of
 from regrow.model.kernels.attention import attend
 from regrow.model.kernels.linear import feed_forward, project
 from regrow.model.kernels.native import share_of
 from regrow.model.kernels.pre_norm import PreNorm
-from regrow.model.kernels.residual import add_norm
+from regrow.model.kernels.residual import add, add_norm
 
 _LIKE_LLAMA = ("llama", "mistral", "qwen2", "qwen3")
 
@@ -37,7 +37,7 @@ def _gpt2(activation: str, layer: Any, states: Tensor) -> Tensor:
 
 def _llama(activation: str, layer: Any, states: Tensor, position_embeddings: tuple[Tensor, Tensor]) -> Tensor:
     attention, mlp, size = layer.self_attn, layer.mlp, layer.self_attn.head_dim
-    x, normed = add_norm(states.flatten(0, 1), None, None, layer.input_layernorm)
+    x, normed = add_norm(states.flatten(0, 1), None, None, layer.input_layernorm, product_dtype(states))
     projections = attention.q_proj, attention.k_proj, attention.v_proj
     projected = project(projections, normed)
     if len(projected) == 1:
@@ -51,5 +51,6 @@ def _llama(activation: str, layer: Any, states: Tensor, position_embeddings: tup
     mixed = attend(
         queries, keys, values, causal=True, dropout=dropout, scale=attention.scaling, turns=turns, halves=True
     )
-    x, normed = add_norm(x, linear(attention.o_proj, mixed.view(len(x), -1)), None, layer.post_attention_layernorm)
-    return (x + feed_forward(mlp.up_proj, activation, mlp.down_proj, normed, mlp.gate_proj)).view(states.shape)
+    mixed = linear(attention.o_proj, mixed.view(len(x), -1))
+    x, normed = add_norm(x, mixed, None, layer.post_attention_layernorm, normed.dtype)
+    return add(x, feed_forward(mlp.up_proj, activation, mlp.down_proj, normed, mlp.gate_proj), None).view(states.shape)

@@ -9,7 +9,9 @@ from torch.autograd.function import once_differentiable
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 from torch.utils.flop_counter import register_flop_formula
 
+from regrow.model.dense import product_dtype
 from regrow.model.kernels.native import Dropout, where
+from regrow.sparse.kernels import cpu
 from regrow.sparse.kernels.cpu import as_array, native
 from regrow.sparse.kernels.ops import define
 
@@ -31,7 +33,7 @@ def attend(
         turns: `[tokens, features / 2]` complex numbers, which rotate each pair of features of the queries and keys.
         halves: A pair is a feature of each half of a head, as in Llama, and not two neighbours.
     """
-    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else inputs[0].dtype
+    dtype = product_dtype(inputs[0])
     scale = inputs[0].shape[-1] ** -0.5 if scale is None else scale
     if turns is not None:
         turns = torch.view_as_real(turns).mT.contiguous() if halves else torch.view_as_real(turns)
@@ -64,7 +66,7 @@ def _run(inputs: Sequence[Tensor], output: Tensor, grads: Sequence[Tensor] | Non
     visible, turns, halves, scale, causal, *dropout = settings
     given, wanted = (None if each is None else [*map(to_dlpack, _three(each))] for each in (inputs, grads))
     arrays = given, to_dlpack(output), wanted, as_array(visible), as_array(turns)
-    native().attend(*arrays, halves, scale, causal, dropout, *where())
+    native().attend(*arrays, halves, scale, causal, dropout, cpu.uses_pairs(), *where())
 
 
 def _empty_output(inputs: Sequence[Tensor], *_: object) -> Tensor:

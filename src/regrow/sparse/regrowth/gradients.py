@@ -21,6 +21,7 @@ from torch import Tensor
 from regrow.base.group import Group
 from regrow.base.ordered_sum import OrderedSum, Subtree, finish
 from regrow.sparse.kernels.conv import Geometry
+from regrow.sparse.kernels.dense import matmul
 from regrow.sparse.pattern import Grid
 from regrow.sparse.recording import Call
 
@@ -42,8 +43,8 @@ def _product(call: Call, outputs: slice, device: torch.device) -> Tensor:
     inputs = call.inputs.to(device)
     with torch.autocast(device.type, enabled=False):
         if call.geometry is None:
-            return gradients @ _rows(inputs)
-        return torch.cat([gradients @ _rows(seen) for seen in _taps(inputs, call.geometry)], dim=1)
+            return matmul(gradients, _rows(inputs))
+        return torch.cat([matmul(gradients, _rows(seen)) for seen in _taps(inputs, call.geometry)], dim=1)
 
 
 def _taps(images: Tensor, geometry: Geometry) -> Iterator[Tensor]:

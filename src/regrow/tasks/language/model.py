@@ -11,13 +11,14 @@ from torch import Tensor, nn
 
 from regrow.base.deferred import defer_weights, is_deferring
 from regrow.base.seeding import generator_at
+from regrow.model.dense import product_dtype
 from regrow.model.hub.causal import CAUSAL
 from regrow.model.hub.origin import CONFIG
 from regrow.model.hub.weights import load_weights
 from regrow.model.initial import initializer_of
 from regrow.model.kernels.native import can_fuse
 from regrow.model.kernels.pre_norm import PreNorm
-from regrow.model.logits import LazyLogits, product_dtype
+from regrow.model.logits import LazyLogits
 from regrow.runs.checkpoint import Checkpoint
 from regrow.tasks.encoder import longest_input, trained_encoder
 from regrow.tasks.language.attention import Attention, KeyValueCache
