@@ -130,7 +130,7 @@ class Study:
                     return [(steps, math.inf)]
                 return [(line["step"], line["val"]["loss"]) for line in read_records(Path(out)) if "val" in line]
 
-        return self.kept(f"{self.corpus.stem}, {setting}, {steps} steps, seed {seed}", train)
+        return self.kept(f"{self.corpus.stem}, {setting}, {mode}, {steps} steps, seed {seed}", train)
 
     def climb(self, best: Setting, seconds: float) -> Setting:
         grid, losses = SPARSE_GRID if best.density else GRID, {}

@@ -101,6 +101,13 @@ def test_a_gated_layer_is_four_products_and_drops_attention_only_in_training(fam
     assert not through_blocks(model.train()).allclose(plain, atol=1e-3)
 
 
+def test_a_gated_layer_may_drop_all_its_attention():
+    model, through_blocks, directly = case("llama", sparse=False)
+    for layer in model.model.layers:
+        layer.self_attn.attention_dropout = 1.0
+    torch.testing.assert_close(through_blocks(model.train()), directly(model), rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.parametrize("family", ["own", "gpt2", "llama", "bert"])
 def test_a_hook_is_not_passed_over(family):
     model, through_blocks, directly = case(family, sparse=True)

@@ -2,6 +2,7 @@
 
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from squad_cases import VOCABULARY, model_folder, write_lines
@@ -12,6 +13,7 @@ from regrow.jobs.prune.recipe import Pruning, Source
 from regrow.model.teacher import Teacher
 from regrow.runs.checkpoint import read_checkpoint
 from regrow.tasks.recipes import resolve
+from regrow.tasks.text.augment import novelty
 from regrow.tasks.text.task import make
 
 TEXTS = ["1 2 3 4 5 6", "7 8", "9", "", "0 0 0 0 0 0 0 0 0", "5 4 3"]
@@ -115,6 +117,11 @@ def test_novelty_is_the_share_of_texts_with_a_token_that_no_other_has(tmp_path):
     assert task_of(recipe(tmp_path), 0).train.novelty() == 4 / 6  # all but the empty text and "5 4 3"
 
 
+def test_novelty_counts_a_repeated_text_once_and_takes_one_without_tokens():
+    rows = [np.array([ids], np.int32) for ids in ([1, 2], [1, 2], [], [1], [3])]
+    assert novelty(rows) == 2 / 4
+
+
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
@@ -130,9 +137,8 @@ def test_prune_makes_new_texts_where_words_are_rare_unless_told_otherwise(dense,
 
 @pytest.mark.parametrize(("flags", "expected"), [({}, (0, True)), (NEW_TEXTS, (0.75, False))])
 def test_prune_makes_new_texts_only_if_asked_where_every_word_recurs(dense, tmp_path, flags, expected):
-    twice = write_lines(
-        tmp_path / "twice.jsonl", [{"text": text, "label": at % 2} for at, text in enumerate(TEXTS * 2)]
-    )
+    texts = [*TEXTS, *(f"{text} {text}" for text in TEXTS)]
+    twice = write_lines(tmp_path / "twice.jsonl", [{"text": text, "label": at % 2} for at, text in enumerate(texts)])
     assert distilling(dense, flags | {"data.path": str(twice)}) == expected
 
 

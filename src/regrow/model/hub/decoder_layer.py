@@ -23,7 +23,7 @@ def fused_forward(layer: Any) -> Callable[..., Tensor] | None:
     family = type(layer).__module__.removeprefix("transformers.models.").partition(".modeling_")[0]
     if family == "gpt2" and hasattr(layer.attn, "scaling") and (activation := kind_of(layer.mlp.act)):
         return partial(_gpt2, activation)
-    if family in _LIKE_LLAMA and (activation := kind_of(layer.mlp.act_fn)):
+    if family in _LIKE_LLAMA and layer.self_attn.attention_dropout < 1 and (activation := kind_of(layer.mlp.act_fn)):
         return partial(_llama, activation)
     return None
 

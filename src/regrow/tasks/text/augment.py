@@ -22,9 +22,9 @@ _REPLACED = 0.15
 
 def novelty(rows: Sequence[Tokens]) -> float:
     """The chance that another text has a token which none of these has, by leaving out each in turn (Good-Turing)."""
-    texts = [np.unique(row[0]) for row in rows]
+    texts = [np.unique(ids) for ids in {row[0].tobytes(): row[0] for row in rows}.values()]  # a copy is not another
     counts = np.bincount(np.concatenate(texts))
-    return sum(counts[text].min() == 1 for text in texts) / len(texts)
+    return sum((counts[text] == 1).any() for text in texts) / len(texts)
 
 
 class Augmenter:
