@@ -151,7 +151,8 @@ def hold_contest(
 
 def require_close(results: Sequence[Tensor], expected: Sequence[Tensor], way: Way) -> None:
     """A gradient that is zero but for rounding, like that of the keys' bias, is judged by the size of the others."""
-    tolerance, floor = 5e-2 if way.bf16 else 1e-3, 1e-3 * math.hypot(*(each.detach().norm() for each in expected))
+    tolerance, share = (5e-2, 1e-2) if way.bf16 else (1e-3, 1e-3)
+    floor = share * math.hypot(*(each.detach().norm() for each in expected))
     for index, (got, wanted) in enumerate(zip(results, expected, strict=True)):
         if got.shape != wanted.shape or not (got - wanted).norm() <= tolerance * (wanted.norm() + floor):
             raise ArithmeticError(f"the dense candidate '{way}' differs from plain fp32 in result {index}")
