@@ -132,6 +132,7 @@ def test_one_host_and_two_train_to_the_bits_of_one_process(tmp_path):
 
 def test_a_process_that_waits_in_shared_memory_learns_that_its_peer_was_killed(tmp_path):
     def job(topology):
+        topology.world.all_gather_object(None)  # or rank 1 may die while rank 0 is still forming its groups
         if topology.world.rank == 1:
             signal.raise_signal(signal.SIGKILL)
         try:
