@@ -85,19 +85,22 @@ OwnedPattern::OwnedPattern(const Position* positions, int64_t count, int64_t out
         last = position;
     }
     pattern_ = {out_features, in_features, block, count, row_starts_.data(), columns_.data(), nullptr};
-    const bool fillable = block.inputs == 1 && out_features % side == 0 && out_features * width <= kMostFilledEntries;
-    if (fillable && filled_density(pattern_) >= (side == 1 ? kLeastFilled : kLeastFilledColumns)) add_bitmaps();
+    const bool fillable = out_features % side == 0 && in_features % block.inputs == 0 &&
+                          out_features * in_features <= kMostFilledEntries;
+    if (fillable && filled_density(pattern_) >= kLeastFilled) add_bitmaps();
 }
 
 void OwnedPattern::add_bitmaps() {
     const int64_t across = ceil_div(pattern_.in_features, kPanel), rows = row_starts_.size() - 1;
-    bitmaps_.resize(rows * across);
+    const int inputs = pattern_.block.inputs;
+    bitmaps_.resize(ceil_div(pattern_.out_features, 4) * 4 / pattern_.block.outputs * across);
     for (int64_t row = 0; row < rows; ++row) {
         for (int32_t n = row_starts_[row]; n < row_starts_[row + 1]; ++n) {
-            const uint32_t column = columns_[n];
+            const uint32_t column = columns_[n] * inputs;
             Bitmap& bitmap = bitmaps_[row * across + column / kPanel];
             if (bitmap.nnz++ == 0) bitmap.origin = n;
-            bitmap.mask[column % kPanel / 8] |= 1 << column % 8;
+            for (int i = 0; i < inputs; i += 8)
+                bitmap.mask[(column % kPanel + i) / 8] |= ((1 << std::min(inputs, 8)) - 1) << column % 8;
         }
     }
     pattern_.bitmaps = bitmaps_.data();

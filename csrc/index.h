@@ -7,9 +7,8 @@
 
 namespace regrow {
 
-// Single weights are never filled out with zeros below this density, nor in a matrix of more entries than this.
-constexpr double kLeastFilled = 0.2;
-constexpr double kLeastFilledColumns = 0.7;  // the same for blocks of 4 x 1
+// A pattern is never filled out with zeros below this density, nor in a matrix of more entries than this.
+constexpr double kLeastFilled = 0.12;
 constexpr int64_t kMostFilledEntries = 1 << 24;
 
 // The share of a filled Index that would be weights. It is padded to whole panels on both sides.

@@ -16,9 +16,9 @@ enum class Activation { none, relu, gelu, gelu_tanh, silu };
 // Targets in a panel, which is the least work that a thread can be given.
 constexpr int kPanel = 128;
 
-// Which blocks of one row of blocks are present, among kPanel columns.
+// Which of kPanel inputs have weights, in one row of blocks.
 struct Bitmap {
-    int32_t origin, nnz;  // in `values`
+    int32_t origin, nnz;  // blocks, in `values`
     uint8_t mask[kPanel / 8];
 };
 
@@ -34,7 +34,8 @@ struct Pattern {
     int64_t nnz;                // blocks
     const int32_t* row_starts;  // for each row of blocks, and one more
     const int32_t* columns;     // in blocks, rising within a row
-    const Bitmap* bitmaps;      // [rows of blocks][in_features / kPanel, rounded up]; null unless it may be filled
+    // [rows of blocks][in_features / kPanel, rounded up], with empty rows up to a multiple of 4 outputs.
+    const Bitmap* bitmaps;  // null unless it may be filled
 };
 
 // The kernels take a larger block as several pieces of this size.
@@ -118,12 +119,13 @@ constexpr int kLaneRows = 8;  // the same for small blocks, with the rows across
 
 struct Variant {
     int feature_bytes;  // that one feature takes in a full micro-panel
-    bool expands;       // has one instruction that fills a vector out with zeros
-    int most_lanes;     // rows that `lanes` takes
+    int width;          // floats in a vector
+    int filled_rows;    // the most that `filled` takes
     void (*linear)(const Index&, const Operands&, int threads);
-    void (*few_rows_forward)(const Pattern&, bool filled, const Operands&, int threads);   // on up to kFewRows
-    void (*few_rows_backward)(const Pattern&, bool filled, const Operands&, int threads);  // on 1 to kFewRows
+    void (*few_rows_forward)(const Pattern&, const Operands&, int threads);  // both on 1 to kFewRows
+    void (*few_rows_backward)(const Pattern&, const Operands&, int threads);
     void (*lanes)(const Pattern&, bool backward, const Operands&, int threads);
+    void (*filled)(const Pattern&, bool backward, const Operands&, int threads);
     void (*convolve)(const Index&, const Convolution&, const Operands&, int threads);
     bool (*all_finite)(Dtype, const void* array, int64_t count);
 };

@@ -36,19 +36,29 @@ const Variant& find_variant(const std::string& name) {
 bool suits_lanes(const Pattern& pattern, int64_t rows, const Variant& variant) {
     const Shape block = pattern.block;
     const int least_rows = block.outputs == 1 ? 2 : block.inputs == 1 ? 3 : kFewRows + 1;
-    return block.outputs <= 4 && least_rows <= rows && rows <= variant.most_lanes &&
+    return block.outputs <= 4 && least_rows <= rows && rows <= std::min(variant.width, kLaneRows) &&
            pattern.out_features % block.outputs == 0 && pattern.in_features % block.inputs == 0;
 }
 
-// The density from which single weights are faster as a dense matrix. Picking them one by one costs more than placing
-// them by vectors, which matters the more, the fewer rows there are. But a lone row bears the placing by itself,
-// which matters unless one instruction does it.
+constexpr double kNever = 2;
+
+// The density from which `few_rows/filled.h` is quickest. Its time hardly depends on the density, and the other kernels
+// share the cost of finding a weight among more rows. Only AVX-512 fills out a vector in one instruction.
+double worth_filling_strips(Shape block, int64_t rows, int width) {
+    if (width < 16) return block.outputs == 1 ? std::min(0.28 + 0.04 * rows, 0.6) : kNever;
+    if (block.outputs == 1) return 0.11 + 0.007 * rows;
+    if (block.outputs == 4) return rows == 1 ? 0.55 : 0.23 + 0.012 * rows;
+    return rows > kFewRows ? 0.45 + 0.01 * rows : kNever;
+}
+
+// The density from which a filled Index is quicker. Picking single weights costs more than placing them by vectors,
+// which matters the more, the fewer rows there are. With 4 lanes they are placed one by one, and that is reversed.
 // Blocks of 4 x 1 share their loads, and only their backward pass loses to a dense one.
-double worth_filling(Shape block, int64_t rows, bool in_lanes, const Variant& variant) {
-    if (block.outputs > 1) return rows > kFewRows && !in_lanes ? kLeastFilledColumns : 2;
-    if (rows <= kFewRows && variant.expands) return kLeastFilled;
-    if (in_lanes) return 0.15 + 0.07 * rows;
-    return rows == 1 ? 0.3 : kLeastFilled + (0.55 - kLeastFilled) * rows / (rows + 32);
+double worth_filling_index(Shape block, int64_t rows, int width) {
+    if (block.inputs > 1) return kNever;
+    const double on_many_rows = block.outputs == 1 ? 0.55 : 0.7;
+    if (width == 4) return on_many_rows + 16.0 / (rows + 1);
+    return block.outputs == 1 ? on_many_rows - 0.35 * 32 / (rows + 32) : on_many_rows;
 }
 
 }  // namespace
@@ -85,16 +95,21 @@ void Layer::run(bool transposed, Operands op, const Convolution* conv, int threa
                                 : conv     ? conv->images * conv->channels * conv->down.input * conv->across.input
                                            : op.rows * (pattern_.in_features << op.part.gated);
     const bool alone = !conv && !op.part.first && op.part.activation == Activation::none;
-    const bool in_lanes = alone && suits_lanes(pattern_, op.rows, variant_);
     // A zero that stands in for an absent weight would spread an infinity or a NaN.
-    const bool filled = pattern_.bitmaps &&
-                        filled_density(pattern_) >= worth_filling(pattern_.block, op.rows, in_lanes, variant_) &&
-                        variant_.all_finite(op.dtype, op.source, source_size);
+    const auto fills_from = [&](double density) {
+        return pattern_.bitmaps && filled_density(pattern_) >= density &&
+               variant_.all_finite(op.dtype, op.source, source_size);
+    };
+    const bool few = alone && 0 < op.rows && op.rows <= std::max(variant_.filled_rows, kFewRows);
+    if (few && variant_.filled_rows && fills_from(worth_filling_strips(pattern_.block, op.rows, variant_.width)))
+        return variant_.filled(pattern_, transposed, op, threads);
+    if (few && suits_lanes(pattern_, op.rows, variant_)) return variant_.lanes(pattern_, transposed, op, threads);
+    if (few && op.rows <= kFewRows)
+        return (transposed ? variant_.few_rows_backward : variant_.few_rows_forward)(pattern_, op, threads);
+
+    const bool filled = !(few && pattern_.block.outputs == 1) &&  // strips would have been quicker still
+                        fills_from(worth_filling_index(pattern_.block, op.rows, variant_.width));
     if (conv) return variant_.convolve(index(transposed, filled), *conv, op, threads);
-    if (in_lanes && !filled) return variant_.lanes(pattern_, transposed, op, threads);
-    const bool few = alone && op.rows <= kFewRows;
-    if (few && !transposed) return variant_.few_rows_forward(pattern_, filled, op, threads);
-    if (few && op.rows > 0) return variant_.few_rows_backward(pattern_, filled, op, threads);
     // Forward, a block of 4 x 1 has no two weights for one output.
     const bool lone_sources = !filled && !transposed && pattern_.block.outputs != pattern_.block.inputs;
     op.paired = pairs_ && op.dtype == Dtype::bfloat16 && op.rows >= kLeastPairedRows && !lone_sources;

@@ -127,22 +127,25 @@ REGROW_INLINE void transpose(Vec (&square)[kWidth]) {
     for (int i = 0; i < 4; ++i) transpose_units<4, kWidth / 4, 4>(square + i);
 }
 
-// The first or second half of `a`, with that of `b` between its elements.
-template <int Second>
+// The first or second half of `a`, with that of `b` between its runs of `Unit` elements.
+template <int Unit, int Second>
 struct Zip {
-    static constexpr int at(int i) { return Second * kWidth / 2 + i / 2 + i % 2 * kWidth; }
+    static constexpr int at(int i) {
+        const int run = Second * kWidth / Unit + i / Unit;
+        return run / 2 * Unit + i % Unit + run % 2 * kWidth;
+    }
 };
 
-// Afterwards the vectors hold the first element of each, then the second of each, and so on.
-template <int N>
+// Afterwards the vectors hold the first `Unit` elements of each, then the second of each, and so on.
+template <int N, int Unit = 1>
 REGROW_INLINE void interleave(Vec (&v)[N]) {
     REGROW_UNROLL
     for (int round = 0; round < __builtin_ctz(N); ++round) {
         Vec mixed[N];
         REGROW_UNROLL
         for (int i = 0; i < N / 2; ++i) {
-            mixed[2 * i] = shuffle<Zip<0>>(v[i], v[i + N / 2]);
-            mixed[2 * i + 1] = shuffle<Zip<1>>(v[i], v[i + N / 2]);
+            mixed[2 * i] = shuffle<Zip<Unit, 0>>(v[i], v[i + N / 2]);
+            mixed[2 * i + 1] = shuffle<Zip<Unit, 1>>(v[i], v[i + N / 2]);
         }
         REGROW_UNROLL
         for (int i = 0; i < N; ++i) v[i] = mixed[i];

@@ -43,30 +43,6 @@ void unstructured_sddmm(BlockRow<T> row, const RowOperands<1, R>& operands) {
     }
 }
 
-// For a pattern that is worth filling with zeros.
-template <int R, class T>
-void bitmap_backward(const Pattern& pattern, int64_t output, const RowOperands<1, R>& operands, const T* values,
-                     T* grad_values) {
-    const RowOperands<1, R> m = operands;
-    const int64_t count = ceil_div(pattern.in_features, kPanel);
-    for (int64_t i = 0; i < count; ++i) {
-        const Bitmap bitmap = pattern.bitmaps[output * count + i];
-        const auto add = [&](int column, Vec weights) REGROW_INLINE_LAMBDA {
-            for (int r = 0; r < R; ++r) {
-                float* const sums = m.sums[r] + i * kPanel + column;
-                store(sums, load(sums) + weights * m.grad[r][0]);
-            }
-        };
-        const auto dense = [&](int column) REGROW_INLINE_LAMBDA {
-            Vec sum = load(m.x[0] + i * kPanel + column) * m.grad[0][0];
-            for (int r = 1; r < R; ++r) sum += load(m.x[r] + i * kPanel + column) * m.grad[r][0];
-            return sum;
-        };
-        if (values) for_each_vector(pattern, bitmap, values, add);
-        if (grad_values) store_by_bitmap(bitmap, dense, grad_values);
-    }
-}
-
 // For blocks of 4 x 1.
 template <int R, class T>
 void column_backward(const Pattern& pattern, int64_t row, const RowOperands<4, R>& m, const T* values, T* grad_values) {
@@ -158,7 +134,7 @@ void collapse(float* sums, int64_t features, T* to) {
 
 // A block has H outputs and B inputs.
 template <int H, int B, int R, class T>
-void few_rows_backward(const Pattern& pattern, bool filled, const Operands& op, int threads) {
+void few_rows_backward(const Pattern& pattern, const Operands& op, int threads) {
     const int64_t inputs = pattern.in_features, outputs = pattern.out_features;
     const int64_t stride = spread_size(B, inputs), size = R * stride;
     // The groups are of outputs. Each has its own sums, which should cost little beside its weights.
@@ -184,8 +160,6 @@ void few_rows_backward(const Pattern& pattern, bool filled, const Operands& op, 
                 block_backward(pattern, row, m, values, grad_values);
             } else if constexpr (H > 1) {
                 column_backward(pattern, row, m, values, grad_values);
-            } else if (filled) {
-                bitmap_backward(pattern, row, m, values, grad_values);
             } else {
                 if (values) unstructured_input_gradient(BlockRow(pattern, values, row), m);
                 if (grad_values) unstructured_sddmm(BlockRow(pattern, grad_values, row), m);
@@ -203,12 +177,12 @@ void few_rows_backward(const Pattern& pattern, bool filled, const Operands& op, 
     }
 }
 
-void few_rows_backward(const Pattern& pattern, bool filled, const Operands& op, int threads) {
+void few_rows_backward(const Pattern& pattern, const Operands& op, int threads) {
     with_block(pattern.block, [&](auto outputs, auto inputs) {
         with_constant<1, 2, kFewRows>(padded_rows(op.rows), [&](auto rows) {
             with_type(op.dtype, [&](auto type) {
                 few_rows_backward<decltype(outputs)::value, decltype(inputs)::value, decltype(rows)::value,
-                                  decltype(type)>(pattern, filled, op, threads);
+                                  decltype(type)>(pattern, op, threads);
             });
         });
     });

@@ -1,8 +1,8 @@
 // The forward pass for a few rows, as in generation. It reads `values` where they lie and needs no Index.
 #pragma once
 
+#include "base/dtypes.h"
 #include "base/runtime.h"
-#include "pack/bitmaps.h"
 
 namespace regrow {
 namespace {
@@ -95,21 +95,6 @@ void column_spmv(BlockRow<const T> row, const float* x, float* y) {
     __builtin_memcpy(y, &total, sizeof total);
 }
 
-// For a pattern that is worth filling with zeros. Each vector of weights is filled out once for all R spread rows.
-template <int R, class T>
-void bitmap_spmm(const Pattern& pattern, int64_t output, const T* values, const float* x, float* y, int64_t y_stride) {
-    const int64_t count = ceil_div(pattern.in_features, kPanel);
-    Vec sums[R][2] = {};
-    for (int64_t i = 0; i < count; ++i) {
-        const auto add = [&](int column, Vec weights) REGROW_INLINE_LAMBDA {
-            for (int r = 0; r < R; ++r)
-                sums[r][column / kWidth % 2] += weights * load(x + (r * count + i) * kPanel + column);
-        };
-        for_each_vector(pattern, pattern.bitmaps[output * count + i], values, add);
-    }
-    for (int r = 0; r < R; ++r) y[r * y_stride] = sum_of(sums[r][0] + sums[r][1]);
-}
-
 // `x` is a spread row.
 template <int B, class T>
 void block_spmv(BlockRow<const T> row, const Vec* x, int64_t in_features, float* y) {
@@ -142,40 +127,44 @@ void block_spmv(BlockRow<const T> row, const Vec* x, int64_t in_features, float*
     }
 }
 
+constexpr int kTaskOutputs = 64;
+
+// Call `run(outputs, y)` for each task of a forward pass on up to `Rows` rows. It leaves their sums in `y`,
+// kTaskOutputs apart.
+template <class T, int Rows, class Run>
+void for_each_task(const Pattern& pattern, const Operands& op, int threads, Run run) {
+    parallel_for(ceil_div(pattern.out_features, kTaskOutputs), threads, [&](int64_t task) {
+        const Range outputs{task * kTaskOutputs, min((task + 1) * kTaskOutputs, pattern.out_features)};
+        alignas(Vec) float y[Rows * kTaskOutputs], bias[kTaskOutputs] = {};
+        run(outputs, y);
+        if (op.bias) convert(static_cast<const T*>(op.bias) + outputs.begin, outputs.size(), bias);
+        for (int64_t r = 0; r < op.rows; ++r) {
+            for (int i = 0; i < outputs.size(); ++i) y[r * kTaskOutputs + i] += bias[i];
+            convert(y + r * kTaskOutputs, outputs.size(),
+                    static_cast<T*>(op.product) + r * pattern.out_features + outputs.begin);
+        }
+    });
+}
+
 // A block has H outputs and B inputs.
 template <int H, int B, class T>
-void few_rows_forward(const Pattern& pattern, bool filled, const Operands& op, int threads) {
-    constexpr int kOutputs = 64;  // of one task
+void few_rows_forward(const Pattern& pattern, const Operands& op, int threads) {
     const int64_t inputs = pattern.in_features, stride = spread_size(B, inputs);
-    const T* const values = static_cast<const T*>(op.values);
     float* const x = scratch(Scratch::shared, padded_rows(op.rows) * stride);
     spread<B>(static_cast<const T*>(op.source), op.rows, inputs, x);
-    parallel_for(ceil_div(pattern.out_features, kOutputs), threads, [&](int64_t task) {
-        const int64_t first = task * kOutputs, outputs = min(kOutputs, pattern.out_features - first);
-        float y[kFewRows * kOutputs] = {}, bias[kOutputs] = {};
-        for (int64_t i = 0; i < outputs; i += H) {
-            if (H == 1 && filled) {
-                with_constant<1, 2, kFewRows>(padded_rows(op.rows), [&](auto rows) {
-                    bitmap_spmm<decltype(rows)::value>(pattern, first + i, values, x, y + i, kOutputs);
-                });
-                continue;
-            }
-            const BlockRow row(pattern, values, (first + i) / H);
+    for_each_task<T, kFewRows>(pattern, op, threads, [&](Range outputs, float* y) {
+        for (int64_t i = 0; i < outputs.size(); i += H) {
+            const BlockRow row(pattern, static_cast<const T*>(op.values), (outputs.begin + i) / H);
             for (int64_t r = 0; r < op.rows; ++r) {
                 const float* const features = x + r * stride;
                 if constexpr (H == 1) {
-                    y[r * kOutputs + i] = unstructured_spmv(row, features);
+                    y[r * kTaskOutputs + i] = unstructured_spmv(row, features);
                 } else if constexpr (B == 1) {
-                    column_spmv(row, features, y + r * kOutputs + i);
+                    column_spmv(row, features, y + r * kTaskOutputs + i);
                 } else {
-                    block_spmv<B>(row, reinterpret_cast<const Vec*>(features), inputs, y + r * kOutputs + i);
+                    block_spmv<B>(row, reinterpret_cast<const Vec*>(features), inputs, y + r * kTaskOutputs + i);
                 }
             }
-        }
-        if (op.bias) convert(static_cast<const T*>(op.bias) + first, outputs, bias);
-        for (int64_t r = 0; r < op.rows; ++r) {
-            for (int i = 0; i < kOutputs; ++i) y[r * kOutputs + i] += bias[i];
-            convert(y + r * kOutputs, outputs, static_cast<T*>(op.product) + r * pattern.out_features + first);
         }
     });
 }
@@ -187,11 +176,10 @@ REGROW_INLINE void with_block(Shape block, Run run) {
     with_constant<1, 4, 8, 16, 32, 64>(block.inputs, [&](auto side) { run(side, side); });
 }
 
-void few_rows_forward(const Pattern& pattern, bool filled, const Operands& op, int threads) {
+void few_rows_forward(const Pattern& pattern, const Operands& op, int threads) {
     with_block(pattern.block, [&](auto outputs, auto inputs) {
         with_type(op.dtype, [&](auto type) {
-            few_rows_forward<decltype(outputs)::value, decltype(inputs)::value, decltype(type)>(pattern, filled, op,
-                                                                                                threads);
+            few_rows_forward<decltype(outputs)::value, decltype(inputs)::value, decltype(type)>(pattern, op, threads);
         });
     });
 }

@@ -7,20 +7,16 @@ namespace regrow {
 namespace {
 
 // A bit for each place of the vector that starts at `column`.
-REGROW_INLINE unsigned mask_at(const Bitmap& bitmap, int column) {
+REGROW_INLINE unsigned mask_at(const Bitmap& bitmap, unsigned column) {
     const uint8_t* const bytes = bitmap.mask + column / 8;
     return (kWidth > 8 ? bytes[0] | bytes[1] << 8 : bytes[0] >> column % 8) & ((1 << kWidth) - 1);
 }
 
 // `expand` moves the first elements to the places in `mask`, with zeros between. `compress` moves them back.
 #if defined(__AVX512F__)
-constexpr bool kExpands = true;
-
 REGROW_INLINE Vec expand(Vec v, unsigned mask) { return _mm512_maskz_expand_ps(mask, v); }
 REGROW_INLINE Vec compress(Vec v, unsigned mask) { return _mm512_maskz_compress_ps(mask, v); }
 #elif defined(__AVX2__)
-constexpr bool kExpands = false;
-
 struct Moves {
     alignas(32) int32_t expanding[256][8] = {}, compressing[256][8] = {};  // by mask and place: whence, or -1
 
@@ -44,8 +40,6 @@ REGROW_INLINE Vec compress(Vec v, unsigned mask) {
     return _mm256_permutevar8x32_ps(v, *reinterpret_cast<const __m256i*>(kMoves.compressing[mask]));
 }
 #else
-constexpr bool kExpands = false;
-
 REGROW_INLINE Vec expand(Vec v, unsigned mask) {
     Ints bits;
     Vec moved;
@@ -91,11 +85,22 @@ REGROW_INLINE void store_by_bitmap(const Bitmap& bitmap, Dense dense, T* values)
     convert(picked, bitmap.nnz, values + bitmap.origin);
 }
 
-// The even or odd elements of `a`, then those of `b`.
-template <int Odd>
+// The even or odd runs of `Unit` elements of `a`, then those of `b`.
+template <int Unit, int Odd>
 struct Alternate {
-    static constexpr int at(int i) { return 2 * i + Odd; }
+    static constexpr int at(int i) { return (i / Unit * 2 + Odd) * Unit + i % Unit; }
 };
+
+// From blocks of 4 outputs x B inputs, one after another, to a vector for each output. `interleave` undoes it.
+template <int B>
+REGROW_INLINE void by_output(Vec (&v)[4]) {
+    REGROW_UNROLL
+    for (int round = 0; round < 2; ++round) {
+        const Vec mixed[4] = {shuffle<Alternate<B, 0>>(v[0], v[1]), shuffle<Alternate<B, 0>>(v[2], v[3]),
+                              shuffle<Alternate<B, 1>>(v[0], v[1]), shuffle<Alternate<B, 1>>(v[2], v[3])};
+        for (int i = 0; i < 4; ++i) v[i] = mixed[i];
+    }
+}
 
 // `for_each_vector` for blocks of 4 x 1, as `visit(output, column, weights)`.
 template <class T, class Visit>
@@ -106,11 +111,7 @@ REGROW_INLINE void for_each_column_vector(const Bitmap& bitmap, const T* values,
     for (int column = 0; column < kPanel; column += kWidth) {
         const unsigned mask = mask_at(bitmap, column);
         Vec v[4] = {load(from), load(from + kWidth), load(from + 2 * kWidth), load(from + 3 * kWidth)};
-        for (int round = 0; round < 2; ++round) {  // the reverse of `interleave`
-            const Vec mixed[4] = {shuffle<Alternate<0>>(v[0], v[1]), shuffle<Alternate<0>>(v[2], v[3]),
-                                  shuffle<Alternate<1>>(v[0], v[1]), shuffle<Alternate<1>>(v[2], v[3])};
-            for (int i = 0; i < 4; ++i) v[i] = mixed[i];
-        }
+        by_output<1>(v);
         for (int output = 0; output < 4; ++output) visit(output, column, expand(v[output], mask));
         from += 4 * __builtin_popcount(mask);
     }

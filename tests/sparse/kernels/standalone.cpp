@@ -224,6 +224,7 @@ std::vector<Case> cases() {
                 add(30, draw(1, 150), draw(1, 150));
                 add(3, draw(1, 900), draw(1, 900));
                 if (block.inputs == 1) add(90, draw(240, 256), draw(120, 128));
+                if (rows < 70) add(90, 256 - block.outputs % 64, 128 - block.inputs % 32);
             }
             for (const int64_t most : {1, 2, 3, 3}) {
                 for (const bool last : {false, true})

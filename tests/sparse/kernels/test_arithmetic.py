@@ -10,6 +10,7 @@ from regrow.sparse.kernels import Plan, backend_name, cpu, sparse_linear
 
 BLOCKS = [1, (4, 1), 4, 8, 16, 32, 64]
 HALVES = [torch.bfloat16, torch.float16]
+FILLED = [(1, (250, 125), 0.8), *((block, (256, 128), 0.8) for block in BLOCKS[1:4])]
 
 
 @pytest.fixture
@@ -55,6 +56,25 @@ def test_weights_that_are_filled_out_to_a_dense_matrix_match_dense(variant, dtyp
             assert_matches_dense(random_problem(rows, out_features, in_features, block, density, dtype))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, *HALVES])
+@pytest.mark.parametrize("block", BLOCKS)
+@pytest.mark.parametrize("density", [0.7, 1.0])
+def test_strips_that_are_filled_out_for_a_few_rows_match_dense(variant, dtype, block, density):
+    side = 4 if block == (4, 1) else block
+    for rows in 1, 2, 3, 5, 6, 7, 16, 24, 25, 48, 49:
+        assert_matches_dense(random_problem(rows, 640 - side, 256 - (side if side < 64 else 0), block, density, dtype))
+
+
+@pytest.mark.parametrize("block", BLOCKS[:5])
+@pytest.mark.parametrize("empty", [slice(0, 16), slice(64, 112), slice(-32, None)], ids=["first", "middle", "last"])
+def test_a_filled_pattern_may_have_outputs_without_weights(variant, block, empty):
+    problem = random_problem(6, 384, 128, block, 0.95)
+    plan = problem.plan
+    kept = ~torch.isin(plan.coordinates()[0] * plan.block_outputs, torch.arange(384)[empty])
+    problem.plan, problem.values = Plan(plan.positions[kept], 384, 128, block), problem.values[kept]
+    assert_matches_dense(problem)
+
+
 @pytest.mark.parametrize("block", [1, 16])
 def test_a_layer_with_several_runs_and_panels_on_both_sides_matches_dense(variant, block):
     size = {"avx512": 1100, "avx2": 2100, "portable": 4200}[variant]  # a narrower tile fits more features
@@ -82,9 +102,9 @@ def test_every_16_bit_number_is_read_and_rounded_as_pytorch_does(variant, dtype,
 
 @pytest.mark.parametrize(
     ("block", "sizes", "density"),
-    [*((block, (131, 77), 0.3) for block in BLOCKS), pytest.param(1, (250, 125), 0.8, id="filled")],
+    [*((block, (131, 77), 0.3) for block in BLOCKS), *FILLED],
 )
-@pytest.mark.parametrize("rows", [1, 2, 70])
+@pytest.mark.parametrize("rows", [1, 2, 9, 70])
 def test_any_subset_of_the_gradients_can_be_asked_for(backend, block, sizes, density, rows):
     problem = random_problem(rows, *sizes, block, density)
     expected = problem.dense()[1:]
@@ -113,7 +133,7 @@ def test_values_past_the_edge_are_ignored_even_if_not_finite(backend, block, row
 
 @pytest.mark.parametrize(
     ("block", "sizes", "density"),
-    [*((block, (901, 37), 0.3) for block in BLOCKS), pytest.param(1, (250, 125), 0.8, id="filled")],
+    [*((block, (901, 37), 0.3) for block in BLOCKS), *FILLED],
 )
 @pytest.mark.parametrize("rows", [2, 21])
 @pytest.mark.parametrize("poison", [torch.inf, torch.nan])

@@ -81,6 +81,12 @@ def test_the_bits_do_not_depend_on_the_thread_count(variant, block, density, row
     assert_same_bits_on_any_threads(random_problem(rows, 380, 630, block, density).sparse)
 
 
+@pytest.mark.parametrize("block", [1, (4, 1), 4, 16])
+@pytest.mark.parametrize("rows", [1, 7, 24])
+def test_nor_do_those_of_filled_strips(variant, block, rows):
+    assert_same_bits_on_any_threads(random_problem(rows, 752, 624, block, 0.9).sparse)
+
+
 def test_a_pattern_is_compared_by_its_content():
     positions = torch.arange(1000, dtype=torch.int32)
     assert cpu.equal(positions, positions.clone())
