@@ -9,9 +9,11 @@
 namespace regrow {
 namespace {
 
-// Compilers take several instructions for each of these on AVX2, where one or two will do.
+// Compilers take several instructions for each of these on x86, where one or two will do.
 REGROW_INLINE Bits extend(Halves halves) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
+#if defined(__AVX512F__)
+    return Bits(_mm512_maskz_cvtepu16_epi32(0xffff, __m256i(halves)));
+#elif defined(__AVX2__)
     return Bits(_mm256_cvtepu16_epi32(__m128i(halves)));
 #else
     return __builtin_convertvector(halves, Bits);
@@ -19,7 +21,9 @@ REGROW_INLINE Bits extend(Halves halves) {
 }
 
 REGROW_INLINE Halves shorten(Bits bits) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
+#if defined(__AVX512F__)
+    return Halves(_mm512_maskz_cvtepi32_epi16(0xffff, __m512i(bits)));
+#elif defined(__AVX2__)
     return Halves(_mm_packus_epi32(_mm256_castsi256_si128(__m256i(bits)), _mm256_extracti128_si256(__m256i(bits), 1)));
 #else
     return __builtin_convertvector(bits, Halves);

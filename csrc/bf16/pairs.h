@@ -55,9 +55,10 @@ struct UpperHalves {
     static constexpr int at(int i) { return 2 * i + 1; }
 };
 
-// The upper half of each float of `a`, beside that of `b`.
+// Take `a` and then `b` as runs of floats. The upper half of each float of an even run, beside that of the next run.
+template <int Run>
 struct UpperHalvesZipped {
-    static constexpr int at(int i) { return i / 2 * 2 + 1 + i % 2 * 2 * kWidth; }
+    static constexpr int at(int i) { return 2 * (i / 2 / Run * 2 * Run + i / 2 % Run + i % 2 * Run) + 1; }
 };
 
 // The floats of `a` and then of `b`, rounded to bfloat16.
@@ -114,11 +115,12 @@ REGROW_INLINE void zip_features(const Vec* first, const Vec* second, Vec (&zippe
         }
     }
     with_constant<4, 8, 16>(apart, [&](auto side) {
-        constexpr int kSide = side, kAtOnce = min(kSide, kWidth);
-        for (int64_t i = 0; i < count / 2; i += kAtOnce) {
+        constexpr int kSide = side;
+        for (int64_t i = 0; i < count / 2; i += kWidth) {
+            const int64_t left = count - 2 * i;
             const float* const first = weights + i / kSide * 2 * kSide + i % kSide;
-            const Vec pairs = shuffle_halves<UpperHalvesZipped>(load(first, kAtOnce), load(first + kSide, kAtOnce));
-            store(weights + i, pairs, kAtOnce);
+            const Vec second = left > kWidth ? load(first + max(kSide, kWidth)) : Vec{};
+            store_up_to(weights + i, shuffle_halves<UpperHalvesZipped<min(kSide, kWidth)>>(load(first), second), left / 2);
         }
     });
 }

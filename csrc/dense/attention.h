@@ -51,11 +51,13 @@ REGROW_INLINE void rotate_halves(Vec* row, const float* turns, int64_t half) {
 template <class T, bool Paired>
 class HeadTask {
 public:
-    HeadTask(const Attention& op, int64_t sample, int64_t key_head)
+    // Tasks are numbered by sample, and then by head of keys. This thread will likely take task `later` next.
+    HeadTask(const Attention& op, int64_t task, int64_t later)
         : op_(op),
           dropper_(op.dropout),
-          sample_(sample),
-          key_head_(key_head),
+          sample_(task / op.key_heads),
+          key_head_(task % op.key_heads),
+          later_(later),
           tokens_(round_up(op.tokens, kLowStrip)),
           vectors_(round_up(op.features, kTile) / kWidth) {
         // An odd number of cache lines between rows spreads a column over the sets of the cache.
@@ -90,7 +92,9 @@ public:
         for (int64_t first = 0; first < op_.tokens; first += kTile) {
             const Sight sight = sight_of(first);
             for (int64_t head = key_head_ * group; head < (key_head_ + 1) * group; ++head) {
+                fetch_later(op_.keys, false, first);
                 weigh(head, first, sight);
+                fetch_later(op_.values, false, first);
                 backward ? tile_backward(head, first, sight.keys) : tile_forward(head, first, sight.keys);
             }
         }
@@ -105,6 +109,20 @@ private:
     T* row_of(const Heads& array, int64_t head, int64_t token) const {
         return static_cast<T*>(array.data) + sample_ * array.batch_stride + token * array.token_stride +
                head * array.head_stride;
+    }
+
+    // A head's rows are short and far apart, so the processor does not fetch them ahead. Between its products, a task
+    // therefore fetches a tile of one array of the later task. Long sequences have enough to do without that.
+    // Unless it is inlined, GCC takes it for a function without effect.
+    REGROW_INLINE void fetch_later(const Heads& array, bool of_queries, int64_t first) const {
+        constexpr int64_t kMostTokens = 512;
+        if (later_ >= op_.batch * op_.key_heads || op_.tokens > kMostTokens) return;
+        const int64_t head = later_ % op_.key_heads * (of_queries ? op_.heads / op_.key_heads : 1);
+        const int64_t samples = later_ / op_.key_heads - sample_;
+        for (int64_t token = first; token < min(first + kTile, op_.tokens); ++token) {
+            const T* const row = row_of(array, head, token) + samples * array.batch_stride;
+            for (int64_t at = 0; at < op_.features; at += 64 / sizeof(T)) __builtin_prefetch(row + at, 0, 2);
+        }
     }
 
     // Tokens and features past the last become zeros.
@@ -251,13 +269,16 @@ private:
             for (int64_t key = keys.begin; key < keys.end; ++key)
                 weights[key * kAcross] *= dropper.drops() ? inverse * dropper.factors(starts + uint32_t(key)) : inverse;
         }
+        fetch_later(op_.queries, true, first);
         mix(weights_, keys);
+        fetch_later(op_.output, true, first);
         write(result_, {first, first + kTile}, nullptr, op_.output, head);
     }
 
     void tile_backward(int64_t head, int64_t first, Range keys) const {
         read(op_.output, head, {first, first + kTile}, nullptr, grads_);
         score(values_, keys, grads_, grad_weights_);
+        fetch_later(op_.queries, true, first);
         const Dropper dropper = dropper_;
         const float scale = op_.scale;
         for (int v = 0; v < kAcross; ++v) {
@@ -279,15 +300,19 @@ private:
                 weights[at] = at_least(weights[at], Vec{}) * gain;
             }
         }
+        fetch_later(op_.output, true, first);
         spread(weights_, keys, grads_, grad_values_);
+        fetch_later(op_.grad_values, false, first);
         spread(grad_weights_, keys, queries_, grad_keys_);
+        fetch_later(op_.grad_keys, false, first);
         mix(grad_weights_, keys);
+        fetch_later(op_.grad_queries, true, first);
         write(result_, {first, first + kTile}, op_.turns, op_.grad_queries, head);
     }
 
     const Attention op_;
     const Dropper dropper_;
-    const int64_t sample_, key_head_, tokens_, vectors_;
+    const int64_t sample_, key_head_, later_, tokens_, vectors_;
     Vectors keys_, values_, grad_keys_{}, grad_values_{};  // a row for each token
     Vectors mixed_;                                        // the values forward, and the keys backward
     Vectors queries_, grads_, result_;                     // a row for each query of the tile
@@ -301,7 +326,7 @@ void attend(const Attention& op, int threads) {
     if (double(op.batch) * op.heads * op.tokens * op.tokens * op.features < kLittleWork) threads = 1;
     const auto run = [&](auto type, auto paired) {
         parallel_for(op.batch * op.key_heads, threads, [&](int64_t i) {
-            HeadTask<decltype(type), decltype(paired)::value>(op, i / op.key_heads, i % op.key_heads).run();
+            HeadTask<decltype(type), decltype(paired)::value>(op, i, i + threads).run();
         });
     };
     if constexpr (kHasPairs) {
