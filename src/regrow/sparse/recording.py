@@ -12,7 +12,7 @@ from regrow.sparse.pattern import Grid
 
 
 class Call(NamedTuple):
-    """One call of a layer, as copies in at least fp32, with the features last and zeros up to whole blocks."""
+    """One call of a layer, as copies with the features last and zeros up to whole blocks."""
 
     inputs: Tensor | None
     """None stands for the identity matrix, so that `gradients` is the transpose of the weight's own gradient."""
@@ -101,8 +101,7 @@ def _zeros(like: Tensor) -> Tensor:
 def _features_last(tensor: Tensor, block: int, geometry: Geometry | None) -> Tensor:
     tensor = tensor.detach() if geometry is None else tensor.detach().movedim(-3, -1)
     features = tensor.shape[-1]
-    dtype = torch.promote_types(tensor.dtype, torch.float32)
-    copy = tensor.new_empty((*tensor.shape[:-1], features + -features % block), dtype=dtype)
+    copy = tensor.new_empty((*tensor.shape[:-1], features + -features % block))
     copy[..., :features] = tensor
     copy[..., features:] = 0
     return copy

@@ -28,19 +28,23 @@ from regrow.sparse.recording import Call
 _FOLD_LIMIT = 2**24  # entries; a larger layer never holds anything of its dense size
 
 
-def bytes_kept(grid: Grid, rows: int, sums: int) -> int:
+def bytes_kept(grid: Grid, rows: int, itemsize: int, sums: int) -> int:
     """About what a replica keeps of a layer for `rows` rows of input, or once folded for so many partial sums."""
     entries = rows * (grid.in_features + grid.out_features)
-    return 4 * (sums * grid.shape.numel() if grid.shape.numel() <= min(entries, _FOLD_LIMIT) else entries)
+    return 4 * sums * grid.shape.numel() if grid.shape.numel() <= min(entries, _FOLD_LIMIT) else itemsize * entries
 
 
 def _product(call: Call, outputs: slice, device: torch.device) -> Tensor:
-    """One call's part of the gradient of these rows of the matrix. A convolution is unfolded one tap at a time."""
+    """One call's part of the gradient of these rows of the matrix, in at least fp32.
+
+    A convolution is unfolded one tap at a time.
+    """
+    dtype = torch.promote_types(call.gradients.dtype, torch.float32)
     # Another replica's rows are copied to reach a GPU. So are ours, since strides and alignment may decide rounding.
-    gradients = _rows(call.gradients)[:, outputs].to(device, copy=True, memory_format=torch.contiguous_format).T
+    gradients = _rows(call.gradients)[:, outputs].to(device, dtype, copy=True, memory_format=torch.contiguous_format).T
     if call.inputs is None:
         return gradients.contiguous()
-    inputs = call.inputs.to(device)
+    inputs = call.inputs.to(device, dtype)
     with torch.autocast(device.type, enabled=False):
         if call.geometry is None:
             return matmul(gradients, _rows(inputs))
@@ -127,8 +131,8 @@ def stacked_calls(
     calls = [call for replica in replicas for _, call in replica._calls]
     if any(call.inputs is None for call in calls):
         return None
-    inputs = torch.cat([_rows(cast(Tensor, call.inputs).to(device)) for call in calls])
-    gradients = torch.cat([_rows(call.gradients.to(device)) for call in calls])
+    inputs = torch.cat([_rows(cast(Tensor, call.inputs).to(device, torch.float32)) for call in calls])
+    gradients = torch.cat([_rows(call.gradients.to(device, torch.float32)) for call in calls])
     return inputs[:, : grid.in_features], gradients[:, : grid.out_features]
 
 
