@@ -7,6 +7,7 @@ import transformers
 from click.testing import CliRunner
 from sklearn.metrics import accuracy_score, confusion_matrix, f1_score
 from squad_cases import model_folder, write_lines
+from tokenizers import processors
 from training_cases import train, weights_of
 
 import regrow
@@ -17,7 +18,7 @@ from regrow.model.teacher import Teacher
 from regrow.tasks.recipes import resolve
 from regrow.tasks.text import scores
 from regrow.tasks.text.config import TableSection
-from regrow.tasks.text.data import Tables
+from regrow.tasks.text.data import Encoder, Tables
 from regrow.tasks.text.task import make
 
 CITIES = ("lima", "new", "oslo")
@@ -158,6 +159,19 @@ def test_the_held_out_texts_follow_from_the_data_and_copies_stay_together(tmp_pa
     assert (len(train | val), train & val) == (240, set())
     assert 8 < len(val) < 35
     assert not any(text.startswith("rare") for text in val)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_text_without_tokens_is_read_as_one_padding_token(bert, side):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(bert, padding_side=side)
+    tokenizer.backend_tokenizer.post_processor = processors.Sequence([])  # so it adds no [CLS] and no [SEP]
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(bert).eval()
+    model.config.texts_per_input = 1
+    encoder = Encoder(tokenizer, model, None)
+    alone, beside = (encoder.padded(encoder.tokens(texts)) for texts in ([[" "]], [[" "], ["lima ann"]]))
+    assert alone["input_ids"].tolist() == [[tokenizer.pad_token_id]]
+    assert beside["attention_mask"].sum(1).tolist() == [1, 2]
+    assert model(**alone).logits.isfinite().all()
 
 
 def test_a_class_seen_only_in_validation_is_named(bert, tmp_path):

@@ -100,14 +100,15 @@ class Encoder:
         self._has_segments = self.texts_per_input == 2 and getattr(model.config, "type_vocab_size", 0) > 1
 
     def tokens(self, inputs: Sequence[Sequence[str]]) -> list[Tokens]:
-        """Each input is one text or a pair. What is too long loses its end."""
+        """Each input is one text or a pair. What is too long loses its end, and one without tokens gets a pad token."""
         keys = ["input_ids", "token_type_ids"][: 1 + self._has_segments]
         found: list[Tokens] = []
         for start in range(0, len(inputs), _TEXTS_AT_A_TIME):
             sides = [list(map(encodable, side)) for side in zip(*inputs[start : start + _TEXTS_AT_A_TIME], strict=True)]
             encoded = self._tokenizer(*sides, truncation=True, max_length=self.length, return_token_type_ids=True)
             found += (np.array(row, np.int32) for row in zip(*(encoded[key] for key in keys), strict=True))
-        return found
+        nothing = np.array([[self._tokenizer.pad_token_id], [0]][: len(keys)], np.int32)
+        return [row if row.size else nothing for row in found]
 
     def padded(self, rows: Sequence[Tokens]) -> dict[str, Tensor]:
         """As long as the longest row."""
