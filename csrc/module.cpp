@@ -5,6 +5,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 #include <stdexcept>
 
@@ -110,8 +111,16 @@ Axis read_axis(const std::array<int32_t, 6>& sizes) {
     return {input, output, kernel, stride, dilation, padding};
 }
 
-bool same_bytes(const Array& a, const Array& b) {
-    return a.nbytes() == b.nbytes() && (a.nbytes() == 0 || std::memcmp(a.data(), b.data(), a.nbytes()) == 0);
+bool same_bytes(const Array& a, const Array& b, int threads) {
+    constexpr size_t kPart = 256 << 10;  // takes longer than waking a thread
+    const size_t size = a.nbytes();
+    if (size != b.nbytes()) return false;
+    std::atomic<bool> same = true;
+    parallel_for((size + kPart - 1) / kPart, threads, [&](int64_t part) {
+        const auto start = [&](const Array& array) { return static_cast<const char*>(array.data()) + part * kPart; };
+        if (std::memcmp(start(a), start(b), std::min(kPart, size - part * kPart))) same = false;
+    });
+    return same;
 }
 
 }  // namespace
@@ -132,7 +141,7 @@ NB_MODULE(_native, module) {
     module.def("variants", variant_names);
     module.def("has_pairs", has_pairs, "variant"_a);
     module.def("share_openmp_of", share_openmp_of, "library"_a);
-    module.def("same_bytes", same_bytes, array("a"), array("b"));
+    module.def("same_bytes", same_bytes, array("a"), array("b"), "threads"_a);
     nb::class_<Convolution>(module, "Convolution")
         .def(
             "__init__",

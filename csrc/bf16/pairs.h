@@ -120,7 +120,8 @@ REGROW_INLINE void zip_features(const Vec* first, const Vec* second, Vec (&zippe
             const int64_t left = count - 2 * i;
             const float* const first = weights + i / kSide * 2 * kSide + i % kSide;
             const Vec second = left > kWidth ? load(first + max(kSide, kWidth)) : Vec{};
-            store_up_to(weights + i, shuffle_halves<UpperHalvesZipped<min(kSide, kWidth)>>(load(first), second), left / 2);
+            const Vec pairs = shuffle_halves<UpperHalvesZipped<min(kSide, kWidth)>>(load(first), second);
+            store_up_to(weights + i, pairs, left / 2);
         }
     });
 }

@@ -96,6 +96,20 @@ def test_a_pattern_is_compared_by_its_content():
     assert not cpu.equal(positions, positions[:-1])
 
 
+@pytest.mark.parametrize("changed", [0, 65_535, 65_536, 200_000, -1])
+def test_a_change_is_found_in_any_threads_part_of_a_large_pattern(variant, changed):
+    positions = torch.arange(300_001, dtype=torch.int32)
+    other = positions.clone()
+    other[changed] += 1
+
+    def compare():
+        answers = cpu.equal(positions, positions.clone()), cpu.equal(positions, other)
+        assert answers == (True, False)
+        return [torch.tensor(answers)]
+
+    assert_same_bits_on_any_threads(compare)
+
+
 def test_python_threads_can_share_a_new_plan(variant):
     problem = random_problem(200, 300, 300, 1)
     with ThreadPoolExecutor(3) as pool:

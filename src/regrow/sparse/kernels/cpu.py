@@ -73,7 +73,7 @@ def equal(a: Tensor, b: Tensor) -> bool:
     """`torch.equal` for integers, at the speed of memory. A layer asks this of its pattern at every call."""
     if not VARIANTS or a.dtype != b.dtype or a.shape != b.shape:
         return torch.equal(a, b)
-    return _native.same_bytes(as_array(a), as_array(b))
+    return _native.same_bytes(as_array(a), as_array(b), torch.get_num_threads())
 
 
 def forward(
