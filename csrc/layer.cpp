@@ -40,6 +40,13 @@ bool suits_lanes(const Pattern& pattern, int64_t rows, const Variant& variant) {
            pattern.out_features % block.outputs == 0 && pattern.in_features % block.inputs == 0;
 }
 
+// Whether `few_rows/` may take so many. Each strip reads all the rows, so they should stay in the second-level cache.
+bool are_few(int64_t rows, int64_t inputs, const Variant& variant) {
+    constexpr int64_t kCachedFloats = 1 << 16;
+    const int64_t most = std::max<int64_t>(kLaneRows, kCachedFloats / inputs);
+    return 0 < rows && rows <= std::min<int64_t>(most, std::max(variant.filled_rows, kFewRows));
+}
+
 constexpr double kNever = 2;
 
 // The density from which `few_rows/filled.h` is quickest. Its time hardly depends on the density, and the other kernels
@@ -100,7 +107,7 @@ void Layer::run(bool transposed, Operands op, const Convolution* conv, int threa
         return pattern_.bitmaps && filled_density(pattern_) >= density &&
                variant_.all_finite(op.dtype, op.source, source_size);
     };
-    const bool few = alone && 0 < op.rows && op.rows <= std::max(variant_.filled_rows, kFewRows);
+    const bool few = alone && are_few(op.rows, pattern_.in_features, variant_);
     if (few && variant_.filled_rows && fills_from(worth_filling_strips(pattern_.block, op.rows, variant_.width)))
         return variant_.filled(pattern_, transposed, op, threads);
     if (few && suits_lanes(pattern_, op.rows, variant_)) return variant_.lanes(pattern_, transposed, op, threads);

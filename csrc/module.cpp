@@ -118,7 +118,7 @@ bool same_bytes(const Array& a, const Array& b, int threads) {
     std::atomic<bool> same = true;
     parallel_for((size + kPart - 1) / kPart, threads, [&](int64_t part) {
         const auto start = [&](const Array& array) { return static_cast<const char*>(array.data()) + part * kPart; };
-        if (std::memcmp(start(a), start(b), std::min(kPart, size - part * kPart))) same = false;
+        if (std::memcmp(start(a), start(b), std::min<size_t>(kPart, size - part * kPart))) same = false;
     });
     return same;
 }

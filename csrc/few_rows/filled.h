@@ -9,7 +9,7 @@ namespace regrow {
 namespace {
 
 // With 4 lanes no instruction fills out a vector, and the other kernels are always quicker.
-constexpr int kFilledRows = kWidth > 4 ? 3 * kWidth : 0;
+constexpr int kFilledRows = kWidth > 4 ? 5 * kWidth / 2 : 0;
 constexpr int kRowsAtOnce = kRegisters / 8;  // that have their outputs' sums in registers together
 
 // From rows to `[vectors of features][stride]`, with zeros for the rows and features that are not there.
@@ -28,10 +28,10 @@ void unstack(const Vec* from, int64_t rows, int64_t features, T* to) {
     }
 }
 
-// What `Runs::prefetch` takes, for the runs to fetch from `later` on.
+// What `Runs::prefetch` takes, for the runs to fetch `array` from element `first` on, which may be past its end.
 template <int H, int B, class T>
-uintptr_t distance(Runs<H, B, const T> weights, const T* later) {
-    return uintptr_t(later) - uintptr_t(weights.at[0]);
+uintptr_t distance(Runs<H, B, const T> weights, const T* array, int64_t first) {
+    return uintptr_t(array) + first * sizeof(T) - uintptr_t(weights.at[0]);
 }
 
 template <int R, int H, int B, class T>
@@ -64,7 +64,7 @@ void filled_forward(const Pattern& pattern, const Operands& op, int threads) {
         for (int64_t i = 0; i < outputs.size(); i += 4) {
             const Strip<H, B> strip(pattern, outputs.begin + i);
             const Runs weights = strip.weights(values, spare);
-            const uintptr_t ahead = distance(weights, values + strip.ahead());
+            const uintptr_t ahead = distance(weights, values, strip.ahead());
             for (int64_t r = 0; r < op.rows; r += kRowsAtOnce) {
                 with_constant<1, 2, 4>(min(padded_rows(op.rows - r), kRowsAtOnce), [&](auto rows) {
                     if constexpr (rows <= kRowsAtOnce)
@@ -133,8 +133,8 @@ void filled_backward(const Pattern& pattern, const Operands& op, int threads) {
             }
             const Strip<H, B> strip(pattern, first);
             const Runs weights = strip.weights(values, spare);
-            m.weights_ahead = distance(weights, values + strip.ahead());
-            m.gradients_ahead = grad_values ? distance<H, B, T>(weights, grad_values + strip.ahead()) : 0;
+            m.weights_ahead = distance(weights, values, strip.ahead());
+            m.gradients_ahead = grad_values ? distance<H, B, T>(weights, grad_values, strip.ahead()) : 0;
             const auto run = [&](auto rows) { strip_backward(strip, weights, strip.gradients(picked), m, rows); };
             op.rows == 1 ? run(std::integral_constant<int, 1>{}) : run(op.rows);
             if (grad_values) strip.store_gradients(picked, grad_values);

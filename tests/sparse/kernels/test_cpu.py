@@ -82,7 +82,7 @@ def test_the_bits_do_not_depend_on_the_thread_count(variant, block, density, row
 
 
 @pytest.mark.parametrize("block", [1, (4, 1), 4, 16])
-@pytest.mark.parametrize("rows", [1, 7, 24])
+@pytest.mark.parametrize("rows", [1, 7, 20])
 def test_nor_do_those_of_filled_strips(variant, block, rows):
     assert_same_bits_on_any_threads(random_problem(rows, 752, 624, block, 0.9).sparse)
 

@@ -61,7 +61,7 @@ def native() -> Any:
 
 
 def is_few(rows: int) -> bool:
-    """Whether layers are quicker apart on so many rows, where they use the weights as they lie."""
+    """Whether layers are quicker apart on so many rows at any density, since they then pack no weights."""
     return rows <= _native.FEW_ROWS
 
 
