@@ -357,10 +357,10 @@ def test_a_small_layers_growth_gradients_do_not_grow_with_the_batch():
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_16_bit_rows_are_kept_in_16_bits_and_multiplied_in_fp32(dtype):
     layer, held = SparseLinear(96, 80, 0.1, dtype=dtype), growth.GrowthGradients(pattern.Grid(80, 96, 1))
-    x, gradient = torch.randn(24, 96).to(dtype), torch.randn(24, 80).to(dtype)
+    x, gradient = torch.randn(60, 96).to(dtype), torch.randn(60, 80).to(dtype)  # in fp32 they would be folded
     layer._recorder = lambda call: held.add(0, call)
     layer(x).backward(gradient)
-    assert growth.bytes_kept(layer._grid, 24, 2, 1) == x.nbytes + gradient.nbytes
+    assert growth.bytes_kept(layer._grid, 60, (2, 2), 1) == x.nbytes + gradient.nbytes
     assert len(pack(held)) < 1.2 * (x.nbytes + gradient.nbytes)
     expected = gradient.double().T @ x.double()
     torch.testing.assert_close(growth.tile_gradient([held], range(80), x.device), expected.float())

@@ -80,7 +80,8 @@ def _regrowth_bytes(network: Network, config: Config, blocks: Sequence[Block], m
     if not config.sparsity or config.sparsity.method == "static":
         return 0
     total, layers = 0, sparse_layers(network.task.model)
-    itemsize = 4 if config.precision.mode == "fp32" else 2
+    mode = config.precision.mode  # under autocast, a layer's input may still be in fp32
+    itemsizes = 2 if mode in ("bf16", "fp16") else 4, 4 if mode == "fp32" else 2
     for block in blocks:
         for name, flops in network.measures[block.index].flops_per_block.items():
             grid, values = layers[name]._grid, layers[name].values
@@ -89,7 +90,7 @@ def _regrowth_bytes(network: Network, config: Config, blocks: Sequence[Block], m
             total += wide_bytes(values) + round(config.sparsity.ratio * len(values)) * 2 * grid.index_dtype.itemsize
             if config.sparsity.method != "set":
                 rows = flops // (6 * grid.block_area)  # a row takes three products
-                total += bytes_kept(grid, micro_count * rows, itemsize, micro_count.bit_length())
+                total += bytes_kept(grid, micro_count * rows, itemsizes, micro_count.bit_length())
     return total
 
 

@@ -28,10 +28,18 @@ from regrow.sparse.recording import Call
 _FOLD_LIMIT = 2**24  # entries; a larger layer never holds anything of its dense size
 
 
-def bytes_kept(grid: Grid, rows: int, itemsize: int, sums: int) -> int:
-    """About what a replica keeps of a layer for `rows` rows of input, or once folded for so many partial sums."""
-    entries = rows * (grid.in_features + grid.out_features)
-    return 4 * sums * grid.shape.numel() if grid.shape.numel() <= min(entries, _FOLD_LIMIT) else itemsize * entries
+def bytes_kept(grid: Grid, rows: int, itemsizes: tuple[int, int], sums: int) -> int:
+    """About what a replica keeps of a layer for `rows` rows, or once folded for so many partial sums.
+
+    `itemsizes` are those of its inputs and of its outputs' gradients.
+    """
+    size = rows * (grid.in_features * itemsizes[0] + grid.out_features * itemsizes[1])
+    return 4 * sums * grid.shape.numel() if _folds(grid, size) else size
+
+
+def _folds(grid: Grid, size: int) -> bool:
+    """Whether the dense gradient, in fp32, takes the place of calls of so many bytes."""
+    return grid.shape.numel() <= min(size // 4, _FOLD_LIMIT)
 
 
 def _product(call: Call, outputs: slice, device: torch.device) -> Tensor:
@@ -97,7 +105,7 @@ class GrowthGradients:
 
     _grid: Grid
     _calls: list[tuple[int, Call]] = field(default_factory=list)
-    _entries: int = 0
+    _bytes: int = 0
     _sums: dict[range, _TileSum] = field(default_factory=dict)
 
     def __bool__(self) -> bool:
@@ -110,8 +118,8 @@ class GrowthGradients:
                 tile_sum.add(micro, call)
             return
         self._calls.append((micro, call))
-        self._entries += call.gradients.numel() + (0 if call.inputs is None else call.inputs.numel())
-        if self._grid.shape.numel() <= min(self._entries, _FOLD_LIMIT):
+        self._bytes += call.gradients.nbytes + (0 if call.inputs is None else call.inputs.nbytes)
+        if _folds(self._grid, self._bytes):
             self._sums = {tile: self._sum(tile, call.gradients.device) for tile in self._grid.tiles()}
             self._calls = []
 
