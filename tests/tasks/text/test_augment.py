@@ -142,6 +142,23 @@ def test_prune_makes_new_texts_only_if_asked_where_every_word_recurs(dense, tmp_
     assert distilling(dense, flags | {"data.path": str(twice)}) == expected
 
 
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ({}, (6000, None)),
+        ({"distill.augment": 0.5}, (6000, None)),
+        ({"distill.augment": 0}, (1000, None)),
+        ({"distill": None}, (1000, None)),
+        ({"train.steps": 40}, (40, None)),
+        ({"train.epochs": 2}, (None, 2)),
+    ],
+)
+def test_prune_trains_longer_on_new_texts_unless_a_length_is_given(dense, flags, expected):
+    pruning = Pruning(Source.of(dense, flags, best=False, trust_code=False), flags)
+    length = resolve(pruning.base, pruning.settings(0.1, 1)).config.train
+    assert (length.steps, length.epochs) == expected
+
+
 @pytest.mark.slow
 def test_replicas_stages_and_a_kill_give_the_same_bits(dense, tmp_path):
     def pruned(name, **layout):

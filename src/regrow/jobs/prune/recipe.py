@@ -27,6 +27,7 @@ Settings = dict[str, Any]
 
 _START_DENSITY = 0.4  # down to here a trained model loses little, and a sparse step is already quicker than a dense one
 _LEAST_STEPS = 1000  # a model recovers from a cut by steps, and not by epochs
+_LEAST_STEPS_ON_NEW_TEXTS = 6000  # they never repeat, so a student goes on gaining from them
 _MOST_RATE = 2e-3
 # The density is uniform. A transformer's layers differ in scale, and one threshold would leave some of them empty.
 _GRADUAL = {"method": "static", "prune_until": 0.5, "every": "1%", "init": "magnitude"}
@@ -119,6 +120,9 @@ class Pruning:
             raise InputError(f"{source.path} has blocks of {source.block}, which stay; leave out sparsity.block")
         if chosen.distill and not (chosen.distill.labels or self._sets("distill.augment")):
             own |= {f"distill.{key}": value for key, value in self.distilling.items()}
+        takes_new_texts = chosen.distill and own.get("distill.augment", chosen.distill.augment)
+        if takes_new_texts and not (self._sets("train.steps") or self._sets("train.epochs")):
+            own["train.steps"] = max(self.base["train"]["steps"], _LEAST_STEPS_ON_NEW_TEXTS)
         return own | self.overrides
 
     def result_of(self, run: str) -> Settings:
