@@ -9,7 +9,7 @@ namespace regrow {
 namespace {
 
 // With 4 lanes no instruction fills out a vector, and the other kernels are always quicker.
-constexpr int kFilledRows = kWidth > 4 ? 5 * kWidth / 2 : 0;
+constexpr int kFilledRows = kWidth > 4 ? 7 * kWidth / 2 : 0;
 constexpr int kRowsAtOnce = kRegisters / 8;  // that have their outputs' sums in registers together
 
 // From rows to `[vectors of features][stride]`, with zeros for the rows and features that are not there.

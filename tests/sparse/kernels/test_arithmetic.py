@@ -61,7 +61,7 @@ def test_weights_that_are_filled_out_to_a_dense_matrix_match_dense(variant, dtyp
 @pytest.mark.parametrize("density", [0.7, 1.0])
 def test_strips_that_are_filled_out_for_a_few_rows_match_dense(variant, dtype, block, density):
     side = 4 if block == (4, 1) else block
-    for rows in 1, 2, 3, 5, 6, 7, 16, 20, 21, 40, 41:
+    for rows in 1, 2, 3, 5, 6, 7, 16, 28, 29, 56, 57:
         assert_matches_dense(random_problem(rows, 640 - side, 256 - (side if side < 64 else 0), block, density, dtype))
 
 
