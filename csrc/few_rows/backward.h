@@ -132,6 +132,13 @@ void collapse(float* sums, int64_t features, T* to) {
     convert(sums, features, to);
 }
 
+// It overwrites the first row of `from`.
+template <class T>
+void sum_rows(float* from, int64_t rows, int64_t features, T* to) {
+    add_groups(from, rows, features, {0, features});
+    convert(from, features, to);
+}
+
 // A block has H outputs and B inputs.
 template <int H, int B, int R, class T>
 void few_rows_backward(const Pattern& pattern, const Operands& op, int threads) {
@@ -171,10 +178,7 @@ void few_rows_backward(const Pattern& pattern, const Operands& op, int threads) 
         for (int r = 0; r < op.rows; ++r)
             collapse<B>(sums + r * stride, inputs, static_cast<T*>(op.product) + r * inputs);
     }
-    if (op.grad_bias) {
-        add_groups(grad, op.rows, outputs, {0, outputs});
-        convert(grad, outputs, static_cast<T*>(op.grad_bias));
-    }
+    if (op.grad_bias) sum_rows(grad, op.rows, outputs, static_cast<T*>(op.grad_bias));
 }
 
 void few_rows_backward(const Pattern& pattern, const Operands& op, int threads) {

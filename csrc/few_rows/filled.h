@@ -2,7 +2,7 @@
 // and in the order of `values`, and each vector of them serves several rows.
 #pragma once
 
-#include "few_rows/forward.h"
+#include "few_rows/backward.h"
 #include "pack/strip.h"
 
 namespace regrow {
@@ -144,10 +144,7 @@ void filled_backward(const Pattern& pattern, const Operands& op, int threads) {
         add_groups(sums, groups, size, {0, size});
         unstack(reinterpret_cast<const Vec*>(sums), op.rows, inputs, static_cast<T*>(op.product));
     }
-    if (op.grad_bias) {
-        add_groups(grad, op.rows, outputs, {0, outputs});
-        convert(grad, outputs, static_cast<T*>(op.grad_bias));
-    }
+    if (op.grad_bias) sum_rows(grad, op.rows, outputs, static_cast<T*>(op.grad_bias));
 }
 
 // For 1 to kFilledRows rows, and a pattern with bitmaps.

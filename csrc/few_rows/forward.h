@@ -12,7 +12,7 @@ constexpr int spread_copies(int block) { return block == 1 ? 1 : ceil_div(kWidth
 constexpr int64_t spread_size(int block, int64_t features) { return round_up(features, kPanel) * spread_copies(block); }
 
 // Kernels that take several rows at once are compiled for 1, 2 and 4. Zeros make up the number.
-constexpr int64_t padded_rows(int64_t rows) { return rows > 2 ? kFewRows : max(rows, 1); }
+constexpr int64_t padded_rows(int64_t rows) { return rows > 2 ? kFewRows : rows; }
 
 template <int B, class T>
 void spread(const T* from, int64_t rows, int64_t features, float* to) {

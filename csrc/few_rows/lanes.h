@@ -111,13 +111,12 @@ REGROW_INLINE void lane_sddmm(const int32_t* columns, int64_t count, const Vec* 
 
 template <int H, int B, class T>
 void lanes_forward(const Pattern& pattern, const Operands& op, int threads) {
-    constexpr int kOutputs = 64;  // of one task
     Vec* const x = reinterpret_cast<Vec*>(scratch(Scratch::shared, pattern.in_features * kWidth));
     Lanes(static_cast<const T*>(op.source), op.rows, pattern.in_features).pack(x);
     const Lanes product(static_cast<T*>(op.product), op.rows, pattern.out_features);
-    parallel_for(ceil_div(pattern.out_features, kOutputs), threads, [&](int64_t task) {
-        const Range outputs{task * kOutputs, min((task + 1) * kOutputs, pattern.out_features)};
-        Vec y[kOutputs];
+    parallel_for(ceil_div(pattern.out_features, kTaskOutputs), threads, [&](int64_t task) {
+        const Range outputs{task * kTaskOutputs, min((task + 1) * kTaskOutputs, pattern.out_features)};
+        Vec y[kTaskOutputs];
         for (int64_t i = 0; i < outputs.size(); i += H)
             lane_spmm<H, B>(pattern, (outputs.begin + i) / H, static_cast<const T*>(op.values), x, y + i);
         product.unpack(outputs, y, static_cast<const T*>(op.bias));
